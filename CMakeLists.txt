@@ -1,0 +1,26 @@
+# The CPU back end: one runtime library, and the kernels once for each instruction set.
+cmake_minimum_required(VERSION 3.18)
+project(greta LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+find_package(Threads REQUIRED)
+
+function(greta_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;FLAGS" ${ARGN})
+  add_library(greta_${name} MODULE ${ARG_SOURCES})
+  # Contraction would let the compiler choose which products round.
+  target_compile_options(greta_${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARG_FLAGS})
+  install(TARGETS greta_${name} DESTINATION greta/lib)
+endfunction()
+
+greta_library(runtime SOURCES src/greta/drivers/cpu/runtime.cpp)
+target_link_libraries(greta_runtime PRIVATE Threads::Threads)
+
+file(GLOB kernels CONFIGURE_DEPENDS src/greta/kernels/cpu/*.cpp)
+greta_library(kernels_portable SOURCES ${kernels})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  greta_library(kernels_avx2 SOURCES ${kernels} FLAGS -mavx2 -mfma -mf16c)
+endif()

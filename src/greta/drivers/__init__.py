@@ -1,0 +1,1 @@
+"""Back ends behind one protocol, `protocol.Driver`. No driver knows what an op is."""

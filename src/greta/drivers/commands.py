@@ -1,0 +1,110 @@
+"""The one record of device work: a launch, a copy or a fill, with what it touches and costs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Allocation:
+    """Bytes that a driver handed out."""
+
+    address: int  # as kernels see it
+    size: int
+    host: int | None  # as the host sees it, if it can
+    handle: Any = None  # the driver's own
+
+
+class Span(NamedTuple):
+    """The device addresses from `start` up to `stop`, all inside one allocation."""
+
+    allocation: Allocation
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def overlaps(self, other: "Span") -> bool:
+        return max(self.start, other.start) < min(self.stop, other.stop)
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """A kernel that a driver has loaded."""
+
+    name: str
+    handle: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Run `program` once for each of `groups` independent groups, in any order."""
+
+    program: Program
+    groups: int
+    arguments: bytes
+    reads: tuple[Span, ...]
+    writes: tuple[Span, ...]  # A kernel may also read what it writes.
+    flops: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Copy between two spans of one size that do not overlap."""
+
+    destination: Span
+    source: Span
+
+    @property
+    def reads(self) -> tuple[Span, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[Span, ...]:
+        return (self.destination,)
+
+
+@dataclass(frozen=True, slots=True)
+class Fill:
+    """Repeat a 32-bit word over a span whose ends are multiples of four."""
+
+    destination: Span
+    word: int
+
+    @property
+    def reads(self) -> tuple[Span, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[Span, ...]:
+        return (self.destination,)
+
+
+Command: TypeAlias = Launch | Copy | Fill
+Stages: TypeAlias = Sequence[Sequence[Command]]
+
+
+def into_stages(commands: Iterable[Command]) -> Stages:
+    """Cut commands into runs that may execute side by side. A barrier belongs between runs.
+
+    A run ends only when the next command writes bytes that the run touches, or reads bytes that
+    it writes.
+    """
+    stages: list[list[Command]] = []
+    touched: list[Span] = []
+    written: list[Span] = []
+    for command in commands:
+        if not stages or _meet(command.writes, touched) or _meet(command.reads, written):
+            stages.append([])
+            touched, written = [], []
+        stages[-1].append(command)
+        touched += command.reads + command.writes
+        written += command.writes
+    return stages
+
+
+def _meet(these: Sequence[Span], those: Sequence[Span]) -> bool:
+    return any(this.overlaps(that) for this in these for that in those)

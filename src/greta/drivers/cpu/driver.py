@@ -1,0 +1,144 @@
+"""The Driver protocol on the host's own cores."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from greta.drivers.commands import Allocation, Command, Copy, Fill, Launch, Program, Stages
+from greta.drivers.cpu import native
+from greta.drivers.protocol import ALIGNMENT, Binary, DeviceInfo, MemoryKind
+from greta.errors import OutOfMemory
+
+_PIECE = 1 << 18  # the bytes that one task of a copy or fill takes
+
+
+@dataclass(frozen=True)
+class _Recording:
+    commands: ctypes.Array[native.Command]
+    arguments: list[ctypes.Array[ctypes.c_char]]  # what the commands point to
+
+
+class CpuDriver:
+    lost = False
+
+    def __init__(self, name: str, instruction_set: str, threads: int, memory_bytes: int) -> None:
+        self.info = DeviceInfo(
+            backend="cpu",
+            name=name,
+            target=instruction_set,
+            memory_bytes=memory_bytes,
+            max_allocation=2**63,
+            shares_host_memory=True,
+            threads=threads,
+        )
+        self._native = native.library()
+        self._pool = self._native.greta_pool_create(threads)
+        self._queues: set[int] = set()
+        self._addresses: set[int] = set()
+        self._used = 0
+        self._copy, self._fill, self._clock = (
+            _entry(self._native, name) for name in ("greta_copy", "greta_fill", "greta_clock")
+        )
+
+    def allocate(self, size: int, kind: MemoryKind) -> Allocation:
+        # The system promises more than it has and kills on first touch, so count for ourselves.
+        free = self.info.memory_bytes - self._used
+        if size > free:
+            raise OutOfMemory(f"{free:,} of the host's {self.info.memory_bytes:,} bytes are left")
+        address = self._native.greta_allocate(size, ALIGNMENT)
+        if not address:
+            raise OutOfMemory("the operating system refused the allocation")
+        self._addresses.add(address)
+        self._used += size
+        return Allocation(address, size, host=address)
+
+    def free(self, allocation: Allocation) -> None:
+        self._addresses.remove(allocation.address)
+        self._used -= allocation.size
+        self._native.greta_free(allocation.address)
+
+    def load(self, binary: Binary) -> Program:
+        return Program(binary.name, _entry(ctypes.CDLL(os.fsdecode(binary.code)), binary.name))
+
+    def machine_code(self, program: Program) -> bytes:
+        return b""
+
+    def create_queue(self) -> int:
+        queue: int = self._native.greta_queue_create(self._pool)
+        if not queue:
+            raise OutOfMemory("the operating system refused a thread for a stream; close some")
+        self._queues.add(queue)
+        return queue
+
+    def destroy_queue(self, queue: int) -> None:
+        self._queues.remove(queue)
+        self._native.greta_queue_destroy(queue)
+
+    def record(self, stages: Stages) -> _Recording:
+        commands, arguments, end = [], [], 0
+        for stage in stages:
+            after = end
+            for command in stage:
+                kernel, tasks, packed = self._as_launch(command)
+                end += tasks
+                arguments.append(ctypes.create_string_buffer(packed, len(packed) + 32))
+                commands.append(native.Command(kernel, ctypes.addressof(arguments[-1]), end, after))
+        return _Recording((native.Command * len(commands))(*commands), arguments)
+
+    def _as_launch(self, command: Command) -> tuple[int, int, bytes]:
+        match command:
+            case Launch():
+                return command.program.handle, command.groups, command.arguments
+            case Copy():
+                kernel, source = self._copy, command.source.start
+            case Fill():
+                kernel, source = self._fill, command.word
+        span = command.destination
+        return (
+            kernel,
+            -(-span.size // _PIECE),
+            struct.pack("4Q", span.start, source, span.size, _PIECE),
+        )
+
+    def record_clock(self) -> _Recording:
+        nanoseconds = ctypes.create_string_buffer(32)
+        command = native.Command(self._clock, ctypes.addressof(nanoseconds), 1, 0)
+        return _Recording((native.Command * 1)(command), [nanoseconds])
+
+    def elapsed(self, start: _Recording, end: _Recording) -> float:
+        first, last = (ctypes.c_int64.from_buffer(r.arguments[0]).value for r in (start, end))
+        return (last - first) / 1e6
+
+    def release(self, recording: _Recording) -> None:
+        """Nothing to do: a recording's memory is Python's."""
+
+    def submit(
+        self, queue: int, recording: _Recording, ticket: int, after: Sequence[tuple[int, int]]
+    ) -> None:
+        for other, reached in after:
+            self._native.greta_queue_follow(queue, other, reached)
+        self._native.greta_queue_submit(queue, recording.commands, len(recording.commands), ticket)
+
+    def completed(self, queue: int) -> int:
+        return int(self._native.greta_queue_completed(queue))
+
+    def wait(self, queue: int, ticket: int, seconds: float) -> bool:
+        return bool(self._native.greta_queue_wait(queue, ticket, seconds))
+
+    def close(self) -> None:
+        self._native.greta_pool_abandon(self._pool)
+        for queue in self._queues:  # All stop before any goes, as they may wait on each other.
+            self._native.greta_queue_stop(queue)
+        for queue in list(self._queues):
+            self.destroy_queue(queue)
+        self._native.greta_pool_destroy(self._pool)
+        while self._addresses:
+            self._native.greta_free(self._addresses.pop())
+
+
+def _entry(library: ctypes.CDLL, name: str) -> int:
+    address = ctypes.cast(library[name], ctypes.c_void_p).value
+    assert address is not None
+    return address

@@ -1,0 +1,65 @@
+"""The ctypes binding of `runtime.cpp`."""
+
+import ctypes
+import importlib.util
+from ctypes import c_bool, c_double, c_size_t, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from greta.errors import DeviceUnavailable
+
+
+class Command(ctypes.Structure):
+    """`Command` of thread_pool.h."""
+
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("arguments", c_void_p),
+        ("end", c_uint64),
+        ("after", c_uint64),
+    )
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
+    "greta_has_avx2": (c_bool,),
+    "greta_allocate": (c_void_p, c_size_t, c_size_t),
+    "greta_free": (None, c_void_p),
+    "greta_pool_create": (c_void_p, c_size_t),
+    "greta_pool_abandon": (None, c_void_p),
+    "greta_pool_destroy": (None, c_void_p),
+    "greta_queue_create": (c_void_p, c_void_p),
+    "greta_queue_stop": (None, c_void_p),
+    "greta_queue_destroy": (None, c_void_p),
+    "greta_queue_follow": (None, c_void_p, c_void_p, c_uint64),
+    "greta_queue_submit": (None, c_void_p, c_void_p, c_size_t, c_uint64),
+    "greta_queue_completed": (c_uint64, c_void_p),
+    "greta_queue_wait": (c_bool, c_void_p, c_uint64, c_double),
+}
+
+
+def library_path(name: str) -> Path:
+    """One of the shared libraries that were built when greta was installed."""
+    package = importlib.util.find_spec("greta")
+    assert package is not None
+    # An editable install spreads the package over the source tree and site-packages.
+    for folder in package.submodule_search_locations or ():
+        if (path := Path(folder, "lib", f"libgreta_{name}.so")).exists():
+            return path
+    raise DeviceUnavailable(
+        f"the CPU library libgreta_{name}.so was not built; run `pip install .` in the checkout"
+    )
+
+
+@cache
+def library() -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(library_path("runtime")))
+    for name, (result, *parameters) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, parameters
+    return loaded
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """The builds of the kernels that this processor can run, the fastest first."""
+    return ("avx2", "portable") if library().greta_has_avx2() else ("portable",)

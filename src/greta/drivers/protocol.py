@@ -1,0 +1,93 @@
+"""What the runtime asks of a back end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from greta.drivers.commands import Allocation, Program, Stages
+
+MemoryKind: TypeAlias = Literal["device", "pinned", "unified"]
+ALIGNMENT = 256  # of every allocation's address and size
+
+# Handles that only the driver that made them looks into.
+Queue: TypeAlias = Any
+Recording: TypeAlias = Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """The facts about a device that kernels and the planner depend on."""
+
+    backend: str
+    name: str
+    target: str  # Equal targets run the same machine code.
+    memory_bytes: int
+    max_allocation: int
+    shares_host_memory: bool
+    threads: int  # the most that work together: the CPU's pool, or a GPU's largest workgroup
+    subgroup_size: int = 1  # the width that matrix kernels are pinned to
+    matrix_size: int | None = None  # the side of the matrix unit's fp16 tile, if there is one
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, ready to load."""
+
+    name: str
+    code: bytes  # SPIR-V, or the path of a shared library that exports `name`
+    subgroup_size: int | None = None  # set if the code is right at this width alone
+    machine_code: bytes = b""  # what `Driver.machine_code` gave for it before, to load faster
+
+
+class Driver(Protocol):
+    """One open device. The runtime calls it under a lock, except for `wait`.
+
+    A queue runs its submissions in order. Each carries a ticket greater than the last, and the
+    queue's timeline moves to that ticket once the work is done and visible to the host.
+    """
+
+    info: DeviceInfo
+
+    @property
+    def lost(self) -> bool: ...
+
+    def allocate(self, size: int, kind: MemoryKind) -> Allocation:
+        """Raises OutOfMemory. Pinned and unified memory have a host address."""
+
+    def free(self, allocation: Allocation) -> None: ...
+
+    def load(self, binary: Binary) -> Program:
+        """The program lasts until the driver is closed."""
+
+    def machine_code(self, program: Program) -> bytes:
+        """What the driver compiled while loading, for a cache. May be empty."""
+
+    def create_queue(self) -> Queue: ...
+
+    def destroy_queue(self, queue: Queue) -> None:
+        """The queue is idle, and no unfinished submission waits on it."""
+
+    def record(self, stages: Stages) -> Recording:
+        """Prepare commands to be submitted any number of times."""
+
+    def record_clock(self) -> Recording:
+        """A recording that notes the time at which it runs. It is submitted once."""
+
+    def elapsed(self, start: Recording, end: Recording) -> float:
+        """The milliseconds between two clock recordings that have run."""
+
+    def release(self, recording: Recording) -> None: ...
+
+    def submit(
+        self, queue: Queue, recording: Recording, ticket: int, after: Sequence[tuple[Queue, int]]
+    ) -> None:
+        """Run a recording once the queues in `after` have reached their tickets."""
+
+    def completed(self, queue: Queue) -> int:
+        """The latest ticket that the queue has reached."""
+
+    def wait(self, queue: Queue, ticket: int, seconds: float) -> bool:
+        """Block until the queue reaches the ticket. False if the time ran out first."""
+
+    def close(self) -> None:
+        """Finish or abandon what is queued, and free everything."""

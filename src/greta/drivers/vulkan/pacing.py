@@ -1,0 +1,58 @@
+"""Cutting work into submissions that end well before the kernel driver's watchdog fires.
+
+amdgpu resets the GPU when one submission runs for a few seconds, which a long prompt on an APU
+easily does. Time is estimated from each command's FLOPs and bytes, at pessimistic rates.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from greta.drivers.commands import Command, Launch, Stages
+
+SUBMISSION_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Pace:
+    flops_per_second: float
+    bytes_per_second: float
+
+    def seconds(self, command: Command) -> float:
+        if isinstance(command, Launch):
+            return command.flops / self.flops_per_second + command.nbytes / self.bytes_per_second
+        return 2 * command.destination.size / self.bytes_per_second
+
+
+DISCRETE = Pace(1e12, 100e9)
+INTEGRATED = Pace(0.2e12, 20e9)
+
+
+class Piece(NamedTuple):
+    """Of a launch, the groups from `first` on. A copy or a fill is always one piece."""
+
+    command: Command
+    first: int
+    groups: int
+    barrier: bool  # whether earlier pieces of the submission must finish first
+
+
+def into_submissions(stages: Stages, pace: Pace, max_groups: int) -> list[list[Piece]]:
+    submissions: list[list[Piece]] = [[]]
+    spent = 0.0
+    for stage in stages:
+        barrier = True
+        for command in stage:
+            groups = command.groups if isinstance(command, Launch) else 1
+            each = max(pace.seconds(command) / groups, 1e-12)
+            step = min(max_groups, max(1, int(SUBMISSION_SECONDS / each)))
+            for first in range(0, groups, step):
+                count = min(step, groups - first)
+                if submissions[-1] and spent + count * each > SUBMISSION_SECONDS:
+                    submissions.append([])
+                    spent = 0.0
+                submissions[-1].append(
+                    Piece(command, first, count, barrier and bool(submissions[-1]))
+                )
+                spent += count * each
+                barrier = False
+    return submissions

@@ -1,0 +1,142 @@
+"""Commands to reusable command buffers."""
+
+import ctypes
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref
+from typing import NamedTuple
+
+from greta.drivers.commands import Copy, Fill, Launch, Stages
+from greta.drivers.vulkan import binding as vk
+from greta.drivers.vulkan import pacing
+from greta.drivers.vulkan.buffers import locate
+from greta.drivers.vulkan.context import Context
+from greta.drivers.vulkan.pipelines import PUSH_CONSTANT_BYTES
+from greta.errors import Unsupported
+
+_WORK = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT
+_WRITES = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
+_READS = vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_TRANSFER_READ_BIT
+_BETWEEN_STAGES = vk.MemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
+_AT_THE_END = vk.MemoryBarrier(
+    srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES | vk.ACCESS_HOST_READ_BIT
+)
+_REUSABLE = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+
+# A kernel's arguments, then the index of the dispatch's first group.
+_CONSTANTS = struct.Struct(f"<{PUSH_CONSTANT_BYTES - 4}sI")
+
+
+class Recording(NamedTuple):
+    buffers: list[ctypes.c_void_p]  # one a submission
+    clock: int = 0  # a query pool
+
+
+class Recorder:
+    def __init__(self, context: Context, layout: int) -> None:
+        self._context = context
+        self._layout = layout
+        self._pace = pacing.DISCRETE if context.adapter.kind == "discrete" else pacing.INTEGRATED
+        self._pool = context.create(
+            context.api.vkCreateCommandPool,
+            vk.CommandPoolCreateInfo(
+                flags=vk.COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+                queueFamilyIndex=context.adapter.queue_family,
+            ),
+        )
+        self._spare: list[ctypes.c_void_p] = []
+        self._clocks: set[int] = set()
+
+    def record(self, stages: Stages) -> Recording:
+        recording = Recording([])
+        for pieces in pacing.into_submissions(stages, self._pace, self._context.adapter.max_groups):
+            with self._command_buffer(recording) as buffer:
+                for piece in pieces:
+                    if piece.barrier:
+                        self._barrier(buffer, _WORK, _BETWEEN_STAGES)
+                    self._encode(buffer, piece)
+                # This one barrier orders the buffer before all later work, and before the host.
+                self._barrier(buffer, _WORK | vk.PIPELINE_STAGE_HOST_BIT, _AT_THE_END)
+        return recording
+
+    def _encode(self, buffer: ctypes.c_void_p, piece: pacing.Piece) -> None:
+        api = self._context.api
+        match piece.command:
+            case Launch(program=program, arguments=arguments):
+                assert len(arguments) < _CONSTANTS.size, program.name
+                constants = _CONSTANTS.pack(arguments, piece.first)
+                api.vkCmdBindPipeline(buffer, vk.PIPELINE_BIND_POINT_COMPUTE, program.handle.handle)
+                api.vkCmdPushConstants(
+                    buffer, self._layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(constants), constants
+                )
+                api.vkCmdDispatch(buffer, piece.groups, 1, 1)
+            case Copy(destination=destination, source=source):
+                to, to_offset = locate(destination.allocation, destination.start)
+                origin, offset = locate(source.allocation, source.start)
+                region = vk.BufferCopy(srcOffset=offset, dstOffset=to_offset, size=source.size)
+                api.vkCmdCopyBuffer(buffer, origin, to, 1, byref(region))
+            case Fill(destination=destination, word=word):
+                to, offset = locate(destination.allocation, destination.start)
+                api.vkCmdFillBuffer(buffer, to, offset, destination.size, word)
+
+    def _barrier(self, buffer: ctypes.c_void_p, before: int, memory: vk.MemoryBarrier) -> None:
+        api = self._context.api
+        api.vkCmdPipelineBarrier(buffer, _WORK, before, 0, 1, byref(memory), 0, None, 0, None)
+
+    def record_clock(self) -> Recording:
+        context, api = self._context, self._context.api
+        if not context.adapter.timestamp_bits:
+            return self.record([])
+        query = vk.QueryPoolCreateInfo(queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=1)
+        recording = Recording([], context.create(api.vkCreateQueryPool, query))
+        self._clocks.add(recording.clock)
+        with self._command_buffer(recording) as buffer:
+            api.vkCmdResetQueryPool(buffer, recording.clock, 0, 1)
+            api.vkCmdWriteTimestamp(
+                buffer, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, recording.clock, 0
+            )
+        return recording
+
+    def elapsed(self, start: Recording, end: Recording) -> float:
+        adapter = self._context.adapter
+        if not adapter.timestamp_bits:
+            raise Unsupported(f"{adapter.name} has no timestamps; time it with the host's clock")
+        period = 1 << adapter.timestamp_bits  # The counter wraps around.
+        ticks = (self._ticks(end) - self._ticks(start) + period // 2) % period - period // 2
+        return ticks * adapter.timestamp_nanoseconds / 1e6
+
+    def _ticks(self, recording: Recording) -> int:
+        api, ticks = self._context.api, ctypes.c_uint64()
+        flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
+        api.vkGetQueryPoolResults(
+            self._context.device, recording.clock, 0, 1, 8, byref(ticks), 8, flags
+        )
+        return ticks.value
+
+    @contextmanager
+    def _command_buffer(self, recording: Recording) -> Iterator[ctypes.c_void_p]:
+        api = self._context.api
+        if self._spare:
+            buffer = self._spare.pop()
+        else:
+            buffer = ctypes.c_void_p()
+            request = vk.CommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+            api.vkAllocateCommandBuffers(self._context.device, byref(request), byref(buffer))
+        api.vkBeginCommandBuffer(buffer, byref(_REUSABLE))
+        yield buffer
+        api.vkEndCommandBuffer(buffer)
+        recording.buffers.append(buffer)
+
+    def release(self, recording: Recording) -> None:
+        api = self._context.api
+        self._spare += recording.buffers
+        if recording.clock:
+            self._clocks.remove(recording.clock)
+            api.vkDestroyQueryPool(self._context.device, recording.clock, None)
+
+    def close(self) -> None:
+        api, device = self._context.api, self._context.device
+        api.vkDestroyCommandPool(device, self._pool, None)
+        for clock in self._clocks:
+            api.vkDestroyQueryPool(device, clock, None)

@@ -1,0 +1,40 @@
+"""Element types. They are NumPy's own, with bfloat16 from ml_dtypes."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from greta.errors import InvalidArgument
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+float32: DType = np.dtype(np.float32)
+float16: DType = np.dtype(np.float16)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+int32: DType = np.dtype(np.int32)
+int64: DType = np.dtype(np.int64)
+uint8: DType = np.dtype(np.uint8)
+uint32: DType = np.dtype(np.uint32)
+
+FLOATS = (float32, float16, bfloat16)
+INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+# How kernels name a type. The DType enums of the kernel sources list them in this order.
+CODES: dict[DType, int] = {dtype: code for code, dtype in enumerate(FLOATS + INTEGERS)}
+
+
+def resolve(dtype: DTypeLike) -> DType:
+    """The element type that a name such as "bfloat16", or a NumPy type, stands for."""
+    try:
+        resolved = np.dtype(dtype)
+    except (TypeError, ValueError):
+        pass
+    else:
+        if resolved in CODES:
+            return resolved
+        dtype = str(resolved)
+    known = ", ".join(map(str, CODES))
+    raise InvalidArgument(f"greta has no element type {dtype!r}; convert to one of {known}")

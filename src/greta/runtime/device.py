@@ -1,0 +1,143 @@
+"""An open device, and `greta.device()`, which finds one."""
+
+import math
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from greta import dtypes, telemetry
+from greta.drivers.protocol import Driver, MemoryKind
+from greta.errors import CaptureError, InvalidArgument
+from greta.hardware import selection
+from greta.runtime import layout, transfer
+from greta.runtime.capture import Capture
+from greta.runtime.closing import Closing
+from greta.runtime.dispatcher import Block, Dispatcher
+from greta.runtime.memory import Memory
+from greta.runtime.pool import MemoryStats, Pool
+from greta.runtime.stream import Stream, entered
+from greta.runtime.tensor import Tensor
+
+
+class Device(Closing):
+    """Made by `greta.device()`. It may be used from any thread."""
+
+    def __init__(self, driver: Driver, index: int = 0) -> None:
+        self.kind = driver.info.backend
+        self.id = f"{self.kind}:{index}"
+        self.name = driver.info.name
+        self._info = driver.info
+        self._dispatcher = Dispatcher(driver, self.id)
+        self._pool = Pool(self._dispatcher)
+        self._transfers = self._dispatcher.timeline()
+        self._captures: set[Capture] = set()
+        self._constants: dict[Hashable, Tensor] = {}
+        self._plans: dict[Hashable, Any] = {}
+        self.default_stream = Stream(self)
+
+    @property
+    def healthy(self) -> bool:
+        """False once the device is closed or lost."""
+        return self._dispatcher.usable
+
+    def alloc(self, nbytes: int, memory: MemoryKind = "device") -> Memory:
+        """Uninitialised memory. Kernels can use every kind; NumPy sees pinned and unified."""
+        if memory not in get_args(MemoryKind):
+            raise InvalidArgument(f'memory is "device", "pinned" or "unified", not {memory!r}')
+        (nbytes,) = layout.as_shape([nbytes])
+        return Memory(self, self._pool.allocate(nbytes, memory), nbytes, memory)
+
+    def empty(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike = "float32",
+        memory: MemoryKind = "device",
+    ) -> Tensor:
+        shape, dtype = layout.as_shape(shape), dtypes.resolve(dtype)
+        return self.alloc(math.prod(shape) * dtype.itemsize, memory).view(shape, dtype)
+
+    def tensor(
+        self, data: ArrayLike, dtype: DTypeLike | None = None, memory: MemoryKind = "device"
+    ) -> Tensor:
+        """A copy of an array, made at once, even during a capture. Python floats become float32."""
+        wanted = None if dtype is None else dtypes.resolve(dtype)
+        try:
+            array = np.asarray(data, wanted)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InvalidArgument(
+                f"cannot make a tensor of this {type(data).__name__}: {error}"
+            ) from None
+        if array.dtype == np.float64 and isinstance(data, float | list | tuple):
+            array = array.astype(np.float32)
+        tensor = self.empty(array.shape, array.dtype, memory)
+        transfer.initialise(tensor, array)
+        return tensor
+
+    def stream(self) -> Stream:
+        return Stream(self)
+
+    def synchronize(self) -> None:
+        """Wait for the work of every stream."""
+        self._refuse_during_capture("synchronizing the device")
+        self._dispatcher.synchronize()
+
+    def memory_stats(self) -> MemoryStats:
+        return self._pool.stats()
+
+    def empty_cache(self) -> None:
+        """Hand the pool's unused memory back to the system."""
+        self._pool.empty_cache()
+
+    def close(self) -> None:
+        """Wait for queued work and release the device, with all of its tensors and streams."""
+        self._dispatcher.close()
+
+    def __repr__(self) -> str:
+        return f"Device({self.id}, {self.name})"
+
+    def _stream(self, stream: Stream | None) -> Stream:
+        """The stream that was named, else that of the innermost `with`, else the device's own."""
+        if stream is None:
+            return next((s for s in entered.get() if s.device is self), self.default_stream)
+        if not isinstance(stream, Stream):
+            raise InvalidArgument(f"stream must be a greta.Stream, not {stream!r}")
+        if stream.device is not self:
+            raise InvalidArgument(
+                f"the stream is of device {stream.device.id}, but the work is for {self.id}"
+            )
+        return stream
+
+    def _refuse_during_capture(self, action: str, block: Block | None = None) -> None:
+        for capture in list(self._captures):
+            if capture.thread == threading.get_ident() or block in capture.blocks:
+                raise CaptureError(
+                    f"{action} is not allowed during a graph capture, as captured work has not "
+                    "run; do it after graph.launch()"
+                )
+
+
+_lock = threading.Lock()
+_opened: dict[tuple[str, int], Device] = {}
+
+
+def device(preference: str | Sequence[str] | Device = "auto") -> Device:
+    """The device of that name, or the first available of a list. A process opens each once.
+
+    "auto" takes a Vulkan GPU, else the CPU. A software driver is only "vulkan:software".
+    """
+    if isinstance(preference, Device):
+        return preference
+    if isinstance(preference, list | tuple):
+        kind, index = selection.select_with_fallback(preference)
+    else:
+        kind, index = selection.select(preference)  # type: ignore[arg-type]
+    with _lock:
+        opened = _opened.get((kind, index))
+        if opened and opened.healthy:
+            return opened
+        opened = _opened[kind, index] = Device(selection.open_driver(kind, index), index)
+    telemetry.emit("runtime.device_opened", device=opened.id, model=opened.name)
+    return opened

@@ -1,0 +1,127 @@
+"""How an op turns tensors into commands."""
+
+import math
+import struct
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from greta.drivers.commands import Command, Copy, Fill, Launch, Program, Span
+from greta.dtypes import Array, DType
+from greta.errors import Unsupported
+from greta.runtime.dispatcher import Block
+from greta.runtime.layout import Shape
+from greta.runtime.memory import Memory
+from greta.runtime.stream import Stream
+from greta.runtime.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Out:
+    """Marks a kernel argument as written. A bare tensor is only read."""
+
+    tensor: Tensor
+
+
+# In a kernel's argument struct, a tensor or None is a pointer, an int is a uint32, a NumPy
+# scalar is itself, and a tuple is an array or a nested struct. Each has C's alignment.
+Argument: TypeAlias = "Tensor | Out | int | np.uint64 | np.float32 | tuple[Argument, ...] | None"
+Arguments: TypeAlias = Mapping[str, Argument]
+
+
+class Work:
+    """The commands of one op. They reach the stream together, or not at all if the op raises."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.device = stream.device
+        self.info = stream.device._info
+        self._stream = stream
+        self._commands: list[Command] = []
+        self._blocks: set[Block] = set()
+
+    def empty(self, shape: Shape, dtype: DType) -> Tensor:
+        """Device memory for a result or a temporary."""
+        nbytes, capture = math.prod(shape) * dtype.itemsize, self._stream._capture
+        block = (capture and capture.spare(nbytes)) or self.device._pool.allocate(nbytes, "device")
+        memory = Memory(self.device, block, nbytes, "device")
+        if capture:
+            capture.lend(block, memory)
+        return memory.view(shape, dtype)
+
+    def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
+        """A small table that is uploaded once and stays on the device."""
+        constants = self.device._constants
+        if key not in constants:
+            constants[key] = self.device.tensor(make())
+        return constants[key]
+
+    def launch(
+        self, program: Program, groups: int, arguments: Arguments, flops: int = 0, nbytes: int = 0
+    ) -> None:
+        """`nbytes` estimates the memory traffic. By default each tensor moves once."""
+        packer = _Packer(self)
+        for name, value in arguments.items():
+            try:
+                packer.add(value)
+            except struct.error:
+                raise Unsupported(
+                    f"{program.name} counts in 32 bits, and its {name} ({value}) is too large; "
+                    "split the tensors"
+                ) from None
+        if groups:
+            reads, writes, packed = tuple(packer.reads), tuple(packer.writes), bytes(packer.packed)
+            self._commands.append(
+                Launch(program, groups, packed, reads, writes, flops, nbytes or packer.nbytes)
+            )
+
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        """Between contiguous tensors of one size that do not overlap."""
+        if destination.size:
+            self._commands.append(Copy(self._use(destination), self._use(source)))
+
+    def fill(self, destination: Tensor, word: int) -> None:
+        """Of a contiguous tensor that starts and ends on a multiple of four bytes."""
+        if destination.size:
+            self._commands.append(Fill(self._use(destination), word))
+
+    def submit(self) -> None:
+        self._stream._enqueue(self._commands, frozenset(self._blocks))
+
+    def _use(self, tensor: Tensor) -> Span:
+        self._blocks.add(tensor.memory._block())
+        return tensor._span()
+
+
+class _Packer:
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self.packed = bytearray()
+        self.reads: list[Span] = []
+        self.writes: list[Span] = []
+        self.nbytes = 0
+
+    def add(self, value: Argument) -> None:
+        match value:
+            case int():
+                self.packed += struct.pack("I", value)
+            case Tensor():
+                self._pointer(value, self.reads)
+            case Out():
+                self._pointer(value.tensor, self.writes)
+            case tuple():
+                for item in value:
+                    self.add(item)
+            case np.floating():
+                self.packed += value.tobytes()
+            case _:
+                self._wide(int(value or 0))
+
+    def _pointer(self, tensor: Tensor, spans: list[Span]) -> None:
+        spans.append(self._work._use(tensor))
+        self.nbytes += tensor.nbytes
+        self._wide(spans[-1].start)
+
+    def _wide(self, value: int) -> None:
+        self.packed += bytes(-len(self.packed) % 8) + struct.pack("Q", value)
