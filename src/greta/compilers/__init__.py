@@ -1,0 +1,1 @@
+"""Source to binary, and the cache on disk."""

@@ -1,0 +1,95 @@
+"""Slang to SPIR-V, through the C interface of the compiler library in the slangpy wheel.
+
+slangpy itself is never imported: its Python API wants a device of its own.
+"""
+
+import ctypes
+import importlib.util
+import os
+import threading
+from collections.abc import Mapping
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from greta import telemetry
+from greta.compilers import cache as disk
+from greta.compilers import spirv
+from greta.errors import CompileError
+
+_OPTIONS = ("-O1", "-profile", "spirv_1_5", "-force-glsl-scalar-layout")
+_TARGET_SPIRV, _LANGUAGE_SLANG, _STAGE_COMPUTE = 6, 1, 6
+_SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
+    "spCreateSession": (c_void_p, c_char_p),
+    "spCreateCompileRequest": (c_void_p, c_void_p),
+    "spDestroyCompileRequest": (None, c_void_p),
+    "spAddCodeGenTarget": (c_int, c_void_p, c_int),
+    "spProcessCommandLineArguments": (c_int, c_void_p, c_void_p, c_int),
+    "spAddTranslationUnit": (c_int, c_void_p, c_int, c_char_p),
+    "spAddTranslationUnitSourceFile": (None, c_void_p, c_int, c_char_p),
+    "spAddEntryPoint": (c_int, c_void_p, c_int, c_char_p, c_int),
+    "spCompile": (c_int, c_void_p),
+    "spGetDiagnosticOutput": (c_char_p, c_void_p),
+    "spGetEntryPointCode": (c_void_p, c_void_p, c_int, ctypes.POINTER(c_size_t)),
+}
+_lock = threading.Lock()  # A Slang session serves one thread at a time.
+
+
+def build(source: Path, defines: Mapping[str, object]) -> bytes:
+    """The SPIR-V of a file's `main`, from the cache if it can. Includes lie beside the file."""
+    options = (*_OPTIONS, *(f"-D{name}={value}" for name, value in sorted(defines.items())))
+    name = disk.key(source.name, _sources(source.parent), _library_path().name, *options)
+    code = disk.read(name)
+    if code is None:
+        with _lock, telemetry.timer("kernel.compiled", kernel=source.stem):
+            code = _compile(source, options)
+        disk.write(name, code)
+    return spirv.share_workgroup_memory(code)
+
+
+@cache
+def _sources(folder: Path) -> str:
+    return disk.key(*(path.read_bytes() for path in sorted(folder.glob("*.slang"))))
+
+
+@cache
+def _library_path() -> Path:
+    """The file's name carries the compiler's version."""
+    package = importlib.util.find_spec("slangpy")
+    for folder in (package and package.submodule_search_locations) or ():
+        for path in Path(folder).glob("*slang-compiler*"):
+            return path
+    raise CompileError(
+        "Vulkan kernels need the Slang compiler, which is not installed; "
+        'run `pip install slangpy`, or use the device "cpu"'
+    )
+
+
+@cache
+def _session() -> tuple[ctypes.CDLL, int]:
+    library = ctypes.CDLL(str(_library_path()))
+    for name, (result, *parameters) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
+    return library, library.spCreateSession(None)
+
+
+def _compile(source: Path, options: tuple[str, ...]) -> bytes:
+    slang, session = _session()
+    request = slang.spCreateCompileRequest(session)
+    try:
+        slang.spAddCodeGenTarget(request, _TARGET_SPIRV)  # As "-target" it yields no code.
+        arguments = (c_char_p * len(options))(*map(str.encode, options))
+        status = slang.spProcessCommandLineArguments(request, arguments, len(options))
+        unit = slang.spAddTranslationUnit(request, _LANGUAGE_SLANG, source.stem.encode())
+        slang.spAddTranslationUnitSourceFile(request, unit, os.fsencode(source))
+        slang.spAddEntryPoint(request, unit, b"main", _STAGE_COMPUTE)
+        if status < 0 or slang.spCompile(request) < 0:
+            report = slang.spGetDiagnosticOutput(request).decode(errors="replace")
+            raise CompileError(f"{source.name} did not compile with {' '.join(options)}:\n{report}")
+        size = c_size_t()
+        code = slang.spGetEntryPointCode(request, 0, ctypes.byref(size))
+        return ctypes.string_at(code, size.value)
+    finally:
+        slang.spDestroyCompileRequest(request)

@@ -1,0 +1,30 @@
+"""What can be asked of a device. Each intent checks its operands and has a NumPy reference."""
+
+from greta.intents.attention import Attention, PagedAttention
+from greta.intents.base import Intent, Numerics, Phase
+from greta.intents.elementwise import Checksum, Elementwise, Fill
+from greta.intents.embedding import Embedding
+from greta.intents.products import GEMM, GatedMLP, Linear
+from greta.intents.rope import RoPE, RoPECache
+from greta.intents.rows import Norm, Softmax
+from greta.intents.sample import Sample
+
+__all__ = [
+    "GEMM",
+    "Attention",
+    "Checksum",
+    "Elementwise",
+    "Embedding",
+    "Fill",
+    "GatedMLP",
+    "Intent",
+    "Linear",
+    "Norm",
+    "Numerics",
+    "PagedAttention",
+    "Phase",
+    "RoPE",
+    "RoPECache",
+    "Sample",
+    "Softmax",
+]

@@ -1,0 +1,96 @@
+"""Rotary position embedding, alone or with the write to the KV cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from greta import dtypes
+from greta.dtypes import Array
+from greta.intents.base import Intent, Result
+from greta.runtime.tensor import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoPE(Intent):
+    """Turn each pair (i, i + head_dim / 2) of q [batch, heads, tokens, head_dim].
+
+    The angle is the token's position times `frequencies[i]`, by default `base ** (-2i / head_dim)`.
+    `positions` is [batch, tokens], or [tokens] for every sequence alike.
+    """
+
+    head_dim: int
+    base: float = 10000.0
+    frequencies: Any = None
+
+    operands = ("q", "positions")
+    required = 2
+    out_order = (0, 2, 1, 3)
+
+    def _validate(self) -> None:
+        self._counts("head_dim")
+        self._number("base", self.base, least=1)
+        if self.head_dim % 2:
+            raise self._fail(f"head_dim is {self.head_dim}, but must be even")
+        pairs = self.head_dim // 2
+        given = (
+            self.base ** -(np.arange(pairs) / pairs)
+            if self.frequencies is None
+            else self.frequencies
+        )
+        frequencies = np.asarray(given)
+        if (
+            frequencies.shape != (pairs,)
+            or frequencies.dtype.kind not in "fiu"
+            or not np.isfinite(frequencies).all()
+        ):
+            raise self._fail(f"frequencies must be {pairs} finite numbers, one for each pair")
+        self._set("frequencies", tuple(frequencies.tolist()))
+
+    def result(self, q: Tensor, positions: Tensor, **cache: Tensor) -> Result:
+        self._tensor("the input", q, ("batch", "heads", "tokens", self.head_dim), [self.dtype])
+        batch, _, tokens, _ = q.shape
+        shared = isinstance(positions, Tensor) and positions.ndim == 1
+        self._tensor("positions", positions, (batch, tokens)[shared:], dtypes.INTEGERS)
+        return Result(q.shape, self.dtype)
+
+    def reference(self, q: Array, positions: Array) -> Any:
+        angles = positions[..., None, :, None] * np.array(self.frequencies)
+        low, high = np.split(q, 2, axis=-1)
+        turned = (low + 1j * high) * np.exp(1j * angles)
+        return np.concatenate([turned.real, turned.imag], axis=-1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoPECache(RoPE):
+    """RoPE of q, while the turned k and the plain v go to the page slots of their positions.
+
+    A token whose position or page is out of range, such as -1, is not stored.
+    """
+
+    operands = ("q", "k", "v", "positions", "keys", "values", "page_table")  # type: ignore[assignment]
+    required = 7
+
+    def result(self, q: Tensor, positions: Tensor, **cache: Tensor) -> Result:
+        result = super().result(q, positions)
+        batch, _, tokens, _ = q.shape
+        keys, values = cache["keys"], cache["values"]
+        self._tensor("the cache", keys, ("pages", "kv_heads", "page_size", self.head_dim))
+        self._tensor("the cache's values", values, keys.shape, [keys.dtype])
+        for name in ("k", "v"):
+            self._tensor(
+                name, cache[name], (batch, keys.shape[1], tokens, self.head_dim), [self.dtype]
+            )
+        self._tensor("page_table", cache["page_table"], (batch, "pages"), dtypes.INTEGERS)
+        return result
+
+    def reference(self, q: Array, positions: Array, **cache: Array) -> Any:
+        """Also updates `keys` and `values`."""
+        turned, table = super().reference(cache["k"], positions), cache["page_table"]
+        pages, _, page_size, _ = cache["keys"].shape
+        for (b, t), position in np.ndenumerate(np.broadcast_to(positions, q.shape[::2])):
+            entry, slot = divmod(position, page_size)
+            if 0 <= entry < table.shape[1] and 0 <= (page := table[b, entry]) < pages:
+                cache["keys"][page, :, slot] = turned[b, :, t]
+                cache["values"][page, :, slot] = cache["v"][b, :, t]
+        return super().reference(q, positions)

@@ -1,0 +1,102 @@
+"""Fused intents that no kernel serves, as plainer ones on the same device."""
+
+from dataclasses import replace
+from typing import Any
+
+from greta import dtypes
+from greta.drivers.protocol import DeviceInfo
+from greta.intents import GEMM, Elementwise, GatedMLP, Linear, Norm
+from greta.intents.elementwise import Operation
+from greta.kernels import objections, operands
+from greta.kernels.table import Encoder, Kernel
+from greta.runtime.tensor import Tensor
+
+
+def _after_norm(intent: Linear) -> Linear:
+    packed = objections.to_packed_product(replace(intent, up_format=None)) is None
+    return replace(intent, norm_eps=None, dtype=dtypes.float32 if packed else intent.dtype)
+
+
+def _norm_first(
+    work: Encoder, intent: Linear, out: Tensor, x: Tensor, norm: Tensor, **rest: Any
+) -> None:
+    assert intent.norm_eps is not None
+    plain = _after_norm(intent)
+    normalise = Norm(dim=intent.in_features, eps=intent.norm_eps, dtype=intent.dtype)
+    work.run(
+        plain,
+        out,
+        x=work.run(normalise, work.empty(x.shape, plain.dtype), x=x, weight=norm),
+        **rest,
+    )
+
+
+def _no_norm(intent: Linear, device: DeviceInfo) -> str | None:
+    return "there is no norm to take out" if intent.norm_eps is None else None
+
+
+def _step_by_step(
+    work: Encoder, intent: Linear, out: Tensor, x: Tensor, weight: Any, **rest: Any
+) -> None:
+    def product(matrix: Any, format: object) -> Tensor:
+        sums = work.empty(out.shape, dtypes.float32)
+        if isinstance(matrix, Tensor):
+            gemm = GEMM(
+                n=intent.out_features, k=intent.in_features, dtype=x.dtype, phase=intent.phase
+            )
+            work.run(gemm, operands.rows(work, sums), a=operands.rows(work, x), b=matrix.T)
+        else:
+            plain = replace(intent, format=format, up_format=None, activation=None)
+            work.run(plain, sums, x=x, weight=matrix)
+        return sums
+
+    y = product(weight, intent.format)
+    steps: list[tuple[Operation, Any]] = [
+        ("mul", rest.get("scale")),
+        ("add", rest.get("bias")),
+        ("copy", intent.activation),
+        ("mul", product(rest["up"], intent.up_format) if "up" in rest else None),
+        ("add", rest.get("residual")),
+    ]
+    for operation, operand in steps:
+        if isinstance(operand, str):
+            work.run(Elementwise(operation=operation, activation=operand), y, a=y)
+        elif operand is not None:
+            work.run(Elementwise(operation=operation), y, a=y, b=operand)
+    work.run(Elementwise(operation="copy", dtype=out.dtype), out, a=y)
+
+
+def _mlp(
+    work: Encoder,
+    intent: GatedMLP,
+    out: Tensor,
+    x: Tensor,
+    gate: Any,
+    up: Any,
+    down: Any,
+    norm: Any = None,
+    residual: Any = None,
+) -> None:
+    widen, narrow = intent.halves()
+    hidden = work.empty((*x.shape[:-1], intent.hidden_features), narrow.dtype)
+    work.run(widen, hidden, x=x, weight=gate, up=up, norm=norm)
+    work.run(narrow, out, x=hidden, weight=down, residual=residual)
+
+
+KERNELS = [
+    Kernel(
+        Linear,
+        "composed",
+        "RMSNorm, then the rest",
+        _norm_first,
+        _no_norm,
+        lambda i: [_after_norm(i)],
+    ),
+    Kernel(
+        Linear,
+        "composed",
+        "plain products, then one elementwise pass a step, in float32",
+        _step_by_step,
+    ),
+    Kernel(GatedMLP, "composed", "a gated Linear, then a plain one", _mlp, parts=GatedMLP.halves),
+]

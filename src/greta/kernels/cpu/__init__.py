@@ -1,0 +1,140 @@
+"""The C++ kernels. CMake builds them once for each instruction set."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from greta import dtypes
+from greta.compilers.programs import program
+from greta.drivers.cpu import library_path
+from greta.drivers.protocol import Binary, DeviceInfo
+from greta.dtypes import Array
+from greta.intents import GEMM, Attention, Checksum, Embedding, Linear, Norm, RoPE, Sample, Softmax
+from greta.intents.formats import GROUP, Encoded
+from greta.kernels import arguments, elementwise, objections, operands
+from greta.kernels.arguments import Struct
+from greta.kernels.operands import tiles
+from greta.kernels.table import Encoder, Family, Kernel
+from greta.runtime.tensor import Tensor
+from greta.runtime.work import Out
+
+# The shapes of a task, as in product.h and elementwise.cpp.
+_PANEL = 32
+_TILE_ROWS = 96
+_ELEMENTS = 16384
+
+
+def _launch(work: Encoder, name: str, tasks: int, struct: Struct) -> None:
+    def binary() -> Binary:
+        return Binary(f"greta_{name}", os.fsencode(library_path(f"kernels_{work.info.target}")))
+
+    work.launch(program(work.device, name, binary), tasks, struct)
+
+
+def _pack(encoded: Encoded) -> Array:
+    """Panels of 32 rows, each a run of the blocks that formats.h describes."""
+    if spare := -len(encoded.values) % _PANEL:
+        encoded = Encoded(*(x if x is None else np.pad(x, ((0, spare), (0, 0))) for x in encoded))  # type: ignore[arg-type]
+    values, scales = encoded
+    panels, blocks = len(values) // _PANEL, values.shape[1] // GROUP
+    words = np.ascontiguousarray(values).view(
+        np.uint16 if values.dtype == dtypes.float16 else np.uint32
+    )
+    planes = [words] if scales is None else [scales, words]
+    laid_out = [
+        np.ascontiguousarray(plane.reshape(panels, _PANEL, -1).transpose(0, 2, 1))
+        .view(np.uint8)
+        .reshape(panels, blocks, -1)
+        for plane in planes
+    ]
+    return laid_out[0] if scales is None else np.concatenate(laid_out, axis=2)
+
+
+def _elementwise(work: Encoder, struct: Struct) -> None:
+    _launch(work, "elementwise", tiles(struct["count"], _ELEMENTS), struct)
+
+
+def _checksum(work: Encoder, intent: Checksum, out: Tensor, x: Tensor) -> None:
+    _launch(work, "checksum", len(x), dict(x=x, out=Out(out), words=intent.WORDS))
+
+
+def _normalise(work: Encoder, intent: Norm | Softmax, out: Tensor, **given: Tensor) -> None:
+    name = "norm" if isinstance(intent, Norm) else "softmax"
+    _launch(work, name, out.size // intent.dim, arguments.normalise(work, intent, out, **given))
+
+
+def _gemm(work: Encoder, intent: GEMM, out: Tensor, a: Tensor, b: Tensor, **scalars: float) -> None:
+    out, a, b = arguments.matrices(work, out, a, b)
+    tasks = len(out) * tiles(out.shape[1], _TILE_ROWS) * tiles(intent.n, _PANEL)
+    _launch(work, "gemm", tasks, arguments.gemm(intent, out, a, b, **scalars))
+
+
+def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any) -> None:
+    x = operands.rows(
+        work, x if x.dtype == dtypes.float32 else operands.copied(work, x, dtypes.float32)
+    )
+    for struct, segment, _ in arguments.linear(work, intent, out, x, **given):
+        tasks = tiles(len(x), _TILE_ROWS) * tiles(segment.rows, _PANEL)
+        _launch(work, f"linear_{segment.format}", tasks, struct)
+
+
+def _linear_objection(intent: Linear, device: DeviceInfo) -> str | None:
+    if intent.norm_eps is not None:
+        return "a norm is cheaper once a row than in every panel"
+    return objections.to_packed_product(intent)
+
+
+def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table: Any) -> None:
+    for struct, format in arguments.embedding(work, out, ids, table):
+        _launch(work, f"embedding_{format}", ids.size, struct)
+
+
+def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
+    batch, _, tokens, _ = out.shape
+    _launch(work, "rope", batch * tokens, arguments.rope(work, intent, out, **given))
+
+
+def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -> None:
+    batch, heads, tokens, _ = out.shape
+    tasks = batch * intent.kv_heads * tiles(tokens * heads // intent.kv_heads, _TILE_ROWS)
+    _launch(
+        work, f"attention_{intent.phase}", tasks, arguments.attention(work, intent, out, **given)
+    )
+
+
+def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
+    weights = work.empty((out.size, intent.vocabulary), dtypes.float32)
+    _launch(
+        work, "sample", out.size, {"weights": Out(weights), **arguments.sample(work, out, **given)}
+    )
+
+
+_IN_ORDER = "float32 operands, each sum in ascending order"
+
+FAMILY = Family(
+    pack=_pack,
+    kernels=[
+        Kernel(GEMM, "vector", f"register tiles over gathered panels; {_IN_ORDER}", _gemm),
+        Kernel(
+            Linear,
+            "fused vector",
+            f"register tiles over packed panels; {_IN_ORDER}",
+            _linear,
+            _linear_objection,
+        ),
+        Kernel(
+            Attention,
+            "fused vector",
+            "online softmax over blocks of 32 keys; float32 operands",
+            _attention,
+        ),
+        Kernel(Norm, "vector", "one task a row, in float32", _normalise),
+        Kernel(Softmax, "vector", "one task a row, in float32", _normalise),
+        Kernel(RoPE, "fused vector", "one task a token, in float32", _rope),
+        Kernel(Embedding, "vector", "one task a token", _embedding),
+        Kernel(Sample, "vector", "one task a row; thresholds by bisection", _sample),
+        Kernel(Checksum, "vector", "one task a row", _checksum),
+        *elementwise.kernels(_elementwise),
+    ],
+)

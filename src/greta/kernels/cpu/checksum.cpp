@@ -1,0 +1,24 @@
+// The exclusive or of each row: as fast as memory can be read.
+#include "simd.h"
+
+namespace greta {
+
+struct ChecksumArguments {
+  const uint32_t* x;
+  uint32_t* out;
+  uint32_t words;
+};
+
+KERNEL greta_checksum(const ChecksumArguments& a, uint32_t row) {
+  constexpr int kLine = 16, kAhead = 512;  // words
+  const uint32_t* x = a.x + size_t{row} * a.words;
+  Words folded{};
+  for (size_t at = 0; at < a.words; at += kLine) {
+    __builtin_prefetch(x + at + kAhead);
+    UNROLL for (int i = 0; i < kLine; i += kLanes) folded ^= load<Words>(x + at + i);
+  }
+  a.out[row] = 0;
+  for (int i = 0; i < kLanes; i++) a.out[row] ^= folded[i];
+}
+
+}  // namespace greta

@@ -1,0 +1,45 @@
+// Rows of a table by id. A task is an id, and a launch is one segment of the table.
+#include "formats.h"
+#include "tensors.h"
+
+namespace greta {
+
+struct EmbeddingArguments {
+  Rows ids, table, out;
+  uint32_t start, stop;  // the segment's ids
+  uint32_t vocabulary, dim;
+};
+
+// `read(row, d, count)` gives a vector of the segment's row.
+template <class Read>
+INLINE void embed(const EmbeddingArguments& a, uint32_t task, Read read) {
+  const uint64_t id = a.ids[task].integer(0);
+  const bool known = id < a.vocabulary;
+  if (known && (id < a.start || id >= a.stop)) return;
+  for (size_t d = 0; d < a.dim; d += kLanes) {
+    a.out[task].write(d, known ? read(id - a.start, d, a.dim - d) : splat(NAN), a.dim - d);
+  }
+}
+
+template <class Format>
+void embed_packed(const EmbeddingArguments& a, uint32_t task) {
+  embed(a, task, [&](size_t row, size_t d, size_t) {
+    const char* block = panel_of<Format>(a.table.address, row, a.dim) + d / kGroup * Format::kBytes;
+    const int lane = row % kLanes, column = row % kPanel - lane;
+    Floats values;
+    for (int i = 0; i < kLanes; i++) values[i] = Format::at(block, d % kGroup + i, column)[lane];
+    return values;
+  });
+}
+
+KERNEL greta_embedding_tensor(const EmbeddingArguments& a, uint32_t task) {
+  embed(a, task, [&](size_t row, size_t d, size_t count) { return a.table[row].read(d, count); });
+}
+
+#define DEFINE(name, Format)                                                  \
+  KERNEL greta_embedding_##name(const EmbeddingArguments& a, uint32_t task) { \
+    embed_packed<Format>(a, task);                                            \
+  }
+FOR_EACH_FORMAT(DEFINE)
+
+}  // namespace greta

@@ -1,0 +1,54 @@
+// out = alpha * a @ b.T + beta * out, for batches of matrices with any strides.
+#include "product.h"
+#include "tensors.h"
+
+namespace greta {
+
+struct GemmArguments {
+  Matrices a, b;  // [m, k] and [n, k]
+  Rows out;       // Its rows are whole matrices.
+  uint32_t m, n, k;
+  float alpha, beta;
+};
+
+KERNEL greta_gemm(const GemmArguments& a, uint32_t task) {
+  const size_t panels = tiles(a.n, kPanel), row_tiles = tiles(a.m, kTileRows);
+  const size_t batch = task / panels / row_tiles;
+  const size_t first_row = task / panels % row_tiles * kTileRows,
+               first_column = task % panels * kPanel;
+  const size_t rows = std::min<size_t>(kTileRows, a.m - first_row);
+  const size_t columns = std::min<size_t>(kPanel, a.n - first_column);
+  const Elements left = a.a[batch] + first_row * a.a.row_stride;
+  const Elements right = a.b[batch] + first_column * a.b.row_stride;
+
+  alignas(64) Sums sums;
+  alignas(64) float x[kTileRows][kDepth], panel[kDepth][kPanel] = {};
+  std::memset(sums, 0, rows * sizeof sums[0]);
+  for (size_t start = 0; start < a.k; start += kDepth) {
+    const size_t depth = std::min<size_t>(kDepth, a.k - start);
+    for (size_t r = 0; r < rows; r++) {
+      for (size_t k = 0; k < depth; k += kLanes) {
+        const size_t at = r * a.a.row_stride + (start + k) * a.a.column_stride;
+        store(&x[r][k], left.gather(at, a.a.column_stride, depth - k));
+      }
+    }
+    for (size_t k = 0; k < depth; k++) {
+      for (size_t c = 0; c < columns; c += kLanes) {
+        const size_t at = c * a.b.row_stride + (start + k) * a.b.column_stride;
+        store(&panel[k][c], right.gather(at, a.b.row_stride, columns - c));
+      }
+    }
+    multiply(x[0], kDepth, rows, panel[0], depth, sums[0]);
+  }
+
+  for (size_t r = 0; r < rows; r++) {
+    const Elements out = a.out[batch] + ((first_row + r) * a.n + first_column);
+    for (size_t c = 0; c < columns; c += kLanes) {
+      Floats y = load(&sums[r][c]) * a.alpha;
+      if (a.beta != 0) y += out.read(c, columns - c) * a.beta;
+      out.write(c, y, columns - c);
+    }
+  }
+}
+
+}  // namespace greta

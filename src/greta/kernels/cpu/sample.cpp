@@ -1,0 +1,115 @@
+// Drawing a token, as intents/sample.py defines it. A task is a row.
+#include "tensors.h"
+
+namespace greta {
+
+struct SampleArguments {
+  float* weights;  // scratch, [rows, vocabulary]
+  Rows logits;     // float32
+  int32_t* tokens;
+  float* logprobs;
+  const float* temperature;
+  const int32_t* top_k;
+  const float *top_p, *min_p;
+  const uint64_t* seed;
+  const uint32_t *choice, *position;
+  uint32_t vocabulary;
+};
+
+static float uniform(uint64_t seed, uint32_t choice, uint32_t position) {
+  uint32_t c0 = position, c1 = choice, c2 = 0, c3 = 0, k0 = seed, k1 = seed >> 32;
+  for (int round = 0; round < 10; round++, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
+    const uint64_t p0 = uint64_t{0xD2511F53} * c0, p1 = uint64_t{0xCD9E8D57} * c2;
+    c0 = (p1 >> 32) ^ c1 ^ k0, c1 = p1, c2 = (p0 >> 32) ^ c3 ^ k1, c3 = p0;
+  }
+  return (c0 >> 8) * 0x1p-24f;
+}
+
+struct Row {
+  const float* logits;
+  float* weights;
+  size_t size;
+
+  // Beyond the end, -inf.
+  INLINE Floats at(size_t i) const {
+    if (i + kLanes <= size) return load(logits + i);
+    return lane_indices() < static_cast<int32_t>(size - i) ? floats(logits).read(i, size - i)
+                                                           : splat(-INFINITY);
+  }
+
+  template <class Term>
+  INLINE float sum(Term term) const {
+    Floats total{};
+    for (size_t i = 0; i < size; i += kLanes) total += term(i);
+    return sum_of(total);
+  }
+
+  float count_from(float least) const {
+    return sum([&](size_t i) { return at(i) >= least ? splat(1) : Floats{}; });
+  }
+
+  float mass_from(float least) const {
+    return sum(
+        [&](size_t i) { return at(i) >= least ? floats(weights).read(i, size - i) : Floats{}; });
+  }
+};
+
+// The largest float that passes a test which all smaller ones pass, found a bit at a time.
+template <class Test>
+float highest(Test passes) {
+  const auto as_float = [](uint32_t rank) {
+    return bits_as<float>(rank >> 31 ? rank & 0x7fffffff : ~rank);
+  };
+  uint32_t rank = 0;
+  for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
+    if (passes(as_float(rank | bit))) rank |= bit;
+  }
+  return rank ? as_float(rank) : -INFINITY;
+}
+
+static int32_t draw(const SampleArguments& a, uint32_t r, const Row& row, float peak) {
+  for (size_t i = 0; i < row.size; i += kLanes) {
+    floats(row.weights).write(i, exp((row.at(i) - peak) / a.temperature[r]), row.size - i);
+  }
+  float least = -INFINITY;
+  if (a.top_k[r] > 0 && static_cast<size_t>(a.top_k[r]) < row.size) {
+    least = highest([&](float x) { return row.count_from(x) >= a.top_k[r]; });
+  }
+  if (a.top_p[r] < 1) {
+    const float wanted = a.top_p[r] * row.mass_from(least);
+    least = highest([&](float x) { return x <= peak && row.mass_from(x) >= wanted; });
+  }
+
+  const float lightest = std::min(a.min_p[r], 1.f);
+  const auto weight = [&](size_t i) {
+    return row.logits[i] >= least && row.weights[i] >= lightest ? row.weights[i] : 0;
+  };
+  double total = 0;
+  for (size_t i = 0; i < row.size; i++) total += weight(i);
+  const double target = total * uniform(a.seed[r], a.choice[r], a.position[r]);
+  double below = 0;
+  for (size_t i = 0; i < row.size; i++) {
+    if ((below += weight(i)) > target) return i;
+  }
+  return -1;
+}
+
+KERNEL greta_sample(const SampleArguments& a, uint32_t r) {
+  const Row row{reinterpret_cast<const float*>(a.logits[r].address),
+                a.weights + size_t{r} * a.vocabulary, a.vocabulary};
+  Floats top = splat(-INFINITY);
+  for (size_t i = 0; i < row.size; i += kLanes) top = max(row.at(i), top);
+  const float peak = max_of(top);
+  // Every kind of bad row makes this NaN.
+  const float total = row.sum([&](size_t i) { return exp(row.at(i) - peak); });
+
+  int32_t token = -1;
+  if (!std::isnan(total)) {
+    token = a.temperature[r] > 0 ? draw(a, r, row, peak)
+                                 : std::find(row.logits, row.logits + row.size, peak) - row.logits;
+  }
+  a.tokens[r] = token;
+  if (a.logprobs) a.logprobs[r] = token < 0 ? NAN : row.logits[token] - peak - std::log(total);
+}
+
+}  // namespace greta

@@ -1,0 +1,112 @@
+// Reading and writing tensors of any element type.
+#pragma once
+
+#include "simd.h"
+
+namespace greta {
+
+// In the order of dtypes.CODES.
+enum class DType : uint32_t { f32, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64 };
+
+INLINE bool is_float(DType type) { return type <= DType::bf16; }
+
+// Where a tensor's elements start. A null address is an operand that was left out.
+struct Elements {
+  char* address;
+  DType type;
+
+  INLINE size_t size() const {
+    constexpr uint8_t kSizes[] = {4, 2, 2, 1, 2, 4, 8, 1, 2, 4, 8};
+    return kSizes[static_cast<int>(type)];
+  }
+
+  INLINE Elements operator+(size_t count) const { return {address + count * size(), type}; }
+
+  // The float types, a vector at a time. Lanes from `count` on read as zero and are not written.
+  INLINE Floats read(size_t at, size_t count = kLanes) const {
+    const char* from = (*this + at).address;
+    char padded[sizeof(Floats)];
+    if (count < kLanes) {
+      store(padded, Floats{});
+      from = static_cast<char*>(std::memcpy(padded, from, count * size()));
+    }
+    return type == DType::f32 ? load(from) : type == DType::f16 ? load_f16(from) : load_bf16(from);
+  }
+
+  INLINE void write(size_t at, Floats value, size_t count = kLanes) const {
+    char padded[sizeof(Floats)];
+    char* to = count < kLanes ? padded : (*this + at).address;
+    if (type == DType::f32) {
+      store(to, value);
+    } else {
+      store(to, type == DType::f16 ? to_f16(value) : to_bf16(value));
+    }
+    if (count < kLanes) std::memcpy((*this + at).address, padded, count * size());
+  }
+
+  // The same for elements that lie `stride` apart.
+  INLINE Floats gather(size_t at, size_t stride, size_t count) const {
+    if (stride == 1) return read(at, count);
+    Words words{};
+    uint16_t shorts[kLanes] = {};
+    for (size_t i = 0; i < std::min<size_t>(count, kLanes); i++) {
+      if (type == DType::f32) {
+        words[i] = load<uint32_t>(address + 4 * (at + i * stride));
+      } else {
+        shorts[i] = load<uint16_t>(address + 2 * (at + i * stride));
+      }
+    }
+    if (type == DType::f32) return bits_as<Floats>(words);
+    return type == DType::f16 ? load_f16(shorts) : load_bf16(shorts);
+  }
+
+  // The integer types, one at a time.
+  INLINE int64_t integer(size_t at) const {
+    const char* from = (*this + at).address;
+    switch (type) {
+      case DType::i8: return load<int8_t>(from);
+      case DType::i16: return load<int16_t>(from);
+      case DType::i32: return load<int32_t>(from);
+      case DType::u8: return load<uint8_t>(from);
+      case DType::u16: return load<uint16_t>(from);
+      case DType::u32: return load<uint32_t>(from);
+      default: return load<int64_t>(from);
+    }
+  }
+
+  INLINE void set_integer(size_t at, uint64_t value) const {
+    char* to = (*this + at).address;
+    switch (size()) {
+      case 1: return store<uint8_t>(to, value);
+      case 2: return store<uint16_t>(to, value);
+      case 4: return store<uint32_t>(to, value);
+      default: return store(to, value);
+    }
+  }
+};
+
+INLINE Elements floats(const float* address) {
+  return {reinterpret_cast<char*>(const_cast<float*>(address)), DType::f32};
+}
+
+// A matrix with contiguous rows.
+struct Rows {
+  char* address;
+  DType type;
+  uint32_t stride;
+
+  INLINE Elements operator[](size_t row) const { return Elements{address, type} + row * stride; }
+};
+
+// A batch of matrices with any strides.
+struct Matrices {
+  char* address;
+  DType type;
+  uint32_t batch_stride, row_stride, column_stride;
+
+  INLINE Elements operator[](size_t batch) const {
+    return Elements{address, type} + batch * batch_stride;
+  }
+};
+
+}  // namespace greta

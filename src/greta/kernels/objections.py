@@ -1,0 +1,13 @@
+"""Support tests that several kernels share."""
+
+from greta.intents import Linear
+from greta.intents.products import UNPACKED
+
+
+def to_packed_product(intent: Linear) -> str | None:
+    """Why no kernel that reads packed weights can serve this."""
+    if UNPACKED in (*intent.format, *(intent.up_format or ())):
+        return "the weight is a plain Tensor, not a packed Weight"
+    if intent.up_format and (intent.up_format != intent.format or len(intent.format) > 1):
+        return "the gate and up weights are not all of one format"
+    return None

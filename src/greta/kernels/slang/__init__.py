@@ -1,0 +1,79 @@
+"""The Slang kernels, compiled to SPIR-V on first use."""
+
+from typing import Any
+
+from greta.intents import Checksum, Embedding, Norm, RoPE, Sample, Softmax
+from greta.intents.products import UNPACKED
+from greta.kernels import arguments, elementwise
+from greta.kernels.arguments import Struct
+from greta.kernels.operands import tiles
+from greta.kernels.slang import attention, products
+from greta.kernels.slang.launch import THREADS, launch
+from greta.kernels.table import Encoder, Family, Kernel
+from greta.runtime.tensor import Tensor
+from greta.runtime.work import Out
+
+
+def _elementwise(work: Encoder, struct: Struct) -> None:
+    launch(work, "elementwise", tiles(struct["count"], THREADS), struct, THREADS=THREADS)
+
+
+def _checksum(work: Encoder, intent: Checksum, out: Tensor, x: Tensor) -> None:
+    launch(work, "checksum", len(x), dict(x=x, out=Out(out)), THREADS=THREADS, WORDS=intent.WORDS)
+
+
+def _normalise(work: Encoder, intent: Norm | Softmax, out: Tensor, **given: Tensor) -> None:
+    struct = arguments.normalise(work, intent, out, **given)
+    launch(
+        work,
+        "rows",
+        out.size // intent.dim,
+        struct,
+        THREADS=THREADS,
+        SOFTMAX=isinstance(intent, Softmax),
+    )
+
+
+def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table: Any) -> None:
+    for struct, format in arguments.embedding(work, out, ids, table):
+        symbols: dict[str, Any] = {} if format == UNPACKED else {"FORMAT": format}
+        launch(
+            work, "embedding", ids.size, struct, nbytes=2 * out.nbytes, THREADS=THREADS, **symbols
+        )
+
+
+def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
+    batch, heads, tokens, dim = out.shape
+    struct = arguments.rope(work, intent, out, **given)
+    groups = batch * tokens * tiles((heads + 2 * struct["kv_heads"]) * dim // 2, THREADS)
+    launch(work, "rope", groups, struct, nbytes=16 * groups * THREADS, THREADS=THREADS)
+
+
+def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
+    threads = 1024 if work.info.threads >= 1024 else THREADS
+    passes = 70  # at most: two bisections of 32, and a few more
+    nbytes = 4 * passes * out.size * intent.vocabulary
+    launch(
+        work,
+        "sample",
+        out.size,
+        arguments.sample(work, out, **given),
+        nbytes=nbytes,
+        THREADS=threads,
+    )
+
+
+FAMILY = Family(
+    pack=products.pack,
+    kernels=[
+        *products.KERNELS,
+        *attention.KERNELS,
+        Kernel(Norm, "vector", "one workgroup a row, in float32", _normalise),
+        Kernel(Softmax, "vector", "one workgroup a row, in float32", _normalise),
+        Kernel(RoPE, "fused vector", "one thread a pair, in float32", _rope),
+        Kernel(Embedding, "vector", "one workgroup a token", _embedding),
+        Kernel(Sample, "vector", "one workgroup a row; thresholds by bisection", _sample),
+        Kernel(Checksum, "vector", "one workgroup a row", _checksum),
+        *elementwise.kernels(_elementwise),
+    ],
+)

@@ -1,0 +1,75 @@
+// What the attention kernels share.
+//
+// Keys come in blocks of KEYS at absolute positions, and blocks are merged in ascending order. A
+// block that a query cannot see leaves its sums as they are, so its result does not depend on the
+// other queries of the launch.
+#pragma once
+#include "tensors.slang"
+
+static const uint KEYS = 64;
+static const float UNSEEN = -1e30;  // the score of a key that a query may not see
+
+struct Arguments {
+    Address q, k, v, out;        // out is [batch, tokens, heads, DIM]
+    Address pageTable, lengths;  // Without them, sequence b is all of page b.
+    uint3 qStrides, kvStrides;
+    DType type, kvType, outType;
+    uint heads, kvHeads, tokens, dim, pageSize, tableWidth, pages;
+    uint window;  // 0 if not causal
+    float scale;
+    FIRST_GROUP;
+};
+[[vk::push_constant]] ConstantBuffer<Arguments> a;
+
+// The keys from `begin` up to `end`.
+struct Range {
+    int begin, end;
+
+    bool holds(int key) { return key >= begin && key < end; }
+};
+
+uint capacity() { return a.pageSize * a.tableWidth; }
+
+int lengthOf(uint batch) {
+    return a.lengths != 0 ? clamp(((int*)a.lengths)[batch], 0, int(capacity())) : int(capacity());
+}
+
+Range visibleTo(uint token, int length) {
+    if (a.window == 0) return { 0, length };
+    let end = max(0, length - int(a.tokens - token) + 1);
+    return { max(0, end - int(a.window)), end };
+}
+
+// Eight dimensions of a query, scaled.
+Eight query(uint batch, uint head, uint token, uint d) {
+    if (d >= DIM) return {};
+    let at = wide(batch, a.qStrides.x) + wide(head, a.qStrides.y) + wide(token, a.qStrides.z);
+    var values = Elements(a.q, a.type).from(at).read8(d, DIM, ALIGNED);
+    FOR(i, 8) values[i] *= a.scale;
+    return values;
+}
+
+// Where a key and its value lie. Unused slots may hold anything, so they are never read.
+struct Slot {
+    uint64_t offset;
+    bool wanted, mapped;
+
+    __init(uint batch, uint head, int key, Range range) {
+        wanted = range.holds(key);
+        var page = batch;
+        if (wanted && a.pageTable != 0) {
+            page = ((uint*)a.pageTable)[wide(batch, a.tableWidth) + uint(key) / a.pageSize];
+        }
+        mapped = page < a.pages;
+        offset = wide(page, a.kvStrides.x) + wide(head / (a.heads / a.kvHeads), a.kvStrides.y)
+            + wide(uint(key) % a.pageSize, a.kvStrides.z);
+    }
+
+    Eight read(Address pool, uint d) {
+        if (!wanted || d >= DIM) return {};
+        if (!mapped) return eight(float4(NAN), float4(NAN));
+        return Elements(pool, DType(KV_TYPE)).from(offset).read8(d, DIM, ALIGNED);
+    }
+};
+
+float weightOf(float score, float peak) { return score == UNSEEN ? 0 : exp(score - peak); }

@@ -1,0 +1,107 @@
+// Flash attention for prefill. A workgroup takes QUERIES tokens of one head.
+//
+// Dimensions go through shared memory a SLICE at a time, so that any head fits in 32 KiB. A thread
+// owns four queries: of their scores four keys, and of their results four dimensions a slice.
+#include "attention.slang"
+
+static const uint THREADS = 128, QUERIES = 32, SLICE = 64;
+static const uint SLICES = (DIM + SLICE - 1) / SLICE;
+static const uint PITCH = SLICE / 4 + 1, WEIGHT_PITCH = QUERIES / 4 + 1;
+
+groupshared float4 near[KEYS * WEIGHT_PITCH];  // queries, then the weights by key
+groupshared float4 far[KEYS * PITCH];          // keys, then values
+groupshared float4 folded[THREADS];
+
+float4 half8(Eight x, uint h) { return float4(x[4 * h], x[4 * h + 1], x[4 * h + 2], x[4 * h + 3]); }
+
+void fetchBlock(Address pool, uint slice, uint batch, uint head, uint first, Range wanted, uint t) {
+    FOR(i, KEYS / 16) {
+        let j = t / 8 + 16 * i;
+        let x = Slot(batch, head, first + j, wanted).read(pool, slice * SLICE + t % 8 * 8);
+        FOR(h, 2) far[j * PITCH + t % 8 * 2 + h] = half8(x, h);
+    }
+}
+
+[shader("compute")][numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    // Late tiles see most keys, so they go first.
+    let group = id.x + a.firstGroup, down = tiles(a.tokens, QUERIES);
+    let head = group % a.heads, batch = group / a.heads / down;
+    let top = (down - 1 - group / a.heads % down) * QUERIES, last = a.tokens - 1;
+    let length = lengthOf(batch);
+    let wanted = Range(visibleTo(top, length).begin, visibleTo(min(top + QUERIES - 1, last), length).end);
+
+    let y = t / 16, x = t % 16;
+    Range visible[4];
+    FOR(i, 4) visible[i] = visibleTo(min(top + 4 * y + i, last), length);
+    float4 peak = UNSEEN, total = 0;  // by query
+    float4 sums[SLICES][4] = {};
+
+    for (uint first = wanted.begin / KEYS * KEYS; first < wanted.end; first += KEYS) {
+        float4 scores[4] = {};  // by key, then query
+        [loop] for (uint slice = 0; slice < SLICES; slice++) {
+            GroupMemoryBarrierWithGroupSync();
+            FOR(i, QUERIES / 16) {
+                let row = t / 8 + 16 * i;
+                let q = query(batch, head, min(top + row, last), slice * SLICE + t % 8 * 8);
+                FOR(h, 2) near[row * PITCH + t % 8 * 2 + h] = half8(q, h);
+            }
+            fetchBlock(a.k, slice, batch, head, first, wanted, t);
+            GroupMemoryBarrierWithGroupSync();
+            for (uint d = 0; d < SLICE / 4; d++) {
+                float4 q[4];
+                FOR(i, 4) q[i] = near[(4 * y + i) * PITCH + d];
+                FOR(j, 4) {
+                    let k = far[(x + 16 * j) * PITCH + d];
+                    FOR(i, 4) scores[j][i] = chain(q[i], k, scores[j][i]);
+                }
+            }
+        }
+
+        var higher = peak;
+        FOR(j, 4) {
+            FOR(i, 4) if (!visible[i].holds(first + x + 16 * j)) scores[j][i] = UNSEEN;
+            higher = max(higher, scores[j]);
+        }
+        folded[t] = higher;
+        GroupMemoryBarrierWithGroupSync();
+        FOR(i, 16) higher = max(higher, folded[16 * y + i]);
+        FOR(i, 4) if (higher[i] > peak[i]) {
+            let shrink = weightOf(peak[i], higher[i]);
+            total[i] *= shrink;
+            FOR(s, SLICES) sums[s][i] *= shrink;
+        }
+        peak = higher;
+        FOR(j, 4) {
+            float4 weights;
+            FOR(i, 4) weights[i] = weightOf(scores[j][i], peak[i]);
+            total += weights;
+            near[(x + 16 * j) * WEIGHT_PITCH + y] = weights;
+        }
+
+        FOR(s, SLICES) {
+            if (s > 0) GroupMemoryBarrierWithGroupSync();
+            fetchBlock(a.v, s, batch, head, first, wanted, t);
+            GroupMemoryBarrierWithGroupSync();
+            for (uint j = 0; j < KEYS; j += 4) FOR(u, 4) {
+                let weights = near[(j + u) * WEIGHT_PITCH + y], v = far[(j + u) * PITCH + x];
+                FOR(i, 4) sums[s][i] = fma(float4(weights[i]), v, sums[s][i]);
+            }
+        }
+    }
+
+    GroupMemoryBarrierWithGroupSync();
+    folded[t] = total;
+    GroupMemoryBarrierWithGroupSync();
+    total = 0;
+    FOR(i, 16) total += folded[16 * y + i];
+    FOR(i, 4) if (top + 4 * y + i <= last) {
+        let row = (wide(batch, a.tokens) + top + 4 * y + i) * a.heads + head;
+        let out = Elements(a.out, a.outType).from(row * DIM);
+        let share = total[i] == 0 ? 0 : 1 / total[i];
+        FOR(s, SLICES) [loop] for (uint c = 0; c < 4; c++) {
+            let d = s * SLICE + 4 * x + c;
+            if (d < DIM) out.write(d, sums[s][i][c] * share);
+        }
+    }
+}

@@ -1,0 +1,32 @@
+// Rows of a table by id. A workgroup takes an id, and a launch is one segment of the table.
+#include "formats.slang"
+
+struct Arguments {
+    Rows ids, table, out;
+    uint start, stop;  // the segment's ids
+    uint vocabulary, dim;
+    FIRST_GROUP;
+};
+[[vk::push_constant]] ConstantBuffer<Arguments> a;
+
+Eight read(uint row, uint d) {
+#ifdef FORMAT
+    let table = Packed<FORMAT>(a.table.address, 0, a.stop - a.start, tiles(a.dim, GROUP));
+    return FORMAT.decode(FORMAT.fetch(table.row(row), d, table.groups));
+#else
+    return a.table.row(row).read8(d, a.dim, false);
+#endif
+}
+
+[shader("compute")][numthreads(THREADS, 1, 1)]
+void main(uint3 group : SV_GroupID, uint t : SV_GroupIndex) {
+    let token = group.x + a.firstGroup;
+    let id = uint64_t(Elements(a.ids.address, a.ids.type).integer(wide(token, a.ids.stride)));
+    let known = id < a.vocabulary;
+    if (known && (id < a.start || id >= a.stop)) return;
+    for (uint d = 8 * t; d < a.dim; d += 8 * THREADS) {
+        var values = eight(float4(NAN), float4(NAN));
+        if (known) values = read(uint(id) - a.start, d);
+        FOR(i, 8) if (d + i < a.dim) a.out.row(token).write(d + i, values[i]);
+    }
+}

@@ -1,0 +1,67 @@
+// out = alpha * a @ b.T + beta * out, for batches of matrices.
+//
+// The vector units read any strides. For the MATRIX units, a and b come from stage.slang.
+#if MATRIX
+#include "tile_matrix.slang"
+#else
+#include "tile_vector.slang"
+static const uint TILE_ROWS = TILE, TILE_COLUMNS = TILE;
+#endif
+
+struct Arguments {
+    Address aFactors, bFactors;
+    Matrices a, b;  // [m, k] and [n, k]
+    Rows out;       // Its rows are whole matrices.
+    uint m, n, k;
+    float alpha, beta;
+    FIRST_GROUP;
+};
+[[vk::push_constant]] ConstantBuffer<Arguments> a;
+
+struct Result : ISink {
+    uint batch;
+
+    void put(uint row, uint first, float2 sums) {
+        FOR(i, 2) {
+            let column = first + i;
+            if (row >= a.m || column >= a.n) continue;
+            var y = sums[i];
+            if (MATRIX) {
+                y *= floats(a.aFactors).read(wide(batch, a.m) + row);
+                y *= floats(a.bFactors).read(wide(batch, a.n) + column);
+            }
+            y *= a.alpha;
+            let out = a.out.row(batch).from(wide(row, a.n));
+            out.write(column, a.beta != 0 ? y + a.beta * out.read(column) : y);
+        }
+    }
+};
+
+#if MATRIX
+Packed<f16> staged(Matrices x, uint batch, uint rows) {
+    return { x.address + 2 * wide(batch, x.batchStride), 0, rows, tiles(a.k, GROUP) };
+}
+#else
+struct Strided : ISource {
+    Matrices x;
+    uint batch, rows;
+
+    Eight read(uint row, uint k) {
+        Eight values = {};
+        FOR(i, 8) if (row < rows && k + i < a.k) values[i] = x.read(batch, row, k + i);
+        return values;
+    }
+};
+#endif
+
+[shader("compute")][numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    let group = id.x + a.firstGroup, down = tiles(a.m, TILE_ROWS), across = tiles(a.n, TILE_COLUMNS);
+    let batch = group / down / across;
+    let row = group % down * TILE_ROWS, column = group / down % across * TILE_COLUMNS;
+#if MATRIX
+    multiplyTile(staged(a.a, batch, a.m), staged(a.b, batch, a.n), float2(1), Result(batch), row, column, t);
+#else
+    multiplyTile(Strided(a.a, batch, a.m), Strided(a.b, batch, a.n), Result(batch), row, column, a.k, t);
+#endif
+}

@@ -1,0 +1,47 @@
+"""Compiling and launching a Slang kernel."""
+
+from pathlib import Path
+
+from greta.compilers import slang
+from greta.compilers.programs import program
+from greta.drivers.protocol import Binary
+from greta.kernels.arguments import Struct
+from greta.kernels.table import Encoder
+from greta.runtime.tensor import Tensor
+
+THREADS = 256  # of the kernels that can take any multiple of 32
+
+
+def launch(
+    work: Encoder,
+    name: str,
+    groups: int,
+    struct: Struct,
+    flops: int = 0,
+    nbytes: int = 0,
+    **defines: int | str,
+) -> None:
+    """Run `name`.slang with these preprocessor symbols. SUBGROUP also pins the subgroup's size."""
+
+    def binary() -> Binary:
+        symbols = {key: str(value).lower() for key, value in defines.items()}
+        code = slang.build(Path(__file__).with_name(f"{name}.slang"), symbols)
+        return Binary(name, code, work.info.subgroup_size if "SUBGROUP" in defines else None)
+
+    work.launch(
+        program(work.device, (name, *defines.items()), binary), groups, struct, flops, nbytes
+    )
+
+
+def aligned(*tensors: Tensor | None) -> bool:
+    """Whether every row can be read eight elements at a time, with 16-byte loads."""
+    return all(
+        x.shape[-1] % 8 == 0
+        and x.offset % 16 == 0
+        and all(
+            size == 1 or stride * x.dtype.itemsize % 16 == 0
+            for size, stride in zip(x.shape[:-1], x.strides, strict=False)
+        )
+        for x in tensors
+        if x is not None
+    )

@@ -1,0 +1,56 @@
+// RoPE of q and k, and the write of k and v to the cache. A thread takes one pair of one head.
+#include "tensors.slang"
+
+struct Arguments {
+    Address q, k, v, out, keys, values, positions;
+    Address turns;  // each pair's frequency, in 2^-64 of a turn
+    Address pageTable;
+    uint qStride, kStride, vStride;
+    DType type, outType, cacheType;
+    uint heads, kvHeads, dim, tokens, pageSize, tableWidth, pages;
+    FIRST_GROUP;
+};
+[[vk::push_constant]] ConstantBuffer<Arguments> a;
+
+// The cosine and sine of a fraction of a turn, in 2^-32. Vulkan's own promise only 11 bits.
+float2 unitCircle(uint turn) {
+    let quarter = (turn + (1u << 29)) >> 30;
+    let x = float(int(turn - (quarter << 30))) * (6.283185307179586 / 4294967296.0), s = x * x;
+    let cos = 1 + s * (-1.0 / 2 + s * (1.0 / 24 + s * (-1.0 / 720 + s * (1.0 / 40320))));
+    let sin = x + x * s * (-1.0 / 6 + s * (1.0 / 120 + s * (-1.0 / 5040 + s * (1.0 / 362880))));
+    let point = quarter % 2 == 0 ? float2(cos, sin) : float2(-sin, cos);
+    return quarter < 2 ? point : -point;
+}
+
+[shader("compute")][numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    let pairs = a.dim / 2, heads = a.heads + 2 * a.kvHeads, across = tiles(heads * pairs, THREADS);
+    let group = id.x + a.firstGroup, token = group / across, index = group % across * THREADS + t;
+    let pair = index % pairs;
+    var head = index / pairs;
+    if (head >= heads) return;
+    let position = ((int*)a.positions)[token];
+
+    var source = Rows(a.q, a.type, a.qStride);
+    var to = Elements(a.out, a.outType).from((wide(token, a.heads) + head) * a.dim);
+    let isValue = head >= a.heads + a.kvHeads;
+    if (head >= a.heads) {
+        let entry = uint(position) / a.pageSize;
+        if (position < 0 || entry >= a.tableWidth) return;
+        let page = ((uint*)a.pageTable)[wide(token / a.tokens, a.tableWidth) + entry];
+        if (page >= a.pages) return;
+        head = (head - a.heads) % a.kvHeads;
+        let slot = (wide(page, a.kvHeads) + head) * a.pageSize + uint(position) % a.pageSize;
+        source = isValue ? Rows(a.v, a.type, a.vStride) : Rows(a.k, a.type, a.kStride);
+        to = Elements(isValue ? a.values : a.keys, a.cacheType).from(slot * a.dim);
+    }
+
+    let from = source.row(token).from(head * a.dim);
+    var x = float2(from.read(pair), from.read(pairs + pair));
+    if (!isValue) {
+        let by = unitCircle(uint(((uint64_t*)a.turns)[pair] * uint64_t(int64_t(position)) >> 32));
+        x = float2(x.x * by.x - x.y * by.y, x.y * by.x + x.x * by.y);
+    }
+    to.write(pair, x.x);
+    to.write(pairs + pair, x.y);
+}

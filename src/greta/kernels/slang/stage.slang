@@ -1,0 +1,39 @@
+// Rows as fp16 operands for the matrix units, through RMSNorm if there is a weight for it.
+//
+// Real activations exceed fp16's range, so each row is scaled by a power of two that brings its
+// peak just under 2^15, and the factor that undoes this is kept. A workgroup takes a row.
+#include "formats.slang"
+#include "reduce.slang"
+
+struct Arguments {
+    Matrices x;
+    Address norm, halves, factors;
+    uint rows, depth;
+    float eps;
+    FIRST_GROUP;
+};
+[[vk::push_constant]] ConstantBuffer<Arguments> a;
+
+float gain(uint k) { return a.norm != 0 ? floats(a.norm).read(k) : 1; }
+
+[shader("compute")][numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    let group = id.x + a.firstGroup, batch = group / a.rows, row = group % a.rows;
+    float squares = 0, peak = 0;
+    for (uint k = t; k < a.depth; k += THREADS) {
+        let value = a.x.read(batch, row, k);
+        squares = fma(value, value, squares);
+        peak = max(peak, abs(value * gain(k)));
+    }
+    let exponent = clamp(int(asuint(groupMax(peak, t)) >> 23) - 127 - 14, -100, 113);
+    var factor = asfloat(uint(127 + exponent) << 23);
+    if (a.norm != 0) factor *= rsqrt(groupSum(squares, t) / a.depth + a.eps);
+    if (t == 0) floats(a.factors).write(group, factor);
+
+    let padded = tiles(a.depth, GROUP) * GROUP;
+    let out = Rows(a.halves, DType.f16, padded).row(group);
+    let fit = asfloat(uint(127 - exponent) << 23);
+    for (uint k = t; k < padded; k += THREADS) {
+        out.write(k, k < a.depth ? a.x.read(batch, row, k) * gain(k) * fit : 0);
+    }
+}

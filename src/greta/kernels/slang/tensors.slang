@@ -1,0 +1,156 @@
+// Reading and writing tensors of any element type, by device address.
+#pragma once
+
+#define FOR(i, count) [ForceUnroll] for (uint i = 0; i < (count); i++)
+
+// Ends every argument struct. The driver may cut a launch into several dispatches.
+#define FIRST_GROUP [[vk::offset(124)]] uint firstGroup
+
+typealias Address = uint64_t;  // 0 for an operand that was left out
+typealias Eight = float[8];
+
+static const float INFINITY = asfloat(0x7f800000u);
+static const float NAN = asfloat(0x7fc00000u);
+
+// In the order of dtypes.CODES.
+enum DType : uint { f32, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64 };
+
+bool isFloat(DType type) { return uint(type) <= uint(DType.bf16); }
+uint tiles(uint size, uint tile) { return (size + tile - 1) / tile; }
+uint64_t wide(uint a, uint b) { return uint64_t(a) * b; }
+
+float2 fromF16(uint pair) {
+    return spirv_asm { result:$$float2 = OpExtInst glsl450 UnpackHalf2x16 $pair };
+}
+
+float2 fromBF16(uint pair) { return asfloat(uint2(pair << 16, pair & 0xffff0000u)); }
+
+// Both round to nearest even. Vulkan leaves the rounding of its own conversions to the driver.
+uint toBF16(float x) {
+    let bits = asuint(x);
+    return (bits & 0x7fffffffu) > 0x7f800000u ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+uint toF16(float x) {
+    let bits = asuint(x) & 0x7fffffffu;
+    uint half = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    if (bits < 0x38800000u) half = asuint(asfloat(bits) + 0.5) & 0x7ff;  // in steps of 2^-24
+    if (bits >= 0x477ff000u) half = bits > 0x7f800000u ? 0x7e00 : 0x7c00;
+    return half | (asuint(x) >> 31 << 15);
+}
+
+uint4 load16(Address address) { return loadAligned<16>((uint4*)address); }
+
+Eight eight(float4 low, float4 high) {
+    return { low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w };
+}
+
+Eight eightOf16Bits(uint4 pairs, DType type) {
+    Eight values;
+    FOR(i, 4) {
+        let pair = type == DType.f16 ? fromF16(pairs[i]) : fromBF16(pairs[i]);
+        values[2 * i] = pair.x;
+        values[2 * i + 1] = pair.y;
+    }
+    return values;
+}
+
+// sum + a . b, as one chain in ascending order
+float chain(Eight a, Eight b, float sum) {
+    FOR(i, 8) sum = fma(a[i], b[i], sum);
+    return sum;
+}
+
+float chain(float4 a, float4 b, float sum) {
+    FOR(i, 4) sum = fma(a[i], b[i], sum);
+    return sum;
+}
+
+// Where a tensor's elements start.
+struct Elements {
+    Address address;
+    DType type;
+
+    uint size() {
+        switch (type) {
+            case DType.i8: case DType.u8: return 1;
+            case DType.f32: case DType.i32: case DType.u32: return 4;
+            case DType.i64: case DType.u64: return 8;
+            default: return 2;
+        }
+    }
+
+    // The float types.
+    Elements from(uint64_t at) { return { address + (at << (type == DType.f32 ? 2 : 1)), type }; }
+
+    float read(uint64_t at) {
+        if (type == DType.f32) return ((float*)address)[at];
+        let bits = uint(((uint16_t*)address)[at]);
+        return type == DType.f16 ? fromF16(bits).x : fromBF16(bits).x;
+    }
+
+    void write(uint64_t at, float value) {
+        if (type == DType.f32) ((float*)address)[at] = value;
+        else ((uint16_t*)address)[at] = uint16_t(type == DType.f16 ? toF16(value) : toBF16(value));
+    }
+
+    // Those from `end` on read as zero. With `aligned`, the host has checked that the eight lie
+    // on 16 bytes, and all before `end`.
+    Eight read8(uint at, uint end, bool aligned) {
+        Eight values = {};
+        let start = from(at).address;
+        if (!aligned) {
+            FOR(i, 8) if (at + i < end) values[i] = read(at + i);
+        } else if (type == DType.f32) {
+            values = eight(asfloat(load16(start)), asfloat(load16(start + 16)));
+        } else {
+            values = eightOf16Bits(load16(start), type);
+        }
+        return values;
+    }
+
+    // The integer types.
+    int64_t integer(uint64_t at) {
+        switch (type) {
+            case DType.i8: return ((int8_t*)address)[at];
+            case DType.i16: return ((int16_t*)address)[at];
+            case DType.i32: return ((int*)address)[at];
+            case DType.u8: return ((uint8_t*)address)[at];
+            case DType.u16: return ((uint16_t*)address)[at];
+            case DType.u32: return ((uint*)address)[at];
+            default: return ((int64_t*)address)[at];
+        }
+    }
+
+    void setInteger(uint64_t at, int64_t value) {
+        switch (size()) {
+            case 1: ((uint8_t*)address)[at] = uint8_t(value); break;
+            case 2: ((uint16_t*)address)[at] = uint16_t(value); break;
+            case 4: ((uint*)address)[at] = uint(value); break;
+            default: ((int64_t*)address)[at] = value; break;
+        }
+    }
+};
+
+Elements floats(Address address) { return { address, DType.f32 }; }
+
+// A matrix with contiguous rows.
+struct Rows {
+    Address address;
+    DType type;
+    uint stride;
+
+    Elements row(uint index) { return Elements(address, type).from(wide(index, stride)); }
+};
+
+// A batch of matrices with any strides.
+struct Matrices {
+    Address address;
+    DType type;
+    uint batchStride, rowStride, columnStride;
+
+    float read(uint batch, uint row, uint column) {
+        let at = wide(batch, batchStride) + wide(row, rowStride) + wide(column, columnStride);
+        return Elements(address, type).read(at);
+    }
+};

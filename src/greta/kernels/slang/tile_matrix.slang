@@ -1,0 +1,95 @@
+// A block of left @ right.T on the matrix units: fp16 operands, fp32 sums.
+//
+// DOWN x ACROSS subgroups of SUBGROUP threads each hold TALL x WIDE fragments of SIDE x SIDE.
+#pragma once
+#include "tiles.slang"
+using namespace linalg;
+
+static const uint THREADS = DOWN * ACROSS * SUBGROUP;
+static const uint TILE_ROWS = DOWN * TALL * SIDE, TILE_COLUMNS = ACROSS * WIDE * SIDE;
+static const uint EIGHTS = GROUP / 8;  // A step of the sum is one group.
+static const uint PITCH = EIGHTS + 1;  // The spare vector spreads rows over the banks.
+static const uint SLOTS = THREADS / EIGHTS;
+static const uint LEFT_LOADS = (TILE_ROWS + SLOTS - 1) / SLOTS;
+static const uint RIGHT_LOADS = (TILE_COLUMNS + SLOTS - 1) / SLOTS;
+
+typealias LeftFragment = CoopMat<half, MemoryScope.Subgroup, SIDE, SIDE, CoopMatMatrixUse.MatrixA>;
+typealias RightFragment = CoopMat<half, MemoryScope.Subgroup, SIDE, SIDE, CoopMatMatrixUse.MatrixB>;
+typealias SumFragment =
+    CoopMat<float, MemoryScope.Subgroup, SIDE, SIDE, CoopMatMatrixUse.MatrixAccumulator>;
+
+groupshared uint4 tileLeft[LEFT_LOADS * SLOTS * PITCH];
+groupshared uint4 tileRight[RIGHT_LOADS * SLOTS * PITCH];
+groupshared float tileSums[DOWN * ACROSS * SIDE * SIDE];
+
+uint subgroupIndex() {
+    return spirv_asm { OpCapability GroupNonUniform; result:$$uint = OpLoad builtin(SubgroupId:uint) };
+}
+
+// `fit` is the power of two that brings the weights into fp16's range.
+uint4 asHalves<Format : IFormat>(Raw raw, float fit) {
+    if (Format is f16) return raw.first;
+    let values = Format.decode(raw);
+    uint4 pairs;
+    FOR(i, 4) pairs[i] = bit_cast<uint>(half2(float2(values[2 * i], values[2 * i + 1]) * fit));
+    return pairs;
+}
+
+// `fits` holds the factor of even columns and that of odd ones.
+void multiplyTile<Format : IFormat, Sink : ISink>(
+    Packed<f16> left, Packed<Format> right, float2 fits, Sink sink, uint firstRow, uint firstColumn, uint t) {
+    let slot = t / EIGHTS, part = t % EIGHTS, subgroup = subgroupIndex();
+    let top = subgroup / ACROSS * TALL * SIDE, side = subgroup % ACROSS * WIDE * SIDE;
+    let fit = slot % 2 == 0 ? fits.x : fits.y;
+
+    Address leftRows[LEFT_LOADS], rightRows[RIGHT_LOADS];
+    Raw a[LEFT_LOADS], b[RIGHT_LOADS];
+    FOR(i, LEFT_LOADS) {
+        leftRows[i] = left.row(firstRow + slot + i * SLOTS);
+        a[i] = f16.fetch(leftRows[i], 8 * part, left.groups);
+    }
+    FOR(i, RIGHT_LOADS) {
+        rightRows[i] = right.row(firstColumn + slot + i * SLOTS);
+        b[i] = Format.fetch(rightRows[i], 8 * part, right.groups);
+    }
+
+    SumFragment sums[TALL][WIDE];
+    FOR(i, TALL) FOR(j, WIDE) sums[i][j] = SumFragment(0.0);
+    for (uint group = 0; group < left.groups; group++) {
+        GroupMemoryBarrierWithGroupSync();
+        FOR(i, LEFT_LOADS) tileLeft[(slot + i * SLOTS) * PITCH + part] = a[i].first;
+        FOR(i, RIGHT_LOADS) tileRight[(slot + i * SLOTS) * PITCH + part] = asHalves<Format>(b[i], fit);
+        GroupMemoryBarrierWithGroupSync();
+
+        let next = min(group + 1, left.groups - 1) * GROUP + 8 * part;
+        FOR(i, LEFT_LOADS) a[i] = f16.fetch(leftRows[i], next, left.groups);
+        FOR(i, RIGHT_LOADS) b[i] = Format.fetch(rightRows[i], next, right.groups);
+
+        FOR(q, GROUP / SIDE) {
+            RightFragment w[WIDE];
+            FOR(j, WIDE) {
+                let at = (side + j * SIDE) * PITCH + q * SIDE / 8;
+                w[j] = RightFragment.Load<CoopMatMatrixLayout.ColumnMajor>(tileRight, at, PITCH);
+            }
+            FOR(i, TALL) {
+                let at = (top + i * SIDE) * PITCH + q * SIDE / 8;
+                let x = LeftFragment.Load<CoopMatMatrixLayout.RowMajor>(tileLeft, at, PITCH);
+                FOR(j, WIDE) sums[i][j] = coopMatMulAdd<float, false>(x, w[j], sums[i][j]);
+            }
+        }
+    }
+
+    // Which thread holds which element is the driver's secret, so fragments leave through memory.
+    let mine = subgroup * SIDE * SIDE;
+    [loop] for (uint turn = 0; turn < TALL * WIDE; turn++) {
+        GroupMemoryBarrierWithGroupSync();
+        FOR(i, TALL) FOR(j, WIDE) if (turn == i * WIDE + j) {
+            sums[i][j].Store<CoopMatMatrixLayout.RowMajor>(tileSums, mine, SIDE);
+        }
+        GroupMemoryBarrierWithGroupSync();
+        [loop] for (uint at = 2 * WaveGetLaneIndex(); at < SIDE * SIDE; at += 2 * SUBGROUP) {
+            let row = top + turn / WIDE * SIDE + at / SIDE, column = side + turn % WIDE * SIDE + at % SIDE;
+            sink.put(firstRow + row, firstColumn + column, float2(tileSums[mine + at], tileSums[mine + at + 1]));
+        }
+    }
+}

@@ -1,0 +1,46 @@
+"""What a kernel family gives the planner, and what the planner gives a kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from greta.drivers.protocol import DeviceInfo
+from greta.dtypes import Array
+from greta.intents import Intent
+from greta.intents.formats import Encoded
+from greta.runtime.tensor import Tensor
+from greta.runtime.work import Work
+
+
+class Encoder(Work, ABC):
+    """Work to which a kernel can add other intents."""
+
+    @abstractmethod
+    def run(self, intent: Intent, out: Tensor | None = None, **operands: Any) -> Tensor: ...
+
+
+def _never(intent: Any, device: DeviceInfo) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to serve an intent.
+
+    `encode(work, intent, out, **operands)` gets checked operands, and an `out` that is not empty,
+    is contiguous in the intent's order, and overlaps only operands that the intent allows.
+    """
+
+    serves: type[Intent]
+    path: Literal["matrix", "vector", "fused vector", "composed"]
+    method: str  # for people: how it works, and in which types
+    encode: Callable[..., None]
+    objection: Callable[[Any, DeviceInfo], str | None] = _never  # why it cannot, if it cannot
+    parts: Callable[[Any], Sequence[Intent]] = lambda intent: ()  # worth explaining as well
+
+
+@dataclass(frozen=True)
+class Family:
+    kernels: Sequence[Kernel]  # The first with no objection is taken.
+    pack: Callable[[Encoded], Array]  # a weight's bytes, as the kernels read them

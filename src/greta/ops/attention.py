@@ -1,0 +1,124 @@
+"""Attention, and the ops that feed it. All take [batch, heads, tokens, dim], with any strides.
+
+A result is stored token by token, so `y.transpose(1, 2).reshape(batch, tokens, -1)` is a view.
+"""
+
+from collections.abc import Sequence
+
+from greta.dtypes import Array
+from greta.intents import Attention, Numerics, PagedAttention, Phase, RoPE, RoPECache
+from greta.ops.describe import shape_of
+from greta.ops.kv_cache import KVCache, pools
+from greta.ops.planner import plan
+from greta.runtime.stream import Stream
+from greta.runtime.tensor import Tensor
+
+_HEADS = "batch, heads, tokens, dim"
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    phase: Phase = "prefill",
+    numerics: Numerics = "invariant",
+    out: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.T) @ v`. Groups of heads may share a head of k and v.
+
+    With `causal`, the last query sees the last key, and `window` limits how many each sees.
+    """
+    _, heads, _, dim = shape_of("attention", "q", q, _HEADS)
+    intent = Attention(
+        heads=heads,
+        kv_heads=shape_of("attention", "k", k, _HEADS)[1],
+        head_dim=dim,
+        causal=causal,
+        window=window,
+        scale=scale,
+        dtype=q.dtype,
+        phase=phase,
+        numerics=numerics,
+    )
+    return plan(intent, q.device)(q, k, v, out=out, stream=stream)
+
+
+def paged_attention(
+    q: Tensor,
+    cache: KVCache,
+    layer: int,
+    page_table: Tensor,
+    lengths: Tensor,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    phase: Phase = "prefill",
+    numerics: Numerics = "invariant",
+    out: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """`attention` over a layer of the cache, which already holds the queries' own keys.
+
+    Sequence b has `lengths[b]` keys, in the pages that `page_table[b]` lists.
+    """
+    _, heads, _, dim = shape_of("paged_attention", "q", q, _HEADS)
+    keys, values = pools(cache, layer)
+    intent = PagedAttention(
+        heads=heads,
+        kv_heads=keys.shape[1],
+        head_dim=dim,
+        causal=causal,
+        window=window,
+        scale=scale,
+        dtype=q.dtype,
+        kv_dtype=keys.dtype,
+        phase=phase,
+        numerics=numerics,
+    )
+    return plan(intent, q.device)(q, keys, values, page_table, lengths, out=out, stream=stream)
+
+
+def rope(
+    x: Tensor,
+    positions: Tensor,
+    *,
+    base: float = 10000.0,
+    frequencies: Sequence[float] | Array | None = None,
+    out: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """Turn each pair (i, i + dim / 2) by its token's position times `frequencies[i]`.
+
+    `positions` is [batch, tokens] or [tokens]. The default frequencies are `base ** (-2i / dim)`.
+    """
+    dim = shape_of("rope", "x", x, _HEADS)[-1]
+    intent = RoPE(head_dim=dim, base=base, frequencies=frequencies, dtype=x.dtype)
+    return plan(intent, x.device)(x, positions, out=out, stream=stream)
+
+
+def rope_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    cache: KVCache,
+    layer: int,
+    page_table: Tensor,
+    *,
+    base: float = 10000.0,
+    frequencies: Sequence[float] | Array | None = None,
+    out: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """Give `rope(q)`, and in the same pass store `rope(k)` and v in the cache at `positions`."""
+    dim = shape_of("rope_cache", "q", q, _HEADS)[-1]
+    intent = RoPECache(head_dim=dim, base=base, frequencies=frequencies, dtype=q.dtype)
+    return plan(intent, q.device)(
+        q, k, v, positions, *pools(cache, layer), page_table, out=out, stream=stream
+    )

@@ -1,0 +1,23 @@
+"""Reading from operands the sizes that an op needs to state its intent."""
+
+from greta.errors import InvalidArgument
+from greta.intents.formats import Packed
+from greta.runtime.layout import Shape
+from greta.runtime.tensor import Tensor
+
+
+def shape_of(op: str, name: str, x: object, axes: str = "") -> Shape:
+    """`axes` is such as "..., m, k". By default any shape will do."""
+    if not isinstance(x, Tensor):
+        raise InvalidArgument(
+            f"{op}: {name} must be a greta.Tensor, not {type(x).__name__}; make one with "
+            "device.tensor()"
+        )
+    names = axes.split(", ")
+    if axes and not (x.ndim >= len(names) - 1 if names[0] == "..." else x.ndim == len(names)):
+        raise InvalidArgument(f"{op}: {name} has shape {x.shape}, but must be [{axes}]")
+    return x.shape
+
+
+def weight_shape(op: str, name: str, weight: object) -> Shape:
+    return weight.shape if isinstance(weight, Packed) else shape_of(op, name, weight, "out, in")

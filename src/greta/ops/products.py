@@ -1,0 +1,96 @@
+"""Matrix products. A result has its input's type, or that of `out`."""
+
+from greta.intents import GEMM, GatedMLP, Linear, Numerics, Phase
+from greta.intents.products import format_of
+from greta.ops.describe import shape_of, weight_shape
+from greta.ops.planner import plan
+from greta.ops.weight import Weight
+from greta.runtime.stream import Stream
+from greta.runtime.tensor import Tensor
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1,
+    beta: float = 0,
+    phase: Phase = "prefill",
+    numerics: Numerics = "invariant",
+    out: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """`alpha * a @ b + beta * out`, for a [..., m, k] and b [..., k, n] with any strides."""
+    k, n = shape_of("gemm", "a", a, "..., m, k")[-1], shape_of("gemm", "b", b, "..., k, n")[-1]
+    intent = GEMM(n=n, k=k, dtype=a.dtype, phase=phase, numerics=numerics)
+    return plan(intent, a.device)(a, b, alpha, beta, out=out, stream=stream)
+
+
+def linear(
+    x: Tensor,
+    weight: Weight | Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: Tensor | float | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    norm: Tensor | None = None,
+    eps: float = 1e-5,
+    phase: Phase = "prefill",
+    numerics: Numerics = "invariant",
+    out: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """`activation(scale * x @ weight.T + bias) + residual`, for x [..., in] and weight [out, in].
+
+    `scale` is a number or [out]. `activation` is "relu", "silu", "gelu" or "gelu_tanh". With
+    `norm`, x is first replaced by `rms_norm(x, norm, eps)`.
+    """
+    shape_of("linear", "x", x)
+    out_features, in_features = weight_shape("linear", "weight", weight)
+    intent = Linear(
+        in_features=in_features,
+        out_features=out_features,
+        format=format_of(weight),
+        activation=activation,
+        norm_eps=None if norm is None else eps,
+        dtype=x.dtype,
+        phase=phase,
+        numerics=numerics,
+    )
+    return plan(intent, x.device)(
+        x, weight, norm=norm, scale=scale, bias=bias, residual=residual, out=out, stream=stream
+    )
+
+
+def gated_mlp(
+    x: Tensor,
+    gate: Weight | Tensor,
+    up: Weight | Tensor,
+    down: Weight | Tensor,
+    *,
+    activation: str | None = "silu",
+    residual: Tensor | None = None,
+    norm: Tensor | None = None,
+    eps: float = 1e-5,
+    phase: Phase = "prefill",
+    numerics: Numerics = "invariant",
+    out: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """`(activation(x @ gate.T) * (x @ up.T)) @ down.T + residual`, with `norm` as in `linear`."""
+    shape_of("gated_mlp", "x", x)
+    hidden_features, in_features = weight_shape("gated_mlp", "gate", gate)
+    intent = GatedMLP(
+        in_features=in_features,
+        hidden_features=hidden_features,
+        format=format_of(gate),
+        up_format=format_of(up),
+        down_format=format_of(down),
+        activation=activation,
+        norm_eps=None if norm is None else eps,
+        dtype=x.dtype,
+        phase=phase,
+        numerics=numerics,
+    )
+    return plan(intent, x.device)(x, gate, up, down, norm, residual, out=out, stream=stream)
