@@ -1,0 +1,3 @@
+from greta.cli import main
+
+main()

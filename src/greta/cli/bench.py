@@ -1,0 +1,44 @@
+"""`greta bench`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from greta.cli import options, terminal
+from greta.diagnostics import bench as measure
+from greta.llm import DEFAULT_MODEL
+from greta.runtime.device import device as open_device
+
+
+def bench(
+    model: Annotated[
+        str,
+        Option(
+            help="A folder, a name on the hub, or random:1b or random:8b for the shapes of Llama 3."
+        ),
+    ] = DEFAULT_MODEL,
+    device: options.Device = "auto",
+    revision: options.Revision = None,
+    prefill: Annotated[int, Option(min=1, help="Tokens of the prompt.")] = 512,
+    decode: Annotated[int, Option(min=1, help="Tokens to generate.")] = 128,
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each.")] = 3,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure prefill and decode rates, and the share of memory bandwidth that decoding reaches."""
+    with terminal.loading_bar():
+        report = measure.run(model, open_device(device), prefill, decode, repeats, revision)
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+        return
+    print(f"{report.model} ({report.dtype}) on {report.device} ({report.device_name})")
+    for name, rate in (("prefill", report.prefill), ("decode", report.decode)):
+        print(
+            f"{name:<8}{rate.tokens:>5} tokens {rate.median:>10,.1f} tokens/s "
+            f"({rate.lowest:,.1f} to {rate.highest:,.1f})"
+        )
+    print(
+        f"decoding reads {report.bytes_per_token / 1e9:.2f} GB a token: "
+        f"{report.bandwidth_share:.0%} of the measured {report.bandwidth_gb_s:,.1f} GB/s"
+    )

@@ -1,0 +1,89 @@
+"""`greta run`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from greta.cli import options, terminal
+from greta.errors import InvalidArgument
+from greta.llm import DEFAULT_MODEL, LLM
+from greta.llm.conversation import Conversation
+from greta.llm.request import Sampling
+
+
+def run(
+    prompt: Annotated[str | None, Argument(help="Piped input is added to it.")] = None,
+    model: Annotated[
+        str, Option(help="A folder, or a name on the Hugging Face hub.")
+    ] = DEFAULT_MODEL,
+    device: options.Device = "auto",
+    revision: options.Revision = None,
+    context: Annotated[int | None, Option(help="The most tokens of a chat.")] = None,
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The most tokens of an answer.")] = None,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0,
+    top_k: Annotated[int, Option(help="Draw from this many tokens; 0 for all.")] = 0,
+    top_p: Annotated[float, Option(help="Draw from this much of the probability.")] = 1,
+    min_p: Annotated[float, Option(help="Skip tokens this much less likely than the best.")] = 0,
+    seed: Annotated[int, Option(help="The same seed gives the same answer.")] = 0,
+) -> None:
+    """Answer a prompt, or with none, chat."""
+    sampling: dict[str, Any] = vars(
+        Sampling(
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+        )
+    )
+    chatting = prompt is None and terminal.interactive()
+    piped = terminal.piped_text(patience=None if prompt is None else 2)
+    question = "\n\n".join(filter(None, [prompt, piped]))
+    if not chatting and not question.strip():
+        raise InvalidArgument("the prompt is empty; give one as an argument or on standard input")
+
+    with terminal.loading_bar():
+        llm = LLM(model, device, revision=revision, context=context)
+    terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name})")
+    conversation = Conversation(llm, system, terminal.notice, **sampling)
+    if chatting:
+        _chat(conversation)
+    else:
+        _print(conversation.reply(question))
+
+
+def _chat(conversation: Conversation) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (Importing it gives input() line editing.)
+    terminal.notice("Ctrl-C stops an answer, and Ctrl-D leaves.")
+    while True:
+        try:
+            question = _ask()
+        except EOFError:
+            terminal.notice("")
+            return
+        try:
+            if question.strip():
+                _print(conversation.reply(question))
+        except KeyboardInterrupt:
+            print()
+        except InvalidArgument as error:
+            terminal.notice(f"greta: {error}")
+
+
+def _ask() -> str:
+    if sys.stdout.isatty():
+        return input("> ")
+    print("> ", end="", file=sys.stderr, flush=True)
+    return input()
+
+
+def _print(pieces: Iterator[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()

@@ -1,0 +1,66 @@
+"""Notices, progress and piped input."""
+
+import os
+import select
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from greta import telemetry
+from greta.errors import InvalidArgument
+from greta.llm.files import decode_text
+
+
+def notice(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def loading_bar() -> Iterator[None]:
+    """A bar over a model's layers, on a terminal."""
+    columns = TextColumn("Loading"), BarColumn(), MofNCompleteColumn()
+    progress = Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    )
+    task = progress.add_task("")
+
+    def on_event(name: str, fields: Mapping[str, Any]) -> None:
+        if name == "model.loading" and sys.stderr.isatty():
+            progress.update(task, completed=fields["done"], total=fields["total"])
+            (progress.start if fields["done"] < fields["total"] else progress.stop)()
+
+    unsubscribe = telemetry.subscribe(on_event)
+    try:
+        yield
+    finally:
+        unsubscribe()
+        if progress.live.is_started:
+            progress.stop()
+
+
+def interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def piped_text(patience: float | None = None) -> str:
+    """All of standard input, unless it is a terminal.
+
+    A parent process may leave a pipe open for ever, so `patience` limits the wait for a first byte.
+    """
+    if sys.stdin is None or interactive():
+        return ""
+    is_file = stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode)
+    if patience is not None and not is_file and not select.select([sys.stdin], [], [], patience)[0]:
+        notice("Nothing has arrived on standard input, so it is not part of the prompt.")
+        return ""
+    try:
+        return decode_text(sys.stdin.buffer.read()).rstrip("\n")
+    except UnicodeError as error:
+        raise InvalidArgument(
+            f"standard input is not UTF-8 text ({error}); convert it with iconv"
+        ) from None

@@ -1,0 +1,118 @@
+"""Prefill and decode rates, through the same engine as every other request."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from greta.diagnostics.random_model import SHAPES, RandomCheckpoint
+from greta.errors import InvalidArgument
+from greta.intents import Checksum, Elementwise
+from greta.llm import LLM
+from greta.llm.request import Sampling
+from greta.ops.planner import plan
+from greta.runtime.device import Device
+
+_BANDWIDTH_BYTES = 1 << 30  # far beyond any cache
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Tokens a second, over several runs."""
+
+    tokens: int
+    median: float
+    lowest: float
+    highest: float
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    dtype: str
+    device: str
+    device_name: str
+    prefill: Rate
+    decode: Rate
+    bytes_per_token: int
+    bandwidth_gb_s: float  # what the device can read
+    bandwidth_share: float  # how much of that decoding reads
+
+
+def run(
+    model: str, device: Device, prefill: int, decode: int, repeats: int, revision: str | None = None
+) -> Report:
+    if model.lower().startswith("random:") and model.lower() not in SHAPES:
+        raise InvalidArgument(f"there is no shape {model}; use {' or '.join(SHAPES)}")
+    bandwidth = read_bandwidth(device)
+    source = RandomCheckpoint(model.lower()) if model.lower() in SHAPES else model
+    context = max(prefill + 1, decode + 2)
+    with LLM(source, device, revision=revision, context=context if context > 2048 else None) as llm:
+        weights, random = llm._engine.model, np.random.default_rng(0)
+
+        def prompt(tokens: int) -> list[int]:
+            """A new one each time, as a repeat would come from the prefix cache."""
+            return [int(i) for i in random.integers(weights.config.vocabulary, size=tokens)]
+
+        prefill_rate = _rate(prefill, repeats, lambda: _prefill_seconds(llm, prompt(prefill)))
+        decode_rate = _rate(decode, repeats, lambda: _decode_seconds(llm, prompt(1), decode))
+    return Report(
+        model=llm.name,
+        dtype=str(weights.dtype),
+        device=device.id,
+        device_name=device.name,
+        prefill=prefill_rate,
+        decode=decode_rate,
+        bytes_per_token=weights.bytes_per_token,
+        bandwidth_gb_s=bandwidth / 1e9,
+        bandwidth_share=decode_rate.median * weights.bytes_per_token / bandwidth,
+    )
+
+
+def read_bandwidth(device: Device) -> float:
+    """Bytes a second: the best of several passes of a kernel that only reads."""
+    info = device._info
+    rows = min(_BANDWIDTH_BYTES, info.max_allocation, info.memory_bytes // 8) // (
+        4 * Checksum.WORDS
+    )
+    row = device.tensor(
+        np.random.default_rng(0).integers(2**32, size=Checksum.WORDS, dtype=np.uint32)
+    )
+    data = plan(Elementwise(operation="copy", dtype="uint32"), device)(
+        row._broadcast((rows, Checksum.WORDS))
+    )
+    checksum, stream, passes = plan(Checksum(), device), device.stream(), 4
+    with stream.capture() as graph:
+        sums = device.empty(rows, "uint32")
+        for _ in range(passes):
+            checksum(data, out=sums)
+    device.synchronize()
+    milliseconds = []
+    for _ in range(5):
+        graph.launch(stream)  # so that the device is busy while the host queues the rest
+        start = stream.record()
+        graph.launch(stream)
+        milliseconds.append(stream.record() - start)
+    return passes * data.nbytes / min(milliseconds) * 1e3
+
+
+def _rate(tokens: int, repeats: int, seconds: Callable[[], float]) -> Rate:
+    seconds()  # compiles and captures
+    rates = [tokens / seconds() for _ in range(repeats)]
+    return Rate(tokens, statistics.median(rates), min(rates), max(rates))
+
+
+def _prefill_seconds(llm: LLM, prompt: list[int]) -> float:
+    start = time.perf_counter()
+    llm.generate([prompt], max_tokens=1)
+    return time.perf_counter() - start
+
+
+def _decode_seconds(llm: LLM, prompt: list[int], tokens: int) -> float:
+    """From the first token, which prefill gives, to the last."""
+    request = llm._request(prompt, Sampling(max_tokens=tokens + 1, ignore_eos=True))
+    with llm._engine.serving([request]):
+        times = [time.perf_counter() for _ in llm._engine.tokens(request)]
+    return times[-1] - times[0]

@@ -1,0 +1,5 @@
+"""Language models: checkpoint, then model, then engine."""
+
+from greta.llm.api import DEFAULT_MODEL, LLM, Completion
+
+__all__ = ["DEFAULT_MODEL", "LLM", "Completion"]

@@ -1,0 +1,109 @@
+"""A model's files: its config, its weights by name, and its tokenizer."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from safetensors import SafetensorError, safe_open
+
+from greta.dtypes import Array
+from greta.errors import InvalidArgument, ModelError
+from greta.llm import hub
+from greta.llm.config import Config
+from greta.llm.files import read_json
+from greta.llm.tokenizer import Tokenizer
+
+
+@runtime_checkable
+class Checkpoint(Protocol):
+    name: str
+    config: Config
+    tokenizer: Tokenizer | None
+    stop_tokens: frozenset[int]
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def tensor(self, name: str, *shape: int) -> Array:
+        """Raises ModelError if it is absent, or has another shape."""
+
+
+def open_checkpoint(model: str | os.PathLike[str], revision: str | None) -> "Safetensors":
+    """A folder, or else a name on the hub."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise InvalidArgument(f"a model is a folder or a name on the hub, not {model!r}")
+    name = os.fspath(model)
+    path = os.path.expanduser(name)
+    if os.path.isfile(path):
+        raise ModelError(
+            f"{name} is a file; give the folder that holds config.json and the safetensors"
+        )
+    if not os.path.isdir(path):
+        return Safetensors(hub.download(name, revision, _read_config, _open_weights), name)
+    if revision is not None:
+        raise InvalidArgument(f"{name} is a folder, so it has no revision {revision!r}")
+    return Safetensors(Path(path), name)
+
+
+class Safetensors:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.name = name
+        self.config = _read_config(folder)
+        self._files = _open_weights(folder)
+        self.tokenizer = Tokenizer.load(folder)
+        stops = [self.tokenizer and self.tokenizer.end_token]
+        for file in ("config.json", "generation_config.json"):
+            listed = read_json(folder / file).get("eos_token_id")
+            stops += listed if isinstance(listed, list) else [listed]
+        self.stop_tokens = frozenset(token for token in stops if isinstance(token, int))
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._files.keys()
+
+    def tensor(self, name: str, *shape: int) -> Array:
+        if name not in self._files:
+            raise ModelError(
+                f"{self.name} lacks the tensor {name}, which its config.json calls for"
+            )
+        entry = self._files[name].get_slice(name)
+        if entry.get_dtype() not in ("F32", "F16", "BF16"):
+            raise ModelError(
+                f"{name} of {self.name} is {entry.get_dtype()}; greta reads F32, F16 and BF16"
+            )
+        if tuple(entry.get_shape()) != shape:
+            raise ModelError(
+                f"{name} of {self.name} has shape {tuple(entry.get_shape())}, but its config.json "
+                f"calls for {shape}"
+            )
+        array: Array = self._files[name].get_tensor(name)
+        return array
+
+
+def _read_config(folder: Path) -> Config:
+    if not (folder / "config.json").exists():
+        raise ModelError(f"{folder} has no config.json, so it is not a Hugging Face checkpoint")
+    return Config.parse(read_json(folder / "config.json"))
+
+
+def _open_weights(folder: Path) -> dict[str, Any]:
+    """The open file of each tensor. Opening checks every extent against the file's size."""
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    if isinstance(shards, dict):
+        paths = sorted({folder / Path(str(shard)).name for shard in shards.values()})
+    else:
+        single = folder / "model.safetensors"
+        paths = [single] if single.exists() else sorted(folder.glob("*.safetensors"))
+    if not paths:
+        raise ModelError(f"{folder} has no safetensors file; greta does not read pickled weights")
+    files = {}
+    for path in paths:
+        try:
+            file: Any = safe_open(path, framework="numpy")
+        except (OSError, SafetensorError) as error:
+            raise ModelError(
+                f"{path} is missing, cut short or damaged ({error}); download it again"
+            ) from None
+        files.update(dict.fromkeys(file.keys(), file))
+    return files
