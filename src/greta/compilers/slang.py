@@ -18,7 +18,7 @@ from greta.compilers import cache as disk
 from greta.compilers import spirv
 from greta.errors import CompileError
 
-_OPTIONS = ("-O1", "-profile", "spirv_1_5", "-force-glsl-scalar-layout")
+_OPTIONS = ("-O1", "-force-glsl-scalar-layout")
 _TARGET_SPIRV, _LANGUAGE_SLANG, _STAGE_COMPUTE = 6, 1, 6
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "spCreateSession": (c_void_p, c_char_p),

@@ -25,6 +25,7 @@ class DeviceInfo:
     max_allocation: int
     shares_host_memory: bool
     threads: int  # the most that work together: the CPU's pool, or a GPU's largest workgroup
+    software: bool = False  # a GPU driver that computes on the CPU
     subgroup_size: int = 1  # the width that matrix kernels are pinned to
     matrix_size: int | None = None  # the side of the matrix unit's fp16 tile, if there is one
 

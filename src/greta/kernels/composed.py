@@ -7,6 +7,7 @@ from greta import dtypes
 from greta.drivers.protocol import DeviceInfo
 from greta.intents import GEMM, Elementwise, GatedMLP, Linear, Norm
 from greta.intents.elementwise import Operation
+from greta.intents.products import UNPACKED
 from greta.kernels import objections, operands
 from greta.kernels.table import Encoder, Kernel
 from greta.runtime.tensor import Tensor
@@ -35,27 +36,34 @@ def _no_norm(intent: Linear, device: DeviceInfo) -> str | None:
     return "there is no norm to take out" if intent.norm_eps is None else None
 
 
+def _products(intent: Linear) -> list[GEMM | Linear]:
+    """The bare product with `weight`, and with `up` if there is one."""
+    return [
+        GEMM(n=intent.out_features, k=intent.in_features, dtype=intent.dtype, phase=intent.phase)
+        if format == (UNPACKED,)
+        else replace(intent, format=format, up_format=None, activation=None)
+        for format in (intent.format, intent.up_format)
+        if format
+    ]
+
+
 def _step_by_step(
     work: Encoder, intent: Linear, out: Tensor, x: Tensor, weight: Any, **rest: Any
 ) -> None:
-    def product(matrix: Any, format: object) -> Tensor:
+    def product(plain: GEMM | Linear, matrix: Any) -> Tensor:
         sums = work.empty(out.shape, dtypes.float32)
-        if isinstance(matrix, Tensor):
-            gemm = GEMM(
-                n=intent.out_features, k=intent.in_features, dtype=x.dtype, phase=intent.phase
-            )
-            work.run(gemm, operands.rows(work, sums), a=operands.rows(work, x), b=matrix.T)
+        if isinstance(plain, GEMM):
+            work.run(plain, operands.rows(work, sums), a=operands.rows(work, x), b=matrix.T)
         else:
-            plain = replace(intent, format=format, up_format=None, activation=None)
             work.run(plain, sums, x=x, weight=matrix)
         return sums
 
-    y = product(weight, intent.format)
+    y, *up = map(product, _products(intent), (weight, rest.get("up")))
     steps: list[tuple[Operation, Any]] = [
         ("mul", rest.get("scale")),
         ("add", rest.get("bias")),
         ("copy", intent.activation),
-        ("mul", product(rest["up"], intent.up_format) if "up" in rest else None),
+        ("mul", up[0] if up else None),
         ("add", rest.get("residual")),
     ]
     for operation, operand in steps:
@@ -97,6 +105,7 @@ KERNELS = [
         "composed",
         "plain products, then one elementwise pass a step, in float32",
         _step_by_step,
+        parts=_products,
     ),
     Kernel(GatedMLP, "composed", "a gated Linear, then a plain one", _mlp, parts=GatedMLP.halves),
 ]

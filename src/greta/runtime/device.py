@@ -27,7 +27,7 @@ class Device(Closing):
 
     def __init__(self, driver: Driver, index: int = 0) -> None:
         self.kind = driver.info.backend
-        self.id = f"{self.kind}:{index}"
+        self.id = f"{self.kind}:{'software' if driver.info.software else index}"
         self.name = driver.info.name
         self._info = driver.info
         self._dispatcher = Dispatcher(driver, self.id)

@@ -24,7 +24,7 @@ FEATURES_1_2 = (
 )
 # Matrix kernels also need Vulkan 1.3, the extension and these.
 MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
-MATRIX_FEATURES_1_2 = ("shaderFloat16", "vulkanMemoryModel")
+MATRIX_FEATURES_1_2 = ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
 MATRIX_FEATURES_1_3 = ("computeFullSubgroups", "subgroupSizeControl")
 
 _MIN_THREADS = 256

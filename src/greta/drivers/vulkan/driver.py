@@ -42,6 +42,7 @@ class VulkanDriver:
             max_allocation=(adapter.max_allocation - _ALLOCATION_OVERHEAD) & -_ALLOCATION_OVERHEAD,
             shares_host_memory=not self._discrete,
             threads=adapter.max_threads,
+            software=adapter.kind == "software",
             subgroup_size=adapter.subgroup_size,
             matrix_size=adapter.matrix_size,
         )

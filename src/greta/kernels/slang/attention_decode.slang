@@ -15,13 +15,18 @@ groupshared float sums[SLOTS][8 * EIGHTS + 1];  // The last is the sum of the we
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let blocks = tiles(capacity(), KEYS), splits = min(blocks, SPLITS);
-    let group = id.x + a.firstGroup, row = group / splits;
-    let head = row % a.heads, token = row / a.heads % a.tokens, batch = row / a.heads / a.tokens;
+    let blocks = tiles(capacity(), KEYS);
+    let splits = min(blocks, SPLITS);
+    let group = id.x + a.firstGroup;
+    let row = group / splits;
+    let head = row % a.heads;
+    let token = row / a.heads % a.tokens;
+    let batch = row / a.heads / a.tokens;
     let visible = visibleTo(token, lengthOf(batch));
 
     // A thread takes eight dimensions of every SLOTS-th key.
-    let slot = t / EIGHTS, part = t % EIGHTS;
+    let slot = t / EIGHTS;
+    let part = t % EIGHTS;
     let q = query(batch, head, token, 8 * part);
 
     for (uint block = visible.begin / KEYS + group % splits; block * KEYS < visible.end; block += splits) {

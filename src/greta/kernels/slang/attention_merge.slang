@@ -11,7 +11,8 @@ void main(uint3 id : SV_GroupID, uint d : SV_GroupIndex) {
     for (uint block = visible.begin / KEYS; block * KEYS < visible.end; block++) {
         let one = blocks.from(wide(block, DIM + 2));
         let higher = max(peak, one.read(DIM + 1));
-        let old = weightOf(peak, higher), fresh = weightOf(one.read(DIM + 1), higher);
+        let old = weightOf(peak, higher);
+        let fresh = weightOf(one.read(DIM + 1), higher);
         sum = fma(one.read(d), fresh, sum * old);
         total = fma(one.read(DIM), fresh, total * old);
         peak = higher;

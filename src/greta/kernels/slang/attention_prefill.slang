@@ -25,13 +25,17 @@ void fetchBlock(Address pool, uint slice, uint batch, uint head, uint first, Ran
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     // Late tiles see most keys, so they go first.
-    let group = id.x + a.firstGroup, down = tiles(a.tokens, QUERIES);
-    let head = group % a.heads, batch = group / a.heads / down;
-    let top = (down - 1 - group / a.heads % down) * QUERIES, last = a.tokens - 1;
+    let group = id.x + a.firstGroup;
+    let down = tiles(a.tokens, QUERIES);
+    let head = group % a.heads;
+    let batch = group / a.heads / down;
+    let top = (down - 1 - group / a.heads % down) * QUERIES;
+    let last = a.tokens - 1;
     let length = lengthOf(batch);
     let wanted = Range(visibleTo(top, length).begin, visibleTo(min(top + QUERIES - 1, last), length).end);
 
-    let y = t / 16, x = t % 16;
+    let y = t / 16;
+    let x = t % 16;
     Range visible[4];
     FOR(i, 4) visible[i] = visibleTo(min(top + 4 * y + i, last), length);
     float4 peak = UNSEEN, total = 0;  // by query
@@ -84,7 +88,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             fetchBlock(a.v, s, batch, head, first, wanted, t);
             GroupMemoryBarrierWithGroupSync();
             for (uint j = 0; j < KEYS; j += 4) FOR(u, 4) {
-                let weights = near[(j + u) * WEIGHT_PITCH + y], v = far[(j + u) * PITCH + x];
+                let weights = near[(j + u) * WEIGHT_PITCH + y];
+                let v = far[(j + u) * PITCH + x];
                 FOR(i, 4) sums[s][i] = fma(float4(weights[i]), v, sums[s][i]);
             }
         }

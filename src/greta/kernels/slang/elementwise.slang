@@ -46,8 +46,12 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         index[3 - i] = rest % a.shape[3 - i];
         rest /= a.shape[3 - i];
     }
-    let out = Elements(a.out, a.outType), x = Elements(a.x, a.xType), y = Elements(a.y, a.yType);
-    let to = offset(index, a.outStrides), i = offset(index, a.xStrides), j = offset(index, a.yStrides);
+    let out = Elements(a.out, a.outType);
+    let x = Elements(a.x, a.xType);
+    let y = Elements(a.y, a.yType);
+    let to = offset(index, a.outStrides);
+    let i = offset(index, a.xStrides);
+    let j = offset(index, a.yStrides);
     if (isFloat(a.outType)) {
         let other = a.y != 0 ? asFloat(y, j) : asfloat(uint(a.constant));
         out.write(to, activate(a.activation, apply(asFloat(x, i), other)));

@@ -10,6 +10,7 @@ struct Raw {
 };
 
 interface IFormat {
+    static bool isHalf() { return false; }  // whether Raw.first is eight fp16 values already
     static uint rowBytes(uint groups);
     static Raw fetch(Address row, uint k, uint groups);  // k is a multiple of 8
     static Eight decode(Raw raw);
@@ -24,6 +25,7 @@ struct f32 : IFormat {
 };
 
 struct SixteenBits<let TYPE : DType> : IFormat {
+    static override bool isHalf() { return TYPE == DType.f16; }
     static uint rowBytes(uint groups) { return 2 * GROUP * groups; }
     static Raw fetch(Address row, uint k, uint groups) { return { load16(row + 2 * k), uint4(0) }; }
     static Eight decode(Raw raw) { return eightOf16Bits(raw.first, TYPE); }

@@ -1,7 +1,7 @@
 // out = alpha * a @ b.T + beta * out, for batches of matrices.
 //
-// The vector units read any strides. For the MATRIX units, a and b come from stage.slang.
-#if MATRIX
+// The vector units read any strides. For the matrix units (SUBGROUP is set), a and b come from stage.slang.
+#ifdef SUBGROUP
 #include "tile_matrix.slang"
 #else
 #include "tile_vector.slang"
@@ -26,7 +26,7 @@ struct Result : ISink {
             let column = first + i;
             if (row >= a.m || column >= a.n) continue;
             var y = sums[i];
-            if (MATRIX) {
+            if (a.aFactors != 0) {
                 y *= floats(a.aFactors).read(wide(batch, a.m) + row);
                 y *= floats(a.bFactors).read(wide(batch, a.n) + column);
             }
@@ -37,7 +37,7 @@ struct Result : ISink {
     }
 };
 
-#if MATRIX
+#ifdef SUBGROUP
 Packed<f16> staged(Matrices x, uint batch, uint rows) {
     return { x.address + 2 * wide(batch, x.batchStride), 0, rows, tiles(a.k, GROUP) };
 }
@@ -56,10 +56,13 @@ struct Strided : ISource {
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let group = id.x + a.firstGroup, down = tiles(a.m, TILE_ROWS), across = tiles(a.n, TILE_COLUMNS);
+    let group = id.x + a.firstGroup;
+    let down = tiles(a.m, TILE_ROWS);
+    let across = tiles(a.n, TILE_COLUMNS);
     let batch = group / down / across;
-    let row = group % down * TILE_ROWS, column = group / down % across * TILE_COLUMNS;
-#if MATRIX
+    let row = group % down * TILE_ROWS;
+    let column = group / down % across * TILE_COLUMNS;
+#ifdef SUBGROUP
     multiplyTile(staged(a.a, batch, a.m), staged(a.b, batch, a.n), float2(1), Result(batch), row, column, t);
 #else
     multiplyTile(Strided(a.a, batch, a.m), Strided(a.b, batch, a.n), Result(batch), row, column, a.k, t);

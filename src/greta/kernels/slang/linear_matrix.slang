@@ -11,7 +11,8 @@ struct Rescaled : ISink {
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let group = id.x + a.firstGroup, down = tiles(a.rows, TILE_ROWS);
+    let group = id.x + a.firstGroup;
+    let down = tiles(a.rows, TILE_ROWS);
     let x = Packed<f16>(a.x.address, 0, a.rows, tiles(a.depth, GROUP));
     let fits = float2(a.fit, a.upFit);
     multiplyTile(x, weights(), fits, Rescaled(), group % down * TILE_ROWS, group / down * TILE_COLUMNS, t);

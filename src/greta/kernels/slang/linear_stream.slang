@@ -18,7 +18,9 @@ float total(uint index) {
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     // Groups that read the same weights are neighbours, so that the cache serves all but one.
-    let group = id.x + a.firstGroup, row = group % a.rows, first = group / a.rows * COLUMNS;
+    let group = id.x + a.firstGroup;
+    let row = group % a.rows;
+    let first = group / a.rows * COLUMNS;
     let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(row);
     let packed = weights();
     Address rows[COLUMNS];

@@ -19,6 +19,7 @@ struct Weights : ISource {
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let group = id.x + a.firstGroup, down = tiles(a.rows, TILE);
+    let group = id.x + a.firstGroup;
+    let down = tiles(a.rows, TILE);
     multiplyTile(Inputs(), Weights(), Epilogue(), group % down * TILE, group / down * TILE, a.depth, t);
 }

@@ -78,7 +78,7 @@ def _gemm_vector(
     out, a, b = arguments.matrices(work, out, a, b)
     groups = len(out) * tiles(out.shape[1], _VECTOR_TILE) * tiles(intent.n, _VECTOR_TILE)
     struct = {"factors": (None, None), **arguments.gemm(intent, out, a, b, **scalars)}
-    launch(work, "gemm", groups, struct, 2 * groups * _VECTOR_TILE**2 * intent.k, MATRIX=0)
+    launch(work, "gemm", groups, struct, 2 * groups * _VECTOR_TILE**2 * intent.k)
 
 
 def _gemm_matrix(
@@ -89,7 +89,7 @@ def _gemm_matrix(
     tile = _MatrixTile.of(work.info)
     struct = {"factors": (a_factors, b_factors), **arguments.gemm(intent, out, a, b, **scalars)}
     groups = len(out) * tile.groups(out.shape[1], intent.n)
-    launch(work, "gemm", groups, struct, 2 * out.size * intent.k, MATRIX=1, **tile._asdict())
+    launch(work, "gemm", groups, struct, 2 * out.size * intent.k, **tile._asdict())
 
 
 def _linear_stream(

@@ -15,7 +15,8 @@ struct Arguments {
 // The cosine and sine of a fraction of a turn, in 2^-32. Vulkan's own promise only 11 bits.
 float2 unitCircle(uint turn) {
     let quarter = (turn + (1u << 29)) >> 30;
-    let x = float(int(turn - (quarter << 30))) * (6.283185307179586 / 4294967296.0), s = x * x;
+    let x = float(int(turn - (quarter << 30))) * (6.283185307179586 / 4294967296.0);
+    let s = x * x;
     let cos = 1 + s * (-1.0 / 2 + s * (1.0 / 24 + s * (-1.0 / 720 + s * (1.0 / 40320))));
     let sin = x + x * s * (-1.0 / 6 + s * (1.0 / 120 + s * (-1.0 / 5040 + s * (1.0 / 362880))));
     let point = quarter % 2 == 0 ? float2(cos, sin) : float2(-sin, cos);
@@ -24,8 +25,12 @@ float2 unitCircle(uint turn) {
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let pairs = a.dim / 2, heads = a.heads + 2 * a.kvHeads, across = tiles(heads * pairs, THREADS);
-    let group = id.x + a.firstGroup, token = group / across, index = group % across * THREADS + t;
+    let pairs = a.dim / 2;
+    let heads = a.heads + 2 * a.kvHeads;
+    let across = tiles(heads * pairs, THREADS);
+    let group = id.x + a.firstGroup;
+    let token = group / across;
+    let index = group % across * THREADS + t;
     let pair = index % pairs;
     var head = index / pairs;
     if (head >= heads) return;

@@ -35,7 +35,8 @@ float uniformDraw(uint64_t seed, uint choice, uint position) {
     var c = uint4(position, choice, 0, 0);
     var key = uint2(uint(seed), uint(seed >> 32));
     FOR(round, 10) {
-        let p0 = wide(0xD2511F53u, c.x), p1 = wide(0xCD9E8D57u, c.z);
+        let p0 = wide(0xD2511F53u, c.x);
+        let p1 = wide(0xCD9E8D57u, c.z);
         c = uint4(uint(p1 >> 32) ^ c.y ^ key.x, uint(p1), uint(p0 >> 32) ^ c.w ^ key.y, uint(p0));
         key += uint2(0x9E3779B9u, 0xBB67AE85u);
     }
@@ -108,7 +109,8 @@ struct Row {
     }
 
     float kept(uint token, uint least, float lightest) {
-        let logit = at(token), one = weight(logit);
+        let logit = at(token);
+        let one = weight(logit);
         return rankOf(logit) >= least && one >= lightest ? one : 0;
     }
 

@@ -18,7 +18,9 @@ float gain(uint k) { return a.norm != 0 ? floats(a.norm).read(k) : 1; }
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let group = id.x + a.firstGroup, batch = group / a.rows, row = group % a.rows;
+    let group = id.x + a.firstGroup;
+    let batch = group / a.rows;
+    let row = group % a.rows;
     float squares = 0, peak = 0;
     for (uint k = t; k < a.depth; k += THREADS) {
         let value = a.x.read(batch, row, k);

@@ -28,7 +28,7 @@ uint subgroupIndex() {
 
 // `fit` is the power of two that brings the weights into fp16's range.
 uint4 asHalves<Format : IFormat>(Raw raw, float fit) {
-    if (Format is f16) return raw.first;
+    if (Format.isHalf()) return raw.first;
     let values = Format.decode(raw);
     uint4 pairs;
     FOR(i, 4) pairs[i] = bit_cast<uint>(half2(float2(values[2 * i], values[2 * i + 1]) * fit));
@@ -38,8 +38,11 @@ uint4 asHalves<Format : IFormat>(Raw raw, float fit) {
 // `fits` holds the factor of even columns and that of odd ones.
 void multiplyTile<Format : IFormat, Sink : ISink>(
     Packed<f16> left, Packed<Format> right, float2 fits, Sink sink, uint firstRow, uint firstColumn, uint t) {
-    let slot = t / EIGHTS, part = t % EIGHTS, subgroup = subgroupIndex();
-    let top = subgroup / ACROSS * TALL * SIDE, side = subgroup % ACROSS * WIDE * SIDE;
+    let slot = t / EIGHTS;
+    let part = t % EIGHTS;
+    let subgroup = subgroupIndex();
+    let top = subgroup / ACROSS * TALL * SIDE;
+    let side = subgroup % ACROSS * WIDE * SIDE;
     let fit = slot % 2 == 0 ? fits.x : fits.y;
 
     Address leftRows[LEFT_LOADS], rightRows[RIGHT_LOADS];
@@ -88,7 +91,8 @@ void multiplyTile<Format : IFormat, Sink : ISink>(
         }
         GroupMemoryBarrierWithGroupSync();
         [loop] for (uint at = 2 * WaveGetLaneIndex(); at < SIDE * SIDE; at += 2 * SUBGROUP) {
-            let row = top + turn / WIDE * SIDE + at / SIDE, column = side + turn % WIDE * SIDE + at % SIDE;
+            let row = top + turn / WIDE * SIDE + at / SIDE;
+            let column = side + turn % WIDE * SIDE + at % SIDE;
             sink.put(firstRow + row, firstColumn + column, float2(tileSums[mine + at], tileSums[mine + at + 1]));
         }
     }

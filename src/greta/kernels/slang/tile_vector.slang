@@ -17,12 +17,16 @@ void multiplyTile<Left : ISource, Right : ISource, Sink : ISink>(
     Left left, Right right, Sink sink, uint firstRow, uint firstColumn, uint depth, uint t) {
     // Each thread brings eight values of one row of each side. Even columns take the first half
     // of the slots and odd ones the second, so that a thread's pairs come from distinct banks.
-    let slot = t / 2, part = t % 2;
-    let row = firstRow + slot, column = firstColumn + slot % 32 * 2 + slot / 32;
-    let y = t / 8, x = t % 8;
+    let slot = t / 2;
+    let part = t % 2;
+    let row = firstRow + slot;
+    let column = firstColumn + slot % 32 * 2 + slot / 32;
+    let y = t / 8;
+    let x = t % 8;
 
     float sums[4][8] = {};
-    var a = left.read(row, 8 * part), b = right.read(column, 8 * part);
+    var a = left.read(row, 8 * part);
+    var b = right.read(column, 8 * part);
     for (uint k = 0; k < depth; k += STEP) {
         GroupMemoryBarrierWithGroupSync();
         FOR(h, 2) {

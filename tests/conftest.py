@@ -1,0 +1,72 @@
+"""Devices for the tests.
+
+GRETA_TEST_DEVICES narrows them to a comma-separated list. GRETA_TEST_VALIDATION=1 turns Khronos'
+validation layer on, and any message of its fails the test that caused it.
+"""
+
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+from devices import NAMES, open_device
+
+VALIDATION_LOG = Path(tempfile.mkdtemp(prefix="greta-validation-"), "log")
+if os.environ.get("GRETA_TEST_VALIDATION"):
+    os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+    os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
+    os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
+    os.environ["VK_KHRONOS_VALIDATION_LOG_FILENAME"] = str(VALIDATION_LOG)
+
+shared_device = cache(open_device)
+
+
+@pytest.fixture(autouse=True)
+def _no_validation_messages():
+    def size():
+        return VALIDATION_LOG.stat().st_size if VALIDATION_LOG.exists() else 0
+
+    before = size()
+    yield
+    assert size() <= before, VALIDATION_LOG.read_bytes()[before:].decode(errors="replace")[:3000]
+
+
+@pytest.fixture(params=NAMES)
+def dev(request):
+    """Every back end, in each form that takes other code."""
+    return shared_device(request.param)
+
+
+@pytest.fixture(params=[name for name in NAMES if name != "cpu-portable"])
+def runtime(request):
+    """Every driver, in each form that takes other code."""
+    return shared_device(request.param)
+
+
+@pytest.fixture(params=[name for name in NAMES if "-" not in name])
+def backend(request):
+    """The name of each back end, for tests that open a device of their own."""
+    shared_device(request.param)
+    return request.param
+
+
+@pytest.fixture
+def cpu():
+    return shared_device("cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random Llama. Tests that change it use `tiny_copy`."""
+    import models  # PyTorch is slow to import.
+
+    folder = tmp_path_factory.mktemp("tiny")
+    models.save_random(folder)
+    return folder
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")

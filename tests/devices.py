@@ -1,0 +1,49 @@
+"""Opening devices, some of them with pretended limits."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+import greta
+from greta.drivers.cpu import CpuDriver, instruction_sets
+from greta.drivers.vulkan import VulkanDriver, adapters
+from greta.hardware import cpu
+
+NAMES = os.environ.get("GRETA_TEST_DEVICES", "cpu,cpu-portable,vulkan,vulkan-plain").split(",")
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def vulkan_name():
+    """A GPU if there is one, else the software device."""
+    try:
+        _, index = greta.hardware.select_with_fallback(["vulkan", "vulkan:software"])
+    except greta.DeviceUnavailable as error:
+        unavailable(f"no Vulkan device: {error}")
+    return "vulkan:software" if adapters()[index].kind == "software" else f"vulkan:{index}"
+
+
+def vulkan_adapter(**changes):
+    return replace(adapters()[greta.hardware.select(vulkan_name())[1]], **changes)
+
+
+def open_device(name, memory_bytes=None, threads=None):
+    """A device of its own. "vulkan-plain" has no matrix units, stages every transfer, and cuts
+    launches into short dispatches."""
+    if name.startswith("cpu"):
+        isa = "portable" if name == "cpu-portable" else instruction_sets()[0]
+        memory_bytes = memory_bytes or cpu.usable_memory()
+        return greta.Device(CpuDriver(name, isa, threads or 2, memory_bytes))
+    adapter = vulkan_adapter()
+    if name == "vulkan-plain":
+        adapter = replace(adapter, matrix_size=None, kind="discrete", max_groups=23)
+    if memory_bytes:
+        adapter = replace(adapter, heap_sizes=(memory_bytes,) * len(adapter.heap_sizes))
+    return greta.Device(VulkanDriver(adapter))
+
+
+def public_name(backend):
+    return vulkan_name() if backend == "vulkan" else backend

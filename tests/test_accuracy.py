@@ -1,0 +1,90 @@
+"""Whole models against transformers. `-s` prints the figures.
+
+GRETA_TEST_MODEL names the real model; the default is the smallest of the family, for speed.
+"""
+
+import os
+from pathlib import Path
+
+import models
+import numpy as np
+import pytest
+import torch
+from devices import public_name
+
+import greta
+
+REAL = os.environ.get("GRETA_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+PROSE = (Path(__file__).parent / "prose.txt").read_text("utf-8")
+LLAMA_3 = dict(
+    rope_type="llama3",
+    rope_theta=5e4,
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=64,
+)
+
+
+def kl_and_bound(llm, model, ids):
+    """Our divergence from transformers in fp32, and that of transformers in bf16."""
+    where = "cuda" if torch.cuda.is_available() else "cpu"
+    exact = models.logits(models.load(model).to(where), ids)
+    rounded = models.logits(models.load(model, torch.bfloat16).to(where), ids)
+    ours, bound = models.mean_kl(exact, llm.logits(ids)), models.mean_kl(exact, rounded)
+    print(f"\n{llm.device}, {len(ids)} tokens: mean KL {ours:.2e}; transformers bf16 {bound:.2e}")
+    return ours, bound
+
+
+def test_smollm2_is_closer_to_fp32_than_bf16_is(backend):
+    llm = greta.LLM(REAL, public_name(backend))
+    count = 96 if llm.device.id == "vulkan:software" else 2048
+    ids = llm.tokenize(PROSE)[:count]
+    assert len(ids) == count
+    ours, bound = kl_and_bound(llm, REAL, ids)
+    assert ours <= bound
+
+
+def test_a_random_model_of_smollm2s_shape_on_a_gpu(backend, tmp_path):
+    dev = greta.device(public_name(backend))
+    if dev.id in ("cpu:0", "vulkan:software"):
+        pytest.skip("for GPUs without a network; here the real model runs instead")
+    reference = models.save_random(tmp_path, **models.SMOLLM2_360M)
+    llm = greta.LLM(tmp_path, dev)
+    ours, bound = kl_and_bound(llm, tmp_path, models.random_ids(2048, vocabulary=49152))
+    assert ours <= bound
+    assert_decoding_matches(llm, reference, tolerance=0.05)
+
+
+def assert_decoding_matches(llm, reference, tolerance):
+    prompt = models.random_ids(50)
+    (answer,) = llm.generate([prompt], max_tokens=40, temperature=1, logprobs=True, ignore_eos=True)
+    scores = models.log_softmax(models.logits(reference, prompt + answer.token_ids[:-1]))[49:]
+    np.testing.assert_allclose(answer.logprobs, scores[range(40), answer.token_ids], atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        dict(tie_word_embeddings=True, num_key_value_heads=4, head_dim=24, hidden_act="gelu"),
+        dict(
+            attention_bias=True,
+            rope_parameters=dict(rope_type="linear", rope_theta=2e5, factor=2.0),
+        ),
+        dict(rope_parameters=LLAMA_3, shard="100KB"),
+    ],
+    ids=["plain", "tied", "biased", "llama3-sharded"],
+)
+def test_float32_models_match_in_both_phases(runtime, tmp_path, changes):
+    reference = models.save_random(tmp_path, "float32", **changes)
+    llm, ids = greta.LLM(tmp_path, runtime), models.random_ids(150)
+    np.testing.assert_allclose(llm.logits(ids), models.logits(reference, ids), atol=1e-4)
+    assert_decoding_matches(llm, reference, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_models_beat_transformers_bf16(dev, tmp_path, dtype):
+    models.save_random(tmp_path, dtype)
+    ours, bound = kl_and_bound(greta.LLM(tmp_path, dev), tmp_path, models.random_ids(150))
+    assert ours <= bound

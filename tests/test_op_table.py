@@ -1,0 +1,124 @@
+"""Every case of the table, on every back end, against float64 NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from op_cases import CASES, Packed
+
+import greta
+from greta.dtypes import FLOATS
+from greta.intents import formats
+
+POISON = 0xFF  # a NaN in every float type
+GUARD = 256
+
+
+class Guarded:
+    """An array on a device, with its strides, and poison in every gap and at both ends."""
+
+    def __init__(self, dev, array, poisoned=False):
+        strides = array.strides if array.size else np.empty(array.shape, array.dtype).strides
+        extent = (
+            sum(max(n - 1, 0) * s for n, s in zip(array.shape, strides, strict=True))
+            + array.itemsize
+        )
+        self.layout = dict(shape=array.shape, dtype=array.dtype, offset=GUARD, strides=strides)
+        self.before = np.full(extent + 2 * GUARD, POISON, np.uint8)
+        if not poisoned:
+            self.within(self.before)[...] = array
+        self.bytes = dev.tensor(self.before)
+        steps = tuple(s // array.itemsize for s in strides)
+        self.tensor = greta.Tensor(self.bytes.memory, array.shape, steps, array.dtype, GUARD)
+
+    def within(self, data):
+        return np.ndarray(buffer=data, **self.layout)
+
+    def contents(self, written):
+        """Also checks that no other byte has changed."""
+        after = self.bytes.numpy()
+        contents = self.within(after).copy()
+        if written:
+            self.within(after)[...] = self.within(self.before)
+        assert np.array_equal(after, self.before), "a byte outside the output was written"
+        return contents
+
+
+def exact(value):
+    if isinstance(value, Packed):
+        return np.vstack([stored(m, f) for m, f in zip(value.matrices, value.formats, strict=True)])
+    if isinstance(value, np.ndarray):
+        return value.astype(np.float64 if value.dtype in FLOATS else value.dtype)
+    return value
+
+
+def stored(matrix, format):
+    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % formats.GROUP)))
+    return formats.resolve(format).encode(padded).decode()[:, : matrix.shape[1]]
+
+
+def assert_close(got, want, error):
+    """Within one rounding of the result's type, plus `error` times the largest value of its row."""
+    want = np.broadcast_to(want, got.shape)
+    if got.dtype not in FLOATS or error == 0:
+        with np.errstate(over="ignore"):
+            rounded = want.astype(got.dtype)
+        np.testing.assert_array_equal(exact(got), exact(rounded))
+        return
+    info, got, finite = ml_dtypes.finfo(got.dtype), exact(got), np.isfinite(want)
+    np.testing.assert_array_equal(got[~finite], want[~finite])
+    got, want = np.atleast_1d(np.where(finite, got, 0), np.where(finite, want, 0))
+    largest = np.abs(want).max(axis=-1, keepdims=True, initial=0)
+    bound = float(info.eps) / 2 * np.abs(want) + float(info.smallest_subnormal) + error * largest
+    np.testing.assert_array_less(np.abs(got - want), bound)
+
+
+def allowed_error(name, plan):
+    if name.startswith(("cast", "copy", "fill", "embedding")):
+        return 0
+    # The matrix units, and a norm ahead of a float16 Tensor, round two operands by 2^-11 each.
+    layer = isinstance(plan.intent, greta.Linear | greta.GatedMLP)
+    if layer and ("path: matrix" in plan.explain() or name.endswith("tensor")):
+        return 2**-10
+    return 1e-5
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_op(dev, name):
+    case = CASES[name]
+    intent, plan = case.intent, greta.plan(case.intent, dev)
+    reference = {key: exact(value) for key, value in case.operands.items()}
+    accumulates = intent.reads_out(**case.operands)
+    want = intent.reference(**reference, **({"out": exact(case.out)} if accumulates else {}))
+
+    guarded = {
+        key: Guarded(dev, x) for key, x in case.operands.items() if isinstance(x, np.ndarray)
+    }
+    operands = {
+        key: greta.Weight(x.matrices, dev, x.formats) if isinstance(x, Packed) else x
+        for key, x in case.operands.items()
+    } | {key: x.tensor for key, x in guarded.items()}
+    template = case.out
+    if template is None:
+        shape, dtype, _ = intent.result(**operands)
+        order = intent.out_order or range(len(shape))
+        template = np.empty([shape[axis] for axis in order], dtype).transpose(
+            np.argsort(order).tolist()
+        )
+    out = Guarded(dev, template, poisoned=not accumulates)
+
+    assert plan(**operands, out=out.tensor) is out.tensor
+    error = allowed_error(name, plan)
+    assert_close(out.contents(written=True), want, error)
+    for key, operand in guarded.items():
+        contents = operand.contents(written=key in case.written)
+        if key in case.written:
+            assert_close(contents, reference[key], error)
+
+
+def test_the_harness_sees_a_stray_write_and_an_unwritten_output(cpu):
+    out = Guarded(cpu, np.empty(4, np.float32), poisoned=True)
+    with pytest.raises(AssertionError):
+        assert_close(out.contents(written=True), np.zeros(4), 1e-5)
+    greta.fill(out.bytes[GUARD + 16], 0)
+    with pytest.raises(AssertionError, match="outside the output"):
+        out.contents(written=True)
