@@ -1,6 +1,7 @@
 """Opening devices, some of them with pretended limits."""
 
 import os
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -47,3 +48,17 @@ def open_device(name, memory_bytes=None, threads=None):
 
 def public_name(backend):
     return vulkan_name() if backend == "vulkan" else backend
+
+
+@contextmanager
+def busy(stream):
+    """Keeps a stream occupied, for hundreds of times as long as a block that does not wait."""
+    dev = stream.device
+    side = 768 if dev.kind == "cpu" else 320 if "llvmpipe" in dev.name else 4096
+    x = greta.fill(dev.empty((side, side)), 1, stream=stream)
+    y = greta.gemm(x, x, stream=stream)
+    for _ in range(40):
+        greta.gemm(x, x, out=y, stream=stream)
+    end = stream.record()
+    yield
+    assert not end.query(), "the block waited for the stream, or the stream ran at once"

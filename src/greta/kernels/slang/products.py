@@ -19,7 +19,7 @@ from greta.runtime.work import Out
 
 _VECTOR_TILE = 64  # as in tile_vector.slang
 _STREAM_THREADS = 128
-_STREAM_COLUMNS = 4
+_STREAM_COLUMNS = 8
 
 
 class _MatrixTile(NamedTuple):
