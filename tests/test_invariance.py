@@ -10,7 +10,7 @@ from devices import open_device, public_name
 from models import random_ids
 
 import greta
-from greta.llm.llama import Llama
+from greta.llm.model import Model
 
 PROMPT = random_ids(83)
 SAMPLED = dict(max_tokens=12, temperature=1.3, top_p=0.9, seed=7, logprobs=True, ignore_eos=True)
@@ -91,12 +91,12 @@ def test_callers_on_several_threads(runtime, tiny):
 
 def test_negative_control_a_phase_chosen_by_row_count_is_caught(dev, tiny, monkeypatch):
     """The usual shortcut: decoding kernels for short chunks. The check above must notice it."""
-    forward = Llama.forward
+    forward = Model.forward
 
     def by_rows(self, inputs, cache, phase):
         return forward(self, inputs, cache, "decode" if inputs.ids.size < 8 else phase)
 
-    monkeypatch.setattr(Llama, "forward", by_rows)
+    monkeypatch.setattr(Model, "forward", by_rows)
     with pytest.raises(AssertionError):
         test_any_chunk_and_context(dev, tiny, dict(prefill_chunk=7))
 

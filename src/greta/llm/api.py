@@ -1,6 +1,5 @@
 """`greta.LLM`."""
 
-import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
@@ -11,9 +10,8 @@ import numpy as np
 from greta.dtypes import Array
 from greta.errors import Closed, InvalidArgument, ModelError
 from greta.intents.base import Numerics, check_numerics
-from greta.llm.checkpoint import Checkpoint, open_checkpoint
 from greta.llm.engine import Engine
-from greta.llm.llama import Llama
+from greta.llm.loading import ModelName, load
 from greta.llm.request import Request, Sampling
 from greta.llm.tokenizer import Detokenizer, Messages, Tokenizer
 from greta.runtime.closing import Closing
@@ -21,7 +19,6 @@ from greta.runtime.device import Device
 from greta.runtime.device import device as open_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_DEFAULT_CONTEXT = 4096
 
 Prompt: TypeAlias = str | Sequence[int]
 
@@ -35,10 +32,11 @@ class Completion:
 
 
 class LLM(Closing):
-    """A language model on a device, from a folder or by its name on the Hugging Face hub.
+    """A language model on a device, from a GGUF file, a folder or a name on the Hugging Face hub.
 
-    `context` is the most tokens of a prompt and its answer: by default 4,096, or the model's own
-    limit if less. `prefill_chunk` is how many prompt tokens run at once. Neither changes any bit.
+    `quantize`, "q8_0" or "q4_0", shrinks float weights as they load. `context` is the most tokens
+    of a prompt and its answer: by default what fits, and at most 4,096 on shared memory.
+    `prefill_chunk` is how many prompt tokens run at once. Neither of those two changes any bit.
 
     The generating methods take `max_tokens` (by default as many as fit), `temperature` (0, which
     is greedy), `top_k`, `top_p`, `min_p`, `seed` (0), `logprobs` and `ignore_eos`.
@@ -46,33 +44,28 @@ class LLM(Closing):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | Checkpoint = DEFAULT_MODEL,
+        model: ModelName = DEFAULT_MODEL,
         device: Device | str | Sequence[str] = "auto",
         *,
         numerics: Numerics = "invariant",
         revision: str | None = None,
+        quantize: str | None = None,
         context: int | None = None,
         prefill_chunk: int = 512,
     ) -> None:
         check_numerics(numerics)
-        for name, value in (
-            ("context", 1 if context is None else context),
-            ("prefill_chunk", prefill_chunk),
-        ):
-            if not isinstance(value, Integral) or value < 1:
-                raise InvalidArgument(f"{name} is {value!r}, but must be a whole number from 1")
         self.device = open_device(device)
-        checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
-        self.name = checkpoint.name
-        limit = checkpoint.config.max_positions
-        self.context = int(context or min(limit, _DEFAULT_CONTEXT))
-        if self.context > limit:
-            raise InvalidArgument(
-                f"context is {context}, but {self.name} has only {limit} positions"
-            )
-        self._tokenizer = checkpoint.tokenizer
+        loaded = load(
+            model,
+            self.device,
+            revision=revision,
+            quantize=quantize,
+            context=context,
+            prefill_chunk=prefill_chunk,
+        )
+        self.name, self.context, self._tokenizer = loaded.name, loaded.context, loaded.tokenizer
         self._open: Engine | None = Engine(
-            Llama(checkpoint, self.device), self.context, int(prefill_chunk), checkpoint.stop_tokens
+            loaded.model, loaded.cache_tokens, int(prefill_chunk), loaded.stop_tokens
         )
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **sampling: Any) -> list[Completion]:

@@ -8,10 +8,10 @@ from typing import Any, Protocol, runtime_checkable
 from safetensors import SafetensorError, safe_open
 
 from greta.dtypes import Array
-from greta.errors import InvalidArgument, ModelError
-from greta.llm import hub
+from greta.errors import ModelError
 from greta.llm.config import Config
 from greta.llm.files import read_json
+from greta.llm.sources import locate
 from greta.llm.tokenizer import Tokenizer
 
 
@@ -30,20 +30,8 @@ class Checkpoint(Protocol):
 
 
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None) -> "Safetensors":
-    """A folder, or else a name on the hub."""
-    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise InvalidArgument(f"a model is a folder or a name on the hub, not {model!r}")
-    name = os.fspath(model)
-    path = os.path.expanduser(name)
-    if os.path.isfile(path):
-        raise ModelError(
-            f"{name} is a file; give the folder that holds config.json and the safetensors"
-        )
-    if not os.path.isdir(path):
-        return Safetensors(hub.download(name, revision, _read_config, _open_weights), name)
-    if revision is not None:
-        raise InvalidArgument(f"{name} is a folder, so it has no revision {revision!r}")
-    return Safetensors(Path(path), name)
+    source = locate(model, revision, _read_config)
+    return Safetensors(source.files[0].parent, source.name)
 
 
 class Safetensors:

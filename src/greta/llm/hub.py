@@ -1,63 +1,73 @@
-"""From a model's name to a folder, by way of the Hugging Face hub."""
+"""A repository's files, from the Hugging Face hub or from the cache of earlier downloads."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from greta.errors import ModelError
 
-_DESCRIPTION = [
-    "config.json",
-    "generation_config.json",
-    "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-]
-_WEIGHTS = ["model*.safetensors"]
+_ADDRESS = re.compile(r"^(https?://)?(www\.)?(huggingface\.co|hf\.co)/|^hf://")
+_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def download(
-    name: str,
-    revision: str | None,
-    check: Callable[[Path], object],
-    complete: Callable[[Path], object],
-) -> Path:
-    """The folder of a repository's files. One that is already complete needs no network.
+def repository(name: str) -> str | None:
+    """The owner/name within a name or a page's address. None if the hub has no such names."""
+    bare = _ADDRESS.sub("", name).removesuffix("/")
+    return bare if _NAME.fullmatch(bare) and not bare.endswith(".gguf") else None
 
-    Both tests raise ModelError. `check` sees the folder before any weights are fetched.
+
+def cached(repo: str, revision: str | None) -> Path | None:
+    """The snapshot of an earlier download, which may be partial.
+
+    The cache's layout is documented, and importing the client would take much of the start-up.
     """
-    # Importing the client takes a good part of a second, which `import greta` must not.
+    from huggingface_hub import constants
+
+    return snapshot(Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--")), revision)
+
+
+def snapshot(folder: Path, revision: str | None) -> Path | None:
+    """In a repository's folder of the cache."""
+    try:
+        commit = (folder / "refs" / (revision or "main")).read_text("ascii").strip()
+    except (OSError, ValueError):
+        commit = revision or ""
+    found = folder / "snapshots" / commit
+    return found if re.fullmatch(r"[0-9a-f]{40}", commit) and found.is_dir() else None
+
+
+def list_files(repo: str, revision: str | None) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with _explained(repo, revision):
+        return list_repo_files(repo, revision=revision)
+
+
+def download(repo: str, revision: str | None, names: list[str]) -> Path:
+    """The snapshot, which then holds these files."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import (
-        GatedRepoError,
-        HFValidationError,
-        RepositoryNotFoundError,
-        RevisionNotFoundError,
-    )
 
-    def fetch(patterns: list[str], offline: bool = False) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    name, revision=revision, allow_patterns=patterns, local_files_only=offline
-                )
-            )
-        except GatedRepoError:
-            reason = "it is gated; accept its licence on huggingface.co and run `hf auth login`"
-        except RevisionNotFoundError:
-            reason = f"it has no revision {revision!r}"
-        except (HFValidationError, RepositoryNotFoundError):
-            reason = "there is no such folder, and no such model on the hub"
-        except Exception as error:  # The client lets its HTTP library's own errors through.
-            first_line = str(error).strip().partition("\n")[0]
-            reason = f"there is no such folder, and the download failed: {first_line}"
-        raise ModelError(f"cannot get {name}: {reason}")
+    with _explained(repo, revision):
+        patterns = [glob.escape(name) for name in names]
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
 
-    with suppress(ModelError):
-        folder = fetch(_DESCRIPTION + _WEIGHTS, offline=True)
-        complete(folder)
-        return folder
-    check(fetch(_DESCRIPTION))
-    return fetch(_DESCRIPTION + _WEIGHTS)
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
+    except errors.GatedRepoError:
+        reason = "it is gated; accept its licence on huggingface.co and run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {revision!r}"
+    except (errors.HFValidationError, errors.RepositoryNotFoundError):
+        reason = "there is no such folder or file, and no such model on the hub"
+    except Exception as error:  # The client lets its HTTP library's own errors through.
+        first_line = str(error).strip().partition("\n")[0]
+        reason = f"there is no such folder or file, and the download failed: {first_line}"
+    raise ModelError(f"cannot get {repo}: {reason}")
