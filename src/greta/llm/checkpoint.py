@@ -11,6 +11,7 @@ from greta.dtypes import Array
 from greta.errors import ModelError
 from greta.llm.config import Config
 from greta.llm.files import read_json
+from greta.llm.folder_tokenizer import read_tokenizer
 from greta.llm.sources import locate
 from greta.llm.tokenizer import Tokenizer
 
@@ -39,7 +40,7 @@ class Safetensors:
         self.name = name
         self.config = _read_config(folder)
         self._files = _open_weights(folder)
-        self.tokenizer = Tokenizer.load(folder)
+        self.tokenizer = read_tokenizer(folder)
         stops = [self.tokenizer and self.tokenizer.end_token]
         for file in ("config.json", "generation_config.json"):
             listed = read_json(folder / file).get("eos_token_id")

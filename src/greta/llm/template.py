@@ -1,57 +1,100 @@
-"""Chat templates, in a sandbox, with the extras that Hugging Face's templates rely on."""
+"""Rendering chat templates, in a sandbox and within limits of time, memory and output."""
 
+import atexit
 import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, ClassVar, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from greta.errors import InvalidArgument, ModelError
 
-
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's words for training. We keep just its body."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+_SECONDS = 5.0  # of processor time
+_OWN_CHARACTERS = 1 << 20  # what a template may write beyond a few copies of its input
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise InvalidArgument(f"the model's chat template refuses these messages: {reason}")
+class _Renderer:
+    """The one process that renders for all models. It starts again after a failure."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+        atexit.register(self._stop)
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._stop()
+                script = Path(__file__).with_name("template_process.py")
+                try:
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-S", script, *map(str, sys.path)],
+                        stdin=subprocess.PIPE,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.DEVNULL,
+                        start_new_session=True,  # out of Ctrl-C's reach; it ends with its input
+                    )
+                except OSError as error:
+                    raise ModelError(f"cannot start Python for the template: {error}") from None
+            return self._process
+
+    def ask(self, request: str) -> tuple[str, str]:
+        with self._lock:
+            process, line = self.start(), b""
+            assert process.stdin
+            assert process.stdout
+            try:
+                with suppress(BrokenPipeError):
+                    process.stdin.write(request.encode() + b"\n")
+                    process.stdin.flush()
+                line = process.stdout.readline()
+            finally:
+                if not (whole := line.endswith(b"\n")):  # A late answer must not meet the next.
+                    self._stop()
+        if whole:
+            outcome, text = json.loads(line)
+            return outcome, text
+        if process.returncode == -signal.SIGPROF:
+            return "failed", f"it was still running after {_SECONDS:g} seconds"
+        return "failed", f"its process ended with status {process.returncode}"
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+            process.wait()
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+_renderer = _Renderer()
 
 
-class ChatTemplate:
-    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+def prepare() -> None:
+    """Start the renderer now, so that it is ready once the weights are."""
+    with suppress(ModelError):
+        _renderer.start()
+
+
+def render(source: str, variables: Mapping[str, Any]) -> str:
+    try:
+        given = json.dumps(variables)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"messages and tools must be plain JSON data: {error}") from None
+    characters = _OWN_CHARACTERS + 8 * len(given)
+    outcome, text = _renderer.ask(f"[{json.dumps(source)}, {given}, {characters}, {_SECONDS}]")
+    if outcome == "refused":
+        raise InvalidArgument(f"the model's chat template refuses these messages: {text}")
+    if outcome == "failed":
+        raise ModelError(
+            f"the model's chat template failed: {text}; repair it, or give a plain prompt"
         )
-        environment.filters["tojson"] = _to_json
-        helpers = {
-            "raise_exception": _refuse,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
-        try:
-            self._template = environment.from_string(source, globals={**variables, **helpers})
-        except jinja2.TemplateError as error:
-            raise ModelError(f"the model's chat template is malformed: {error}") from None
-
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
-        except InvalidArgument:
-            raise
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise ModelError(f"the model's chat template failed: {error}") from None
+    return text

@@ -1,73 +1,105 @@
 """Text to token ids and back."""
 
+import codecs
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import tokenizers
 
 from greta.errors import InvalidArgument, ModelError
-from greta.llm.files import read_json, read_text
-
-if TYPE_CHECKING:
-    from greta.llm.template import ChatTemplate
+from greta.llm import template
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
+# Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
 
 class Tokenizer:
-    def __init__(self, definition: str, special: Mapping[str, str], template: str | None) -> None:
-        self._definition, self._special, self._template_source = definition, special, template
-        self._core = _build(definition)
-        self._controls = {
-            i: token.content
-            for i, token in self._core.get_added_tokens_decoder().items()
-            if token.special
-        }
-        self.end_token = self._core.token_to_id(special.get("eos_token", ""))
+    """`definition` is the text of a tokenizer.json, from the file that `where` names.
 
-    @classmethod
-    def load(cls, folder: Path) -> "Tokenizer | None":
-        definition = read_text(folder / "tokenizer.json")
-        if definition is None:
-            return None
-        settings = read_json(folder / "special_tokens_map.json") | read_json(
-            folder / "tokenizer_config.json"
-        )
-        tokens = {
-            k: v.get("content") if isinstance(v, dict) else v
-            for k, v in settings.items()
-            if k.endswith("_token")
-        }
-        template = read_text(folder / "chat_template.jinja") or settings.get("chat_template")
-        if isinstance(template, list):  # several, by name
-            template = next(
-                (
-                    t.get("template")
-                    for t in template
-                    if isinstance(t, dict) and t.get("name") == "default"
-                ),
-                None,
-            )
-        special = {name: token for name, token in tokens.items() if isinstance(token, str)}
-        return cls(definition, special, template if isinstance(template, str) else None)
+    `special` has spellings by role, such as "bos_token". `templates` has a "default" chat template
+    and maybe one for "tool_use". `add_start` overrules the definition on the start token.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        definition: str,
+        special: Mapping[str, str],
+        templates: Mapping[str, str],
+        add_start: bool | None = None,
+    ) -> None:
+        self.definition, self._where = definition, where
+        self._special, self._templates, self._add_start = special, templates, add_start
+        self._core = self._build()
+        self._added = self._core.get_added_tokens_decoder()
+        self._controls = {i: token.content for i, token in self._added.items() if token.special}
+        self._decoder = repr(self._core.decoder)
+        self._start_token = self.token_id(special.get("bos_token", ""))
+        self.end_token = self.token_id(special.get("eos_token", ""))
+        self.template_source = templates.get("default")
+
+    @property
+    def can_chat(self) -> bool:
+        return self.template_source is not None
+
+    def token_id(self, spelling: str) -> int | None:
+        found: int | None = self._core.token_to_id(spelling) if spelling else None
+        return found
+
+    def is_control(self, token: int) -> bool:
+        return token in self._controls
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. A spare id adds nothing."""
+        piece: str = self._core.id_to_token(token) or ""
+        if "ByteLevel" in self._decoder:
+            if token in self._added or not all(symbol in _BYTE_OF for symbol in piece):
+                return piece.encode()
+            return bytes(_BYTE_OF[symbol] for symbol in piece)
+        if "ByteFallback" in self._decoder and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        # Decoders drop the space that a text begins with, so take the second of two.
+        once, twice = (self.decode([token] * count, controls=True) for count in (1, 2))
+        return twice[len(once) :].encode()
+
+    def decode(self, ids: Sequence[int], controls: bool = False) -> str:
+        return str(self._core.decode(list(ids), skip_special_tokens=not controls))
 
     def encode(self, text: str) -> list[int]:
-        """A raw prompt: control tokens in it count, and the model's start token is added."""
-        return list(self._core.encode(_valid(text)).ids)
+        """A raw prompt: control tokens in it count, and it gets one start token if any is due."""
+        encoding = self._encode(self._core, _valid(text), decorate=True)
+        ids: list[int] = encoding.ids
+        start = self._start_token
+        decorated = ids[:1] == [start] and encoding.sequence_ids[0] is None
+        if decorated and (self._add_start is False or ids[1:2] == [start]):
+            return ids[1:]
+        if self._add_start and start is not None and ids[:1] != [start]:
+            return [start, *ids]
+        return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._core.decode(list(ids), skip_special_tokens=True))
-
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(
+        self, messages: Messages, tools: Sequence[Any] | None = None, **variables: Any
+    ) -> list[int]:
         """Only the template writes control tokens. Their spelling in a message stays text."""
         _check(messages)
+        source = self._templates.get("tool_use" if tools else "default", self.template_source)
+        if source is None:
+            raise ModelError("the model has no chat template; give it a plain prompt instead")
         mask = _Mask(list(self._controls.values()))
-        text = _valid(self._template.render(_map_strings(messages, mask.hide)))
-        encoding = self._core.encode(text, add_special_tokens=False)
+        given = _map_strings({**variables, "messages": messages, "tools": tools or None}, mask.hide)
+        # Templates join a message's content to text, even where tool calls stand in its place.
+        given["messages"] = [{**m, "content": m.get("content") or ""} for m in given["messages"]]
+        usual = {"add_generation_prompt": True, "documents": None}
+        text = _valid(template.render(source, {**usual, **given, **self._special}))
+        encoding = self._encode(self._core, text)
 
         # Between two control tokens, a stretch that holds a mask is encoded again as plain text.
         ids: list[int] = []
@@ -81,51 +113,64 @@ class Tokenizer:
                 stretch.append(token)
                 continue
             if (plain := mask.reveal(text[start:begin])) != text[start:begin]:
-                stretch = self._literal.encode(plain, add_special_tokens=False).ids
+                stretch = self._encode(self._literal, _valid(plain)).ids
             ids += stretch if token is None else [*stretch, token]
             stretch, start = [], end
         return ids
 
-    @property
-    def can_chat(self) -> bool:
-        return self._template_source is not None
-
-    @cached_property
-    def _template(self) -> "ChatTemplate":
-        from greta.llm.template import ChatTemplate  # Jinja is slow to import.
-
-        if self._template_source is None:
-            raise ModelError("the model has no chat template; give it a plain prompt instead")
-        return ChatTemplate(self._template_source, self._special)
-
     @cached_property
     def _literal(self) -> Any:
-        tokenizer = _build(self._definition)
+        tokenizer = self._build()
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+    def _build(self) -> Any:
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(self.definition)
+        except BaseException as error:
+            raise self._damaged(error) from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def _encode(self, tokenizer: Any, text: str, decorate: bool = False) -> Any:
+        try:
+            return tokenizer.encode(text, add_special_tokens=decorate)
+        except BaseException as error:
+            raise self._damaged(error) from None
+
+    def _damaged(self, error: BaseException) -> BaseException:
+        """The library has no error class, and its panics are not even an Exception."""
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            return error
+        return ModelError(
+            f"the tokenizer in {self._where} is damaged ({error!s:.200}); download it again"
+        )
 
 
 class Detokenizer:
     """Text as tokens arrive. A character that spans tokens is held back until it is whole."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
-        # A token's text can depend on the one before, such as for a leading space.
-        self._ids = list(context[-4:])
-        if self._decode(self._ids).endswith("\ufffd"):
-            self._ids = []
-        self._sent = len(self._ids)
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int], controls: bool = False
+    ) -> None:
+        self._tokenizer, self._controls = tokenizer, controls
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._begins_text = not context or tokenizer.is_control(context[-1])
 
     def push(self, token: int) -> str:
-        self._ids.append(token)
-        return "" if self._decode(self._ids).endswith("\ufffd") else self.flush()
+        if self._tokenizer.is_control(token) and not self._controls:
+            return ""
+        data = self._tokenizer.token_bytes(token)
+        if data and self._begins_text:
+            self._begins_text = False
+            # SentencePiece puts a space before a text, which is no part of it.
+            if data == b" " + self._tokenizer.decode([token], controls=True).encode():
+                data = data[1:]
+        return self._characters.decode(data)
 
     def flush(self) -> str:
-        text = self._decode(self._ids)[len(self._decode(self._ids[: self._sent])) :]
-        if text:
-            self._ids = self._ids[self._sent :]
-            self._sent = len(self._ids)
-        return text
+        return self._characters.decode(b"", final=True)
 
 
 class _Mask:
@@ -144,18 +189,6 @@ class _Mask:
         )
 
 
-def _build(definition: str) -> Any:
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # The library has no error class.
-        raise ModelError(
-            f"the model's tokenizer.json is damaged ({error}); download it again"
-        ) from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
 def _valid(text: str) -> str:
     if not isinstance(text, str):
         raise InvalidArgument(f"text must be a string, not {type(text).__name__}")
@@ -169,14 +202,19 @@ def _valid(text: str) -> str:
 def _check(messages: Messages) -> None:
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidArgument(
-            f"messages must be a list with at least one message, not {messages!r}"
+            f"messages must be a list with at least one message, not {messages!r:.200}"
         )
     for message in messages:
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
+        if not (
+            isinstance(message, Mapping)
+            and isinstance(message.get("role"), str)
+            and (
+                isinstance(message.get("content"), str)
+                or (message.get("content") is None and message.get("tool_calls"))
+            )
         ):
             raise InvalidArgument(
-                f'a message is {{"role": text, "content": text}}, but got {message!r}'
+                f'a message is {{"role": text, "content": text}}, but got {message!r:.200}'
             )
 
 
