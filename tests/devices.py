@@ -8,6 +8,7 @@ import pytest
 
 import greta
 from greta.drivers.cpu import CpuDriver, instruction_sets
+from greta.drivers.vendor import VendorDriver, cards
 from greta.drivers.vulkan import VulkanDriver, adapters
 from greta.hardware import cpu
 
@@ -38,6 +39,10 @@ def open_device(name, memory_bytes=None, threads=None):
         isa = "portable" if name == "cpu-portable" else instruction_sets()[0]
         memory_bytes = memory_bytes or cpu.usable_memory()
         return greta.Device(CpuDriver(name, isa, threads or 2, memory_bytes))
+    if name in ("cuda", "rocm"):
+        card = cards(name)[0]
+        card = replace(card, memory_bytes=memory_bytes or card.memory_bytes)
+        return greta.Device(VendorDriver(card))
     adapter = vulkan_adapter()
     if name == "vulkan-plain":
         adapter = replace(adapter, matrix_size=None, kind="discrete", max_groups=23)

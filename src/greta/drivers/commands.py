@@ -30,12 +30,19 @@ class Span(NamedTuple):
         return max(self.start, other.start) < min(self.stop, other.stop)
 
 
-@dataclass(frozen=True, slots=True)
 class Program:
     """A kernel that a driver has loaded."""
 
-    name: str
-    handle: Any
+    def __init__(self, name: str, handle: Any) -> None:
+        self.name = name
+        self._handle = handle
+
+    def ready(self) -> None:
+        """Block until there is a handle, which a kernel that is still compiling lacks."""
+
+    @property
+    def handle(self) -> Any:
+        return self._handle
 
 
 @dataclass(frozen=True, slots=True)

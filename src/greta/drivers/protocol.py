@@ -28,6 +28,8 @@ class DeviceInfo:
     software: bool = False  # a GPU driver that computes on the CPU
     subgroup_size: int = 1  # the width that matrix kernels are pinned to
     matrix_size: int | None = None  # the side of the matrix unit's fp16 tile, if there is one
+    units: int = 1  # multiprocessors or compute units, where the driver tells
+    shared_memory: int = 0  # the bytes of it that one group may use, where kernels adapt to that
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,13 @@ class Binary:
     """A compiled kernel, ready to load."""
 
     name: str
-    code: bytes  # SPIR-V, or the path of a shared library that exports `name`
+    code: bytes  # SPIR-V, a cubin, an hsaco, or the path of a shared library that exports `name`
     subgroup_size: int | None = None  # set if the code is right at this width alone
     machine_code: bytes = b""  # what `Driver.machine_code` gave for it before, to load faster
+    # CUDA and HIP are told these at each launch.
+    threads: int = 1
+    shared_bytes: int = 0
+    overlaps: bool = False  # It may start early, as it waits for the kernel before it by itself.
 
 
 class Driver(Protocol):
@@ -68,8 +74,8 @@ class Driver(Protocol):
     def destroy_queue(self, queue: Queue) -> None:
         """The queue is idle, and no unfinished submission waits on it."""
 
-    def record(self, stages: Stages) -> Recording:
-        """Prepare commands to be submitted any number of times."""
+    def record(self, stages: Stages, reusable: bool = False) -> Recording:
+        """Prepare commands for submission: once, or any number of times if `reusable`."""
 
     def record_clock(self) -> Recording:
         """A recording that notes the time at which it runs. It is submitted once."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from greta import config
 from greta.drivers.cpu import CpuDriver, instruction_sets
 from greta.drivers.protocol import Driver
+from greta.drivers.vendor import VendorDriver, cards
 from greta.drivers.vulkan import VulkanDriver, adapters
 from greta.errors import DeviceUnavailable, InvalidArgument
 from greta.hardware import cpu
@@ -23,7 +24,14 @@ def select(preference: str = "auto") -> tuple[str, int]:
         return "cpu", 0
     if kind == "vulkan" and (not colon or which == "software" or which.isdecimal()):
         return "vulkan", _vulkan_index(which)
-    if kind in ("cuda", "rocm", "mps"):
+    if kind in ("cuda", "rocm") and (not colon or which.isdecimal()):
+        found, index = cards(kind), int(which or 0)
+        if index >= len(found):
+            raise DeviceUnavailable(f"there is no {kind}:{index}; {len(found)} GPU(s) are visible")
+        if found[index].missing:
+            raise DeviceUnavailable(f"cannot use {found[index].name}: {found[index].missing}")
+        return kind, index
+    if kind == "mps":
         raise DeviceUnavailable(f'greta has no {kind} back end; "vulkan" reaches the same GPU')
     raise InvalidArgument(f"there is no device called {preference!r}; {_NAMES}")
 
@@ -66,6 +74,8 @@ def _vulkan_index(which: str) -> int:
 def open_driver(kind: str, index: int) -> Driver:
     if kind == "vulkan":
         return VulkanDriver(adapters()[index])
+    if kind in ("cuda", "rocm"):
+        return VendorDriver(cards(kind)[index])
     available = instruction_sets()
     chosen = config.cpu_instruction_set() or available[0]
     if chosen not in available:

@@ -89,12 +89,17 @@ class Dispatcher:
             self.reaper.watch(timeline, partial(self._driver.destroy_queue, timeline.queue))
             return timeline
 
-    def record(self, commands: Sequence[Command], blocks: Iterable[Block] = ()) -> Batch:
+    def record(
+        self, commands: Sequence[Command], blocks: Iterable[Block] = (), reusable: bool = False
+    ) -> Batch:
         stages = into_stages(commands)
-        launches = sum(isinstance(command, Launch) for command in commands)
+        launches = [command for command in commands if isinstance(command, Launch)]
+        for launch in launches:
+            launch.program.ready()
         telemetry.count("runtime.barriers", max(0, len(stages) - 1))
         with self.lock:
-            return self._owned(Batch(self.driver.record(stages), frozenset(blocks), launches))
+            recording = self.driver.record(stages, reusable)
+            return self._owned(Batch(recording, frozenset(blocks), len(launches)))
 
     def record_clock(self) -> Batch:
         with self.lock:

@@ -49,4 +49,6 @@ class Graph:
 
     def _finish(self, capture: Capture) -> None:
         self._commands = capture.commands
-        self._batch = self.device._dispatcher.record(capture.commands, capture.blocks)
+        self._batch = self.device._dispatcher.record(
+            capture.commands, capture.blocks, reusable=True
+        )

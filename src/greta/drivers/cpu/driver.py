@@ -76,7 +76,7 @@ class CpuDriver:
         self._queues.remove(queue)
         self._native.greta_queue_destroy(queue)
 
-    def record(self, stages: Stages) -> _Recording:
+    def record(self, stages: Stages, reusable: bool = False) -> _Recording:
         commands, arguments, end = [], [], 0
         for stage in stages:
             after = end

@@ -84,7 +84,7 @@ class VulkanDriver:
         self._semaphores.remove(queue)
         self._context.api.vkDestroySemaphore(self._context.device, queue, None)
 
-    def record(self, stages: Stages) -> Recording:
+    def record(self, stages: Stages, reusable: bool = False) -> Recording:
         return self._recorder.record(stages)
 
     def record_clock(self) -> Recording:
