@@ -20,19 +20,27 @@ def notice(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+# The events that tell of progress, with `done` and `total`, and the label of each one's bar.
+_BARS = {"model.loading": "Loading", "kernel.compiling": "Compiling kernels"}
+
+
 @contextmanager
 def loading_bar() -> Iterator[None]:
-    """A bar over a model's layers, on a terminal."""
-    columns = TextColumn("Loading"), BarColumn(), MofNCompleteColumn()
+    """Bars over a model's weights and over the kernels that are compiling, on a terminal."""
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     progress = Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
     )
-    task = progress.add_task("")
+    tasks = {name: progress.add_task(label, visible=False) for name, label in _BARS.items()}
 
     def on_event(name: str, fields: Mapping[str, Any]) -> None:
-        if name == "model.loading" and sys.stderr.isatty():
-            progress.update(task, completed=fields["done"], total=fields["total"])
-            (progress.start if fields["done"] < fields["total"] else progress.stop)()
+        if name in tasks and sys.stderr.isatty():
+            done, total = fields["done"], fields["total"]
+            progress.update(tasks[name], completed=done, total=total, visible=done < total)
+            if any(task.visible for task in progress.tasks):
+                progress.start()
+            elif progress.live.is_started:
+                progress.stop()
 
     unsubscribe = telemetry.subscribe(on_event)
     try:

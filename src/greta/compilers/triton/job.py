@@ -1,0 +1,30 @@
+"""All that decides the binary of a Triton kernel."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Parameter(NamedTuple):
+    """A parameter that is passed at launch, of a Triton type such as "*bf16" or "i32"."""
+
+    type: str
+    by_16: bool = False  # whether the number, or the address, is known to be a multiple of 16
+
+
+class Constant(NamedTuple):
+    """A parameter that is compiled in."""
+
+    value: Any
+
+
+Slot: TypeAlias = "Parameter | Constant | tuple[Slot, ...]"
+
+
+class Job(NamedTuple):
+    module: str
+    function: str
+    digest: str  # of the sources
+    architecture: str
+    slots: tuple[tuple[str, Slot], ...]  # by name; the parameters in the function's order
+    options: tuple[tuple[str, Any], ...]  # Triton's
+    shared_memory: int  # the most that the kernel may use
+    overlaps: bool = False
