@@ -6,6 +6,7 @@ validation layer on, and any message of its fails the test that caused it.
 
 import os
 import shutil
+import signal
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,9 @@ if os.environ.get("GRETA_TEST_VALIDATION"):
     os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
     os.environ["VK_KHRONOS_VALIDATION_REPORT_FLAGS"] = "error,warn"
     os.environ["VK_KHRONOS_VALIDATION_LOG_FILENAME"] = str(VALIDATION_LOG)
+
+# A shell starts its background jobs deaf to Ctrl-C, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 shared_device = cache(open_device)
 
