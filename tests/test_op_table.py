@@ -7,7 +7,7 @@ from op_cases import CASES, Packed
 
 import greta
 from greta.dtypes import FLOATS
-from greta.intents import formats
+from greta.intents import blocks, formats
 
 POISON = 0xFF  # a NaN in every float type
 GUARD = 256
@@ -52,8 +52,8 @@ def exact(value):
 
 
 def stored(matrix, format):
-    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % formats.GROUP)))
-    return formats.resolve(format).encode(padded).decode()[:, : matrix.shape[1]]
+    entry = formats.resolve(format)
+    return exact(blocks.split(entry, blocks.encode(entry, matrix)).decode()[:, : matrix.shape[1]])
 
 
 def assert_close(got, want, error):

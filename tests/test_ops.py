@@ -1,6 +1,5 @@
 """The public functions against PyTorch, which also checks the references of the op table."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -8,7 +7,6 @@ import torch.nn.functional as F
 from devices import open_device
 
 import greta
-from greta.intents import formats
 from greta.intents.sample import uniform
 
 
@@ -88,14 +86,6 @@ def test_draws_follow_the_distribution(runtime):
 
 def test_the_generator_is_philox():
     assert uniform(0, 0, 0) == 0x6627E8 / 2**24  # Random123's answer for a zero key and counter
-
-
-def test_q8_0_is_ggufs():
-    matrix = np.random.default_rng(0).standard_normal((50, 256)).astype(np.float32)
-    matrix[0], matrix[1, :32] = 0, [127, *np.arange(31) - 15.5]
-    kind = gguf.GGMLQuantizationType.Q8_0
-    want = gguf.dequantize(gguf.quantize(matrix, kind), kind)
-    np.testing.assert_array_equal(formats.resolve("Q8_0").encode(matrix).decode(), want)
 
 
 def test_plans_say_which_path_and_why():

@@ -13,13 +13,14 @@ from greta.errors import (
     OutOfMemory,
     Unsupported,
 )
-from greta.intents import GEMM, Attention, GatedMLP, Linear, Norm
+from greta.intents import GEMM, Attention, GatedMLP, Linear, MixtureOfExperts, Norm
+from greta.intents.blocks import Blocks
 from greta.llm import LLM, Completion
 from greta.ops.attention import attention, paged_attention, rope, rope_cache
 from greta.ops.elementwise import add, cast, copy, fill, mul
 from greta.ops.kv_cache import KVCache
 from greta.ops.planner import Plan, plan
-from greta.ops.products import gated_mlp, gemm, linear
+from greta.ops.products import gated_mlp, gemm, linear, mixture_of_experts
 from greta.ops.rows import embedding, layer_norm, rms_norm, sample, softmax
 from greta.ops.weight import Weight
 from greta.runtime.device import Device, device
@@ -41,6 +42,7 @@ __all__ = [
     "GEMM",
     "LLM",
     "Attention",
+    "Blocks",
     "CaptureError",
     "Closed",
     "CompileError",
@@ -62,6 +64,7 @@ __all__ = [
     "KVCache",
     "Linear",
     "Memory",
+    "MixtureOfExperts",
     "ModelError",
     "Norm",
     "OutOfMemory",
@@ -82,6 +85,7 @@ __all__ = [
     "hardware",
     "layer_norm",
     "linear",
+    "mixture_of_experts",
     "mul",
     "paged_attention",
     "plan",

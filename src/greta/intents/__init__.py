@@ -4,6 +4,7 @@ from greta.intents.attention import Attention, PagedAttention
 from greta.intents.base import Intent, Numerics, Phase
 from greta.intents.elementwise import Checksum, Elementwise, Fill
 from greta.intents.embedding import Embedding
+from greta.intents.experts import ExpertLinear, Mix, MixtureOfExperts, Route
 from greta.intents.products import GEMM, GatedMLP, Linear
 from greta.intents.rope import RoPE, RoPECache
 from greta.intents.rows import Norm, Softmax
@@ -15,16 +16,20 @@ __all__ = [
     "Checksum",
     "Elementwise",
     "Embedding",
+    "ExpertLinear",
     "Fill",
     "GatedMLP",
     "Intent",
     "Linear",
+    "Mix",
+    "MixtureOfExperts",
     "Norm",
     "Numerics",
     "PagedAttention",
     "Phase",
     "RoPE",
     "RoPECache",
+    "Route",
     "Sample",
     "Softmax",
 ]

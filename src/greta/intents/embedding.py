@@ -25,6 +25,8 @@ class Embedding(Intent):
     def result(self, ids: Tensor, table: Packed | Tensor) -> Result:
         self._tensor("ids", ids, (...,), [self.dtype])
         if isinstance(table, Packed):
+            if len(table.shape) != 2:
+                raise self._fail(f"table has shape {table.shape}, but must be [rows, dim]")
             return Result((*ids.shape, table.shape[1]), dtypes.float32)
         self._tensor("table", table, ("rows", "dim"))
         return Result((*ids.shape, table.shape[1]), table.dtype)

@@ -1,7 +1,7 @@
 """Weight formats, and a matrix that is packed in them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,86 +10,163 @@ from greta import dtypes
 from greta.dtypes import Array, DType
 from greta.errors import InvalidArgument
 from greta.runtime.device import Device
+from greta.runtime.layout import Shape
 from greta.runtime.tensor import Tensor
 
-GROUP = 32  # The values of a row that share a scale. Packed rows are padded to a multiple.
-
-
-class Encoded(NamedTuple):
-    """A matrix in some format, before a kernel family lays it out."""
-
-    values: Array  # [rows, depth]
-    scales: Array | None = None  # float16 [rows, depth / GROUP]
-
-    def decode(self) -> Array:
-        values = self.values.astype(np.float64)
-        return values if self.scales is None else values * np.repeat(self.scales, GROUP, axis=1)
-
-    def peak(self) -> float:
-        """A bound on the magnitudes."""
-        if self.scales is not None:
-            return 128 * Encoded(self.scales).peak()
-        # Floats order as their bits do, and NumPy compares integers far faster than 16-bit floats.
-        size = self.values.itemsize
-        positive = int(self.values.view(f"i{size}").max(initial=0))
-        negative = int(self.values.view(f"u{size}").max(initial=0)) - (1 << 8 * size - 1)
-        return float(np.array(max(positive, negative), f"u{size}").view(self.values.dtype))
+GROUP = 32  # The values of a row that are packed together. Rows are padded to a multiple.
 
 
 @dataclass(frozen=True)
 class Format:
+    """A float type, or codes that stand for `scale * level + offset`.
+
+    A code's level is `table[code]`, or `code - zero`; codes of eight bits are signed as they are.
+    Each block has a float16 scale, and with `offsets` a float16 offset. With `factor_bits`, every
+    `share` values multiply those by small integers of their own. The products are exact in float32.
+    """
+
     name: str
-    bits: float  # a weight
-    encode: Callable[[Array], Encoded]  # of rows that are a multiple of GROUP long
     dtype: DType | None = None  # if it is a plain float type
+    planes: tuple[int, ...] = ()  # how many low bits of a code, and high ones, are stored together
+    zero: int = 0
+    table: tuple[int, ...] = ()
+    offsets: bool = False
+    block: int = GROUP
+    share: int = GROUP
+    factor_bits: int = 0
+    # GGUF's block: its fields with their bytes, and for each plane how far apart the codes are that
+    # share a byte.
+    stored: Mapping[str, int] = field(default_factory=dict, compare=False)
+    spans: tuple[int, ...] = ()
+
+    @property
+    def block_bytes(self) -> int:
+        """In a GGUF file."""
+        return sum(self.stored.values()) if self.dtype is None else GROUP * self.dtype.itemsize
+
+    @property
+    def bits(self) -> float:
+        """A weight, in a GGUF file."""
+        return 8 * self.block_bytes / self.block
+
+    @property
+    def factor_width(self) -> int:
+        """The bits that a factor takes in `Encoded.factors`."""
+        return 16 * self.share // GROUP // (1 + self.offsets)
+
+    @property
+    def levels(self) -> Array:
+        """The level of each code."""
+        codes = np.arange(1 << sum(self.planes))
+        return (np.array(self.table) if self.table else codes - self.zero).astype(np.int8)
 
 
-def _plain(name: str, dtype: DType) -> Format:
-    def encode(matrix: Array) -> Encoded:
-        return Encoded(_narrow(matrix, dtype, name))
+_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-    return Format(name, 8 * dtype.itemsize, encode, dtype)
-
-
-def _encode_q8_0(matrix: Array) -> Encoded:
-    """GGUF's Q8_0: bytes from -127 to 127, rounded half away from zero, and a float16 a group."""
-    groups = matrix.astype(np.float32).reshape(len(matrix), -1, GROUP)
-    scales = np.abs(groups).max(axis=2) / np.float32(127)
-    if not np.isfinite(scales).all():
-        raise InvalidArgument("the matrix holds a NaN or an infinity, which q8_0 cannot")
-    groups *= np.divide(1, scales, np.zeros_like(scales), where=scales > 1e-30)[..., None]
-    whole = np.trunc(groups)
-    whole += np.trunc(2 * (groups - whole))
-    return Encoded(
-        whole.astype(np.int8).reshape(matrix.shape), _narrow(scales, dtypes.float16, "q8_0")
-    )
-
-
-def _narrow(values: Array, dtype: DType, name: str) -> Array:
-    with np.errstate(over="ignore"):
-        narrow = values.astype(dtype, copy=False)
-    if narrow is not values and (np.isinf(narrow) & np.isfinite(values)).any():
-        raise InvalidArgument(f"the matrix holds values too large for {name}; use bf16 or f32")
-    return narrow
-
-
-FORMATS = {
-    entry.name: entry
-    for entry in (
-        _plain("f32", dtypes.float32),
-        _plain("f16", dtypes.float16),
-        _plain("bf16", dtypes.bfloat16),
-        Format("q8_0", 8.5, _encode_q8_0),
-    )
-}
+# fmt: off
+FORMATS = {entry.name: entry for entry in (
+    Format("f32", dtypes.float32),
+    Format("f16", dtypes.float16),
+    Format("bf16", dtypes.bfloat16),
+    Format("q8_0", planes=(8,),
+           stored=dict(scales=2, low=32), spans=(32,)),
+    Format("q4_0", planes=(4,), zero=8,
+           stored=dict(scales=2, low=16), spans=(16,)),
+    Format("q4_1", planes=(4,), offsets=True,
+           stored=dict(scales=4, low=16), spans=(16,)),
+    Format("q5_0", planes=(4, 1), zero=16,
+           stored=dict(scales=2, high=4, low=16), spans=(16, 1)),
+    Format("q5_1", planes=(4, 1), offsets=True,
+           stored=dict(scales=4, high=4, low=16), spans=(16, 1)),
+    Format("q2_k", planes=(2,), offsets=True, block=256, share=16, factor_bits=4,
+           stored=dict(factors=16, low=64, scales=4), spans=(32,)),
+    Format("q3_k", planes=(2, 1), zero=4, block=256, share=16, factor_bits=6,
+           stored=dict(high=32, low=64, factors=12, scales=2), spans=(32, 32)),
+    Format("q4_k", planes=(4,), offsets=True, block=256, factor_bits=6,
+           stored=dict(scales=4, factors=12, low=128), spans=(32,)),
+    Format("q5_k", planes=(4, 1), offsets=True, block=256, factor_bits=6,
+           stored=dict(scales=4, factors=12, high=32, low=128), spans=(32, 32)),
+    Format("q6_k", planes=(4, 2), zero=32, block=256, share=16, factor_bits=8,
+           stored=dict(low=128, high=64, factors=16, scales=2), spans=(64, 32)),
+    Format("iq4_nl", planes=(4,), table=_NONLINEAR,
+           stored=dict(scales=2, low=16), spans=(16,)),
+    Format("iq4_xs", planes=(4,), table=_NONLINEAR, block=256, factor_bits=6,
+           stored=dict(scales=2, factors=6, low=128), spans=(16,)),
+)}
+# fmt: on
 
 
 def resolve(name: object) -> Format:
     """The format of that name, in any case, or the plain one of that element type."""
+    wanted = str(name).lower()
+    if wanted in FORMATS:
+        return FORMATS[wanted]
     for entry in FORMATS.values():
-        if str(name).lower() in (entry.name, str(entry.dtype or entry.name)):
+        if entry.dtype is not None and wanted == str(entry.dtype):
             return entry
     raise InvalidArgument(f"there is no weight format {name}; use one of {', '.join(FORMATS)}")
+
+
+class Encoded(NamedTuple):
+    """Rows in the fields that all formats have in common, before a kernel family lays them out.
+
+    Each field is [rows, blocks, n], with any strides.
+
+    `planes` is the values of a float format. Otherwise it is uint32 words, of which a plane of b
+    bits has b for each group. The group's code i is in byte `i % (4 * b)`, from bit
+    `b * (i // (4 * b))` on, so that a shift and a mask give four neighbours as a word's bytes.
+
+    `factors` is a uint16 for each group, cut into fields of `factor_width` bits. From the lowest,
+    they are the scale's factor and then the offset's, for each `share` values. They are signed
+    unless the format has offsets.
+    """
+
+    format: Format
+    planes: tuple[Array, ...]
+    factors: Array | None = None
+    scales: Array | None = None  # float16: the block's scale, then its offset if it has one
+
+    @property
+    def fields(self) -> list[Array]:
+        return [x for x in (*self.planes, self.factors, self.scales) if x is not None]
+
+    def decode(self) -> Array:
+        """The values, as float32 [rows, depth]. This is the reference of the kernels' decoders."""
+        format, rows = self.format, len(self.planes[0])
+        if self.scales is None:
+            return self.planes[0].astype(np.float32).reshape(rows, -1)
+
+        codes = np.zeros((rows, self.scales.shape[1] * format.block), np.uint8)
+        for plane, bits in zip(self.planes[::-1], format.planes[::-1], strict=True):
+            groups = np.ascontiguousarray(plane).view(np.uint8).reshape(rows, -1, 1, 4 * bits)
+            shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+            codes = codes << bits | (groups >> shifts & (1 << bits) - 1).reshape(rows, -1)
+
+        scales = self.scales.astype(np.float32)[:, :, None]
+        if self.factors is not None:
+            width, wide = format.factor_width, np.dtype("u2" if format.offsets else "i2")
+            on_top = self.factors[..., None] << np.arange(16 - width, -1, -width, dtype=np.uint16)
+            factors = on_top.view(wide) >> 16 - width
+            scales = scales * factors.reshape(*scales.shape[:2], -1, scales.shape[-1])
+        values = format.levels[codes].reshape(*scales.shape[:3], -1) * scales[..., :1]
+        return (values + scales[..., 1:] if format.offsets else values).reshape(rows, -1)
+
+    def peak(self) -> float:
+        """A bound on the magnitudes."""
+        format = self.format
+        if self.scales is None:
+            return _largest(self.planes[0])
+        level: int = max(map(abs, format.levels.tolist()))
+        offset = _largest(self.scales[..., 1:])
+        return (level * _largest(self.scales[..., 0]) + offset) * (1 << format.factor_bits)
+
+
+def _largest(values: Array) -> float:
+    """Floats order as their bits do, and NumPy compares integers far faster than 16-bit floats."""
+    size = values.itemsize
+    positive = int(values.view(f"i{size}").max(initial=0))
+    negative = int(values.view(f"u{size}").max(initial=0)) - (1 << 8 * size - 1)
+    return float(np.array(max(positive, negative), f"u{size}").view(values.dtype))
 
 
 @dataclass(frozen=True)
@@ -98,7 +175,7 @@ class Segment:
 
     format: str
     rows: int
-    data: Tensor
+    data: Tensor  # uint8 [experts, bytes]; a plain matrix is one expert
     peak: float
 
 
@@ -106,7 +183,7 @@ class Packed:
     """What kernels see of a `greta.Weight`."""
 
     device: Device
-    shape: tuple[int, int]
+    shape: Shape  # [out, in], or [experts, out, in]
     formats: tuple[str, ...]  # those that occur, in order
     _segments: tuple[Segment, ...]
 

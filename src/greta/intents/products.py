@@ -11,6 +11,7 @@ from greta.intents.activations import ACTIVATIONS
 from greta.intents.base import Phased, Result
 from greta.intents.formats import Packed
 from greta.intents.rows import Norm
+from greta.runtime.layout import Shape
 from greta.runtime.tensor import Tensor
 
 UNPACKED = "tensor"  # the format of a weight that is a plain Tensor
@@ -48,7 +49,7 @@ class GEMM(Phased):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Layer(Phased):
+class Layer(Phased):
     """The fields of the fused layers. A format is a name, or a tuple for a weight that mixes."""
 
     in_features: int
@@ -79,7 +80,7 @@ class _Layer(Phased):
         if norm is not None:
             self._tensor("norm", norm, (self.in_features,))
 
-    def _weight(self, name: str, weight: object, shape: tuple[int, int], planned: object) -> None:
+    def _weight(self, name: str, weight: object, shape: Shape, planned: object) -> None:
         if format_of(weight) != planned:
             raise self._fail(
                 f"{name} has format {format_of(weight)}, but the plan is for {planned}"
@@ -97,7 +98,7 @@ def format_of(weight: object) -> tuple[str, ...] | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(_Layer):
+class Linear(Layer):
     """`activation(scale * x @ weight.T + bias) * (x @ up.T) + residual`. Most are optional."""
 
     out_features: int
@@ -152,7 +153,7 @@ class Linear(_Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatedMLP(_Layer):
+class GatedMLP(Layer):
     """`(activation(x @ gate.T) * (x @ up.T)) @ down.T + residual`.
 
     `format` is that of `gate`, and by default of the other two.

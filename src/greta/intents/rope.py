@@ -13,26 +13,39 @@ from greta.runtime.tensor import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class RoPE(Intent):
-    """Turn each pair (i, i + head_dim / 2) of q [batch, heads, tokens, head_dim].
+    """Turn the first `rotary_dim` values of each head of q [batch, heads, tokens, head_dim].
 
-    The angle is the token's position times `frequencies[i]`, by default `base ** (-2i / head_dim)`.
-    `positions` is [batch, tokens], or [tokens] for every sequence alike.
+    Pair i is (i, i + rotary_dim / 2), or (2i, 2i + 1) if `interleaved`. It is multiplied by `scale`
+    and turned by the token's position times `frequencies[i]`, by default
+    `base ** (-2i / rotary_dim)`. The other values pass unchanged. `positions` is [batch, tokens],
+    or [tokens] for every sequence alike.
     """
 
     head_dim: int
     base: float = 10000.0
     frequencies: Any = None
+    rotary_dim: Any = None  # by default, `head_dim`
+    interleaved: bool = False
+    scale: float = 1.0
 
     operands = ("q", "positions")
     required = 2
     out_order = (0, 2, 1, 3)
 
     def _validate(self) -> None:
+        self._set("rotary_dim", self.head_dim if self.rotary_dim is None else self.rotary_dim)
         self._counts("head_dim")
+        self._counts("rotary_dim", least=0)
+        self._choice("interleaved", self.interleaved, (False, True))
+        self._number("scale", self.scale, least=0, most=1e6)
         self._number("base", self.base, least=1)
         if self.head_dim % 2:
             raise self._fail(f"head_dim is {self.head_dim}, but must be even")
-        pairs = self.head_dim // 2
+        if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
+            raise self._fail(
+                f"rotary_dim is {self.rotary_dim}, but must be even and at most {self.head_dim}"
+            )
+        pairs = self.rotary_dim // 2
         given = (
             self.base ** -(np.arange(pairs) / pairs)
             if self.frequencies is None
@@ -56,9 +69,12 @@ class RoPE(Intent):
 
     def reference(self, q: Array, positions: Array) -> Any:
         angles = positions[..., None, :, None] * np.array(self.frequencies)
-        low, high = np.split(q, 2, axis=-1)
-        turned = (low + 1j * high) * np.exp(1j * angles)
-        return np.concatenate([turned.real, turned.imag], axis=-1)
+        indices = np.arange(self.rotary_dim)
+        low, high = indices.reshape(-1, 2).T if self.interleaved else np.split(indices, 2)
+        turned = (q[..., low] + 1j * q[..., high]) * self.scale * np.exp(1j * angles)
+        result = q.copy()
+        result[..., low], result[..., high] = turned.real, turned.imag
+        return result
 
 
 @dataclass(frozen=True, kw_only=True)

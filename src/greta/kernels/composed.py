@@ -5,8 +5,9 @@ from typing import Any
 
 from greta import dtypes
 from greta.drivers.protocol import DeviceInfo
-from greta.intents import GEMM, Elementwise, GatedMLP, Linear, Norm
+from greta.intents import GEMM, Elementwise, ExpertLinear, GatedMLP, Linear, MixtureOfExperts, Norm
 from greta.intents.elementwise import Operation
+from greta.intents.formats import Packed
 from greta.intents.products import UNPACKED
 from greta.kernels import objections, operands
 from greta.kernels.table import Encoder, Kernel
@@ -91,6 +92,50 @@ def _mlp(
     work.run(narrow, out, x=hidden, weight=down, residual=residual)
 
 
+def _mixture(
+    work: Encoder,
+    intent: MixtureOfExperts,
+    out: Tensor,
+    x: Tensor,
+    router: Packed,
+    gate: Packed,
+    up: Packed,
+    down: Packed,
+    norm: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> None:
+    score, route, widen, narrow, mix = intent.steps()
+    x = operands.rows(work, x)
+    if intent.norm_eps is not None:
+        normalise = Norm(dim=intent.in_features, eps=intent.norm_eps, dtype=intent.dtype)
+        x = work.run(normalise, work.empty(x.shape, dtypes.float32), x=x, weight=norm)
+    elif x.dtype != dtypes.float32:
+        x = operands.copied(work, x, dtypes.float32)
+    shares = work.empty((len(x), intent.top_k), dtypes.float32)
+    choices = work.run(route, logits=work.run(score, x=x, weight=router), shares=shares)
+    hidden = work.run(widen, x=x[:, None], choices=choices, weight=gate, up=up)
+    results = work.run(narrow, x=hidden, choices=choices, weight=down)
+    residual = None if residual is None else operands.rows(work, residual)
+    work.run(mix, operands.rows(work, out), x=results, shares=shares, residual=residual)
+
+
+def _gate_and_up(intent: ExpertLinear) -> list[ExpertLinear]:
+    gate = replace(intent, up_format=None)
+    return [gate, replace(gate, format=intent.up_format, activation=None)]
+
+
+def _experts_apart(
+    work: Encoder, intent: ExpertLinear, out: Tensor, weight: Packed, up: Packed, **rest: Tensor
+) -> None:
+    first, second = _gate_and_up(intent)
+    work.run(first, out, weight=weight, **rest)
+    work.run(Elementwise(operation="mul"), out, a=out, b=work.run(second, weight=up, **rest))
+
+
+def _no_up(intent: ExpertLinear, device: DeviceInfo) -> str | None:
+    return None if intent.up_format else "there is only one product"
+
+
 KERNELS = [
     Kernel(
         Linear,
@@ -108,4 +153,14 @@ KERNELS = [
         parts=_products,
     ),
     Kernel(GatedMLP, "composed", "a gated Linear, then a plain one", _mlp, parts=GatedMLP.halves),
+    Kernel(
+        MixtureOfExperts,
+        "composed",
+        "the router's Linear, routing, two expert products, and their sum in rank order",
+        _mixture,
+        parts=MixtureOfExperts.steps,
+    ),
+    Kernel(
+        ExpertLinear, "composed", "gate and up apart", _experts_apart, _no_up, parts=_gate_and_up
+    ),
 ]

@@ -1,10 +1,9 @@
 """Support tests that several kernels share."""
 
-from greta.intents import Linear
-from greta.intents.products import UNPACKED
+from greta.intents.products import UNPACKED, Layer
 
 
-def to_packed_product(intent: Linear) -> str | None:
+def to_packed_product(intent: Layer) -> str | None:
     """Why no kernel that reads packed weights can serve this."""
     if UNPACKED in (*intent.format, *(intent.up_format or ())):
         return "the weight is a plain Tensor, not a packed Weight"

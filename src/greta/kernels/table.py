@@ -43,4 +43,5 @@ class Kernel:
 @dataclass(frozen=True)
 class Family:
     kernels: Sequence[Kernel]  # The first with no objection is taken.
-    pack: Callable[[Encoded], Array]  # a weight's bytes, as the kernels read them
+    pack: Callable[[Encoded], Array]  # whole panels of a weight, as uint8 [panels, bytes]
+    panel: int = 1  # the rows that it lays out together; a divisor of 128

@@ -90,15 +90,28 @@ def rope(
     *,
     base: float = 10000.0,
     frequencies: Sequence[float] | Array | None = None,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    scale: float = 1.0,
     out: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
     """Turn each pair (i, i + dim / 2) by its token's position times `frequencies[i]`.
 
     `positions` is [batch, tokens] or [tokens]. The default frequencies are `base ** (-2i / dim)`.
+    `rotary_dim` takes the place of dim, and leaves the rest of a head as it is. `interleaved` pairs
+    (2i, 2i + 1). `scale` multiplies what is turned, as YaRN's attention factor does.
     """
     dim = shape_of("rope", "x", x, _HEADS)[-1]
-    intent = RoPE(head_dim=dim, base=base, frequencies=frequencies, dtype=x.dtype)
+    intent = RoPE(
+        head_dim=dim,
+        base=base,
+        frequencies=frequencies,
+        rotary_dim=rotary_dim,
+        interleaved=interleaved,
+        scale=scale,
+        dtype=x.dtype,
+    )
     return plan(intent, x.device)(x, positions, out=out, stream=stream)
 
 
@@ -113,12 +126,26 @@ def rope_cache(
     *,
     base: float = 10000.0,
     frequencies: Sequence[float] | Array | None = None,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    scale: float = 1.0,
     out: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
-    """Give `rope(q)`, and in the same pass store `rope(k)` and v in the cache at `positions`."""
+    """Give `rope(q)`, and in the same pass store `rope(k)` and v in the cache at `positions`.
+
+    With `rotary_dim=0` it only stores them.
+    """
     dim = shape_of("rope_cache", "q", q, _HEADS)[-1]
-    intent = RoPECache(head_dim=dim, base=base, frequencies=frequencies, dtype=q.dtype)
+    intent = RoPECache(
+        head_dim=dim,
+        base=base,
+        frequencies=frequencies,
+        rotary_dim=rotary_dim,
+        interleaved=interleaved,
+        scale=scale,
+        dtype=q.dtype,
+    )
     return plan(intent, q.device)(
         q, k, v, positions, *pools(cache, layer), page_table, out=out, stream=stream
     )

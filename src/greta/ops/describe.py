@@ -19,5 +19,9 @@ def shape_of(op: str, name: str, x: object, axes: str = "") -> Shape:
     return x.shape
 
 
-def weight_shape(op: str, name: str, weight: object) -> Shape:
-    return weight.shape if isinstance(weight, Packed) else shape_of(op, name, weight, "out, in")
+def weight_shape(op: str, name: str, weight: object, axes: str = "out, in") -> Shape:
+    if not isinstance(weight, Packed):
+        return shape_of(op, name, weight, axes)
+    if len(weight.shape) != len(axes.split(", ")):
+        raise InvalidArgument(f"{op}: {name} has shape {weight.shape}, but must be [{axes}]")
+    return weight.shape

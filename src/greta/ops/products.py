@@ -1,6 +1,6 @@
 """Matrix products. A result has its input's type, or that of `out`."""
 
-from greta.intents import GEMM, GatedMLP, Linear, Numerics, Phase
+from greta.intents import GEMM, GatedMLP, Linear, MixtureOfExperts, Numerics, Phase
 from greta.intents.products import format_of
 from greta.ops.describe import shape_of, weight_shape
 from greta.ops.planner import plan
@@ -94,3 +94,47 @@ def gated_mlp(
         numerics=numerics,
     )
     return plan(intent, x.device)(x, gate, up, down, norm, residual, out=out, stream=stream)
+
+
+def mixture_of_experts(
+    x: Tensor,
+    router: Weight,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    *,
+    top_k: int,
+    renormalize: bool = True,
+    activation: str | None = "silu",
+    residual: Tensor | None = None,
+    norm: Tensor | None = None,
+    eps: float = 1e-5,
+    phase: Phase = "prefill",
+    numerics: Numerics = "invariant",
+    out: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Tensor:
+    """`gated_mlp` with weights [experts, out, in], of which each row takes its `top_k` best.
+
+    Their results are weighted by `softmax(x @ router.T)`, which `renormalize` makes sum to 1 over
+    those taken. Routing stays on the device, so a graph can hold it.
+    """
+    shape_of("mixture_of_experts", "x", x)
+    experts, hidden, width = weight_shape("mixture_of_experts", "gate", gate, "experts, out, in")
+    intent = MixtureOfExperts(
+        in_features=width,
+        hidden_features=hidden,
+        experts=experts,
+        top_k=top_k,
+        renormalize=renormalize,
+        router_format=format_of(router) or "f32",
+        format=format_of(gate),
+        up_format=format_of(up),
+        down_format=format_of(down),
+        activation=activation,
+        norm_eps=None if norm is None else eps,
+        dtype=x.dtype,
+        phase=phase,
+        numerics=numerics,
+    )
+    return plan(intent, x.device)(x, router, gate, up, down, norm, residual, out=out, stream=stream)

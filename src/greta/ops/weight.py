@@ -1,65 +1,89 @@
 """A matrix, packed once for a device's kernels."""
 
+import math
+import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from greta import dtypes
 from greta.dtypes import Array
 from greta.errors import InvalidArgument
-from greta.intents import formats
-from greta.intents.formats import GROUP, Encoded, Format, Packed, Segment
+from greta.intents import blocks, formats
+from greta.intents.blocks import QUANTISERS, Blocks
+from greta.intents.formats import Format, Packed, Segment
+from greta.kernels.operands import tiles
+from greta.kernels.table import Family
 from greta.ops.planner import family
+from greta.runtime import transfer
 from greta.runtime.closing import Closing
 from greta.runtime.device import Device
 from greta.runtime.device import device as open_device
 from greta.runtime.tensor import Tensor
 
+Matrix: TypeAlias = Array | Tensor | Blocks
+
 _ROWS = 128  # Segments are cut at multiples of this.
-_ENCODE_ELEMENTS = 1 << 22
+_CHUNK = 1 << 20  # values that are packed at a time, which bounds the host memory that it takes
+
+
+class _Source(NamedTuple):
+    matrix: Array | Blocks  # floats, or blocks that are quantised already
+    format: Format
+
+    def read(self, rows: slice) -> Array:
+        part = self.matrix[rows]
+        return part.data if isinstance(part, Blocks) else blocks.encode(self.format, part)
 
 
 class Weight(Packed, Closing):
-    """A matrix [out, in] for `linear`, `gated_mlp` and `embedding`.
+    """A matrix [out, in] for `linear`, `gated_mlp` and `embedding`, from floats or `Blocks`.
 
-    `format` is "f32", "f16", "bf16" or "q8_0", and by default the matrix's own type. A list of
-    matrices is stacked by rows, as for a fused QKV, and may have a list of formats.
+    `format` is by default the matrix's own. Floats can become "f32", "f16", "bf16", "q8_0" or
+    "q4_0". A list of matrices is stacked by rows, as for a fused QKV, and may have a list of
+    formats. For `mixture_of_experts`, give [experts, out, in], or a list and `experts=True`.
     """
 
     def __init__(
         self,
-        matrix: Array | Tensor | Sequence[Array | Tensor],
+        matrix: Matrix | Sequence[Matrix],
         device: Device | str | None = None,
-        format: str | Sequence[str] | None = None,
+        format: str | Sequence[str | None] | None = None,
+        *,
+        experts: bool = False,
     ) -> None:
-        stacked = isinstance(matrix, list | tuple) and all(
-            isinstance(m, np.ndarray | Tensor) and m.ndim == 2 for m in matrix
+        listed = isinstance(matrix, list | tuple) and all(
+            isinstance(m, np.ndarray | Tensor | Blocks) and m.ndim >= 2 for m in matrix
         )
-        given: list[Any] = list(matrix) if stacked else [matrix]
+        given: list[Any] = list(matrix) if listed else [matrix]  # type: ignore[arg-type]
         on_device = (m.device for m in given if isinstance(m, Tensor))
         self.device = open_device(device or next(on_device, "auto"))
-        matrices = [_as_matrix(m) for m in given]
-        if len({m.shape[1] for m in matrices}) != 1:
-            raise InvalidArgument(
-                f"Weight: cannot stack matrices of shapes {[m.shape for m in matrices]}"
-            )
-        names = list(format) if isinstance(format, list | tuple) else [format] * len(matrices)
-        if len(names) != len(matrices):
-            raise InvalidArgument(f"Weight: got {len(names)} formats for {len(matrices)} matrices")
-        chosen = [
-            formats.resolve(name or (m.dtype if m.dtype in dtypes.FLOATS else "f32"))
-            for name, m in zip(names, matrices, strict=True)
-        ]
+        given = [_checked(m) for m in given]
+        if not listed and given[0].ndim == 3:
+            given, experts = [given[0][i] for i in range(len(given[0]))], True
+        shapes = [m.shape for m in given]
+        if len({s if experts else s[1:] for s in shapes}) != 1 or len(shapes[0]) != 2:
+            raise InvalidArgument(f"Weight: cannot stack matrices of shapes {shapes}")
+        names = list(format) if isinstance(format, list | tuple) else [format] * len(given)
+        if len(names) != len(given):
+            raise InvalidArgument(f"Weight: got {len(names)} formats for {len(given)} matrices")
+        sources = list(map(_source, given, names))
 
-        self.shape = (sum(map(len, matrices)), matrices[0].shape[1])
-        self.formats = tuple(entry.name for entry, _ in groupby(chosen))
-        self._segments = tuple(
-            segment
-            for entry, run in groupby(zip(chosen, matrices, strict=True), key=lambda pair: pair[0])
-            for segment in self._pack(entry, _joined([_encode(entry, m) for _, m in run]))
-        )
+        runs = [list(run) for _, run in groupby(sources, key=lambda source: source.format)]
+        self.formats = tuple(run[0].format.name for run in runs)
+        if not experts:
+            self.shape = (sum(map(len, given)), shapes[0][1])
+            self._segments = tuple(segment for run in runs for segment in self._pack([run]))
+        elif len(runs) == 1:
+            self.shape = (len(given), *shapes[0])
+            self._segments = tuple(self._pack([[source] for source in sources]))
+        else:
+            raise InvalidArgument(
+                f"Weight: experts must share a format, but have {', '.join(self.formats)}"
+            )
 
     @property
     def nbytes(self) -> int:
@@ -72,47 +96,95 @@ class Weight(Packed, Closing):
     def __repr__(self) -> str:
         return f"Weight({self.shape}, {'+'.join(self.formats)}, {self.device.id})"
 
-    def _pack(self, entry: Format, encoded: Encoded) -> Iterator[Segment]:
-        """As many segments as the driver's limit on one allocation demands."""
-        rows, depth = encoded.values.shape
-        row_bytes = int(depth * entry.bits / 8) + 16  # at most, with a family's padding
-        step = max(1, self.device._info.max_allocation // row_bytes // _ROWS) * _ROWS
+    def _pack(self, experts: list[list[_Source]]) -> Iterator[Segment]:
+        """Each expert is matrices of one format, stacked by rows. They make as many segments as
+        the driver's limit on one allocation demands."""
+        format, panel = experts[0][0].format, family(self.device).panel
+        rows = sum(len(source.matrix) for source in experts[0])
+        panel_bytes = _panel_bytes(family(self.device), format, self.shape[-1])
+        fitting = self.device._info.max_allocation // (len(experts) * panel_bytes) * panel
+        step = max(1, fitting // _ROWS) * _ROWS
         for first in range(0, rows, step):
-            part = Encoded(*(x if x is None else x[first : first + step] for x in encoded))  # type: ignore[arg-type]
-            data = self.device.tensor(family(self.device).pack(part).reshape(-1))
-            yield Segment(entry.name, len(part.values), data, part.peak())
+            count = min(step, rows - first)
+            data = self.device.empty((len(experts), tiles(count, panel) * panel_bytes), np.uint8)
+            peak = self._fill(data.reshape(len(experts), -1, panel_bytes), experts, first)
+            yield Segment(format.name, count, data, peak)
+
+    def _fill(self, data: Tensor, experts: list[list[_Source]], first: int) -> float:
+        """Write [experts, panels, bytes] from row `first` on, and give the values' peak."""
+        kernels = family(self.device)
+        step = tiles(_CHUNK, kernels.panel * self.shape[-1])
+
+        def chunk(expert: int, start: int) -> float:
+            target, sources = data[expert, start : start + step], experts[expert]
+            rows = _read(sources, first + start * kernels.panel, len(target) * kernels.panel)
+            encoded = blocks.split(sources[0].format, rows)
+            transfer.initialise(target, kernels.pack(encoded))
+            return encoded.peak()
+
+        chunks = [(e, start) for e in range(len(data)) for start in range(0, data.shape[1], step)]
+        if len(chunks) == 1:
+            return chunk(*chunks[0])
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+            return max(threads.map(chunk, *zip(*chunks, strict=True)))
 
 
-def _as_matrix(given: Any) -> Array:
+def packed_nbytes(device: Device, format: str, shape: Sequence[int]) -> int:
+    """What a Weight of that format and shape would take."""
+    *experts, rows, depth = shape
+    panels = math.prod(experts) * tiles(rows, family(device).panel)
+    return panels * _panel_bytes(family(device), formats.resolve(format), depth)
+
+
+def _checked(given: Any) -> Array | Blocks:
     try:
-        matrix = np.asarray(given)
+        matrix = given if isinstance(given, Blocks) else np.asarray(given)
     except (TypeError, ValueError) as error:
         raise InvalidArgument(
             f"Weight: this {type(given).__name__} is not a matrix: {error}"
         ) from None
-    if matrix.ndim != 2 or not matrix.size or matrix.dtype not in (*dtypes.FLOATS, np.float64):
+    if isinstance(matrix, Blocks) and (dtype := formats.resolve(matrix.format).dtype) is not None:
+        matrix = matrix.data.view(dtype)
+    kind = matrix.format if isinstance(matrix, Blocks) else matrix.dtype
+    known = isinstance(matrix, Blocks) or matrix.dtype in (*dtypes.FLOATS, np.float64)
+    if not known or matrix.ndim not in (2, 3) or 0 in matrix.shape:
         raise InvalidArgument(
-            f"Weight: needs a matrix of floats, [out, in], but got {matrix.dtype} of shape "
-            f"{matrix.shape}"
+            "Weight: needs a matrix of floats or greta.Blocks, [out, in] or [experts, out, in], "
+            f"but got {kind} of shape {matrix.shape}"
         )
     return matrix
 
 
-def _encode(entry: Format, matrix: Array) -> Encoded:
-    if spare := -matrix.shape[1] % GROUP:
-        matrix = np.pad(matrix, ((0, 0), (0, spare)))
-    if matrix.dtype == entry.dtype and entry.dtype is not None:
-        return Encoded(matrix)
-    step = max(1, _ENCODE_ELEMENTS // matrix.shape[1])  # Conversion needs several wide copies.
-    return _joined(
-        [entry.encode(matrix[first : first + step]) for first in range(0, len(matrix), step)]
-    )
+def _source(matrix: Array | Blocks, name: Any) -> _Source:
+    if isinstance(matrix, Blocks):
+        format = formats.resolve(name or matrix.format)
+        if format.name != matrix.format:
+            raise InvalidArgument(
+                f"Weight: the matrix is {matrix.format} already, and cannot become {format.name}; "
+                "leave the format out"
+            )
+    else:
+        format = formats.resolve(name or (matrix.dtype if matrix.dtype in dtypes.FLOATS else "f32"))
+        if format.dtype is None and format.name not in QUANTISERS:
+            raise InvalidArgument(
+                f"Weight: floats can be quantised to {' or '.join(QUANTISERS)}, but not to "
+                f"{format.name}; make that with llama-quantize, and pass it as greta.Blocks"
+            )
+    return _Source(matrix, format)
 
 
-def _joined(parts: list[Encoded]) -> Encoded:
-    if len(parts) == 1:
-        return parts[0]
-    scales = [part.scales for part in parts if part.scales is not None]
-    return Encoded(
-        np.concatenate([part.values for part in parts]), np.concatenate(scales) if scales else None
-    )
+def _read(sources: list[_Source], start: int, count: int) -> Array:
+    """The bytes of `count` rows of the stacked matrices. Those past the end are zero."""
+    parts = []
+    for source in sources:
+        if -count < start < len(source.matrix):
+            parts.append(source.read(slice(max(start, 0), start + count)))
+        start -= len(source.matrix)
+    if spare := count - sum(map(len, parts)):
+        parts.append(np.zeros((spare, parts[0].shape[1]), np.uint8))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _panel_bytes(kernels: Family, format: Format, depth: int) -> int:
+    blank = np.zeros((kernels.panel, tiles(depth, format.block) * format.block_bytes), np.uint8)
+    return kernels.pack(blocks.split(format, blank)).nbytes

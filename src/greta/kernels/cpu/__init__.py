@@ -1,18 +1,15 @@
 """The C++ kernels. CMake builds them once for each instruction set."""
 
 import os
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from greta import dtypes
 from greta.compilers.programs import program
 from greta.drivers.cpu import library_path
 from greta.drivers.protocol import Binary, DeviceInfo
-from greta.dtypes import Array
 from greta.intents import GEMM, Attention, Checksum, Embedding, Linear, Norm, RoPE, Sample, Softmax
-from greta.intents.formats import GROUP, Encoded
-from greta.kernels import arguments, elementwise, objections, operands
+from greta.kernels import arguments, elementwise, layouts, objections, operands
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
 from greta.kernels.table import Encoder, Family, Kernel
@@ -30,25 +27,6 @@ def _launch(work: Encoder, name: str, tasks: int, struct: Struct) -> None:
         return Binary(f"greta_{name}", os.fsencode(library_path(f"kernels_{work.info.target}")))
 
     work.launch(program(work.device, name, binary), tasks, struct)
-
-
-def _pack(encoded: Encoded) -> Array:
-    """Panels of 32 rows, each a run of the blocks that formats.h describes."""
-    if spare := -len(encoded.values) % _PANEL:
-        encoded = Encoded(*(x if x is None else np.pad(x, ((0, spare), (0, 0))) for x in encoded))  # type: ignore[arg-type]
-    values, scales = encoded
-    panels, blocks = len(values) // _PANEL, values.shape[1] // GROUP
-    words = np.ascontiguousarray(values).view(
-        np.uint16 if values.dtype == dtypes.float16 else np.uint32
-    )
-    planes = [words] if scales is None else [scales, words]
-    laid_out = [
-        np.ascontiguousarray(plane.reshape(panels, _PANEL, -1).transpose(0, 2, 1))
-        .view(np.uint8)
-        .reshape(panels, blocks, -1)
-        for plane in planes
-    ]
-    return laid_out[0] if scales is None else np.concatenate(laid_out, axis=2)
 
 
 def _elementwise(work: Encoder, struct: Struct) -> None:
@@ -113,7 +91,8 @@ def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
 _IN_ORDER = "float32 operands, each sum in ascending order"
 
 FAMILY = Family(
-    pack=_pack,
+    pack=partial(layouts.side_by_side, panel=_PANEL),
+    panel=_PANEL,
     kernels=[
         Kernel(GEMM, "vector", f"register tiles over gathered panels; {_IN_ORDER}", _gemm),
         Kernel(

@@ -4,7 +4,7 @@ from typing import Any
 
 from greta.intents import Checksum, Embedding, Norm, RoPE, Sample, Softmax
 from greta.intents.products import UNPACKED
-from greta.kernels import arguments, elementwise
+from greta.kernels import arguments, elementwise, layouts
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
 from greta.kernels.slang import attention, products
@@ -64,7 +64,7 @@ def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
 
 
 FAMILY = Family(
-    pack=products.pack,
+    pack=layouts.row_after_row,
     kernels=[
         *products.KERNELS,
         *attention.KERNELS,

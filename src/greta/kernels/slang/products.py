@@ -7,9 +7,8 @@ import numpy as np
 
 from greta import dtypes
 from greta.drivers.protocol import DeviceInfo
-from greta.dtypes import Array
 from greta.intents import GEMM, Linear
-from greta.intents.formats import GROUP, Encoded, Segment
+from greta.intents.formats import GROUP, Segment
 from greta.kernels import arguments, objections, operands
 from greta.kernels.operands import tiles
 from greta.kernels.slang.launch import THREADS, aligned, launch
@@ -41,15 +40,6 @@ class _MatrixTile(NamedTuple):
         return tiles(rows, self.DOWN * self.TALL * self.SIDE) * tiles(
             columns, self.ACROSS * self.WIDE * self.SIDE
         )
-
-
-def pack(encoded: Encoded) -> Array:
-    """Row after row, as formats.slang describes."""
-    values, scales = encoded
-    rows = np.ascontiguousarray(values).view(np.uint8)
-    if scales is None:
-        return rows
-    return np.hstack([rows, np.pad(scales, ((0, 0), (0, -scales.shape[1] % 8))).view(np.uint8)])
 
 
 def _stage(

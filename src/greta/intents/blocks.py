@@ -1,0 +1,184 @@
+"""GGUF's blocks: making them from floats, and splitting them into the fields that kernels read."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from greta import dtypes
+from greta.dtypes import Array, DType
+from greta.errors import InvalidArgument
+from greta.intents import formats
+from greta.intents.formats import GROUP, Encoded, Format
+from greta.runtime import layout
+
+
+class Blocks:
+    """A tensor in a weight format, as a GGUF file holds it. `data` is any buffer, and not copied.
+
+    `shape` counts values and ends with the row's length. Indexing picks along the other axes.
+    """
+
+    def __init__(self, format: str, data: Any, shape: Sequence[int]) -> None:
+        entry = formats.resolve(format)
+        self.format, self.shape = entry.name, layout.as_shape(shape)
+        if not self.shape or (entry.dtype is None and self.shape[-1] % entry.block):
+            raise InvalidArgument(
+                f"Blocks: the shape is {self.shape}, but rows of {entry.name} must be a multiple "
+                f"of {entry.block} long"
+            )
+        try:
+            raw = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+            raw = raw.view(np.uint8)
+        except (TypeError, ValueError, BufferError) as error:
+            raise InvalidArgument(f"Blocks: data must be bytes or an array: {error}") from None
+        stored = (*self.shape[:-1], self.shape[-1] * entry.block_bytes // entry.block)
+        if raw.size != math.prod(stored):
+            raise InvalidArgument(
+                f"Blocks: {entry.name} of shape {self.shape} takes {math.prod(stored):,} bytes, "
+                f"but the data has {raw.size:,}"
+            )
+        self.data: Array = raw.reshape(stored)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> "Blocks":
+        data = self.data[(*np.index_exp[key], ..., slice(None))]
+        return Blocks(self.format, data, (*data.shape[:-1], self.shape[-1]))
+
+    def decode(self) -> Array:
+        """The values, in float32."""
+        entry = formats.resolve(self.format)
+        if entry.dtype is not None:
+            return self.data.view(entry.dtype).astype(np.float32)
+        return split(entry, self.data.reshape(-1, self.data.shape[-1])).decode().reshape(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Blocks({self.format}, {self.shape})"
+
+
+def encode(format: Format, matrix: Array) -> Array:
+    """The bytes of each row of floats, padded with zeros to whole groups."""
+    if spare := -matrix.shape[1] % GROUP:
+        matrix = np.pad(matrix, ((0, 0), (0, spare)))
+    if format.dtype is not None:
+        return np.ascontiguousarray(_narrow(matrix, format.dtype, format)).view(np.uint8)
+    groups = _narrow(matrix, dtypes.float32, format).reshape(-1, GROUP)
+    # With a group's values along the first axis, every pass below runs over long rows.
+    scales, codes = QUANTISERS[format.name](np.array(groups.T, order="C"))
+    blocks = np.empty((len(groups), format.block_bytes), np.uint8)
+    blocks[:, :2].view(np.float16)[:, 0] = _narrow(scales, dtypes.float16, format)
+    blocks[:, 2:] = codes.T
+    return blocks.reshape(len(matrix), -1)
+
+
+def _q8_0(groups: Array) -> tuple[Array, Array]:
+    """Levels from -127 to 127, rounded half away from zero."""
+    scales = np.abs(groups).max(axis=0) / np.float32(127)
+    groups *= _inverse(scales)
+    whole = np.trunc(groups)
+    whole += np.trunc(2 * (groups - whole))
+    return scales, whole.astype(np.int8).view(np.uint8)
+
+
+def _q4_0(groups: Array) -> tuple[Array, Array]:
+    """The first value of the largest magnitude gets the level -8."""
+    highest, lowest = groups.max(axis=0), groups.min(axis=0)
+    extreme = np.where(highest > -lowest, highest, lowest)
+    (tied,) = np.nonzero(highest == -lowest)
+    extreme[tied] = groups[np.abs(groups[:, tied]).argmax(axis=0), tied]
+    scales = extreme / np.float32(-8)
+    groups *= _inverse(np.where(np.isfinite(highest), scales, highest))
+    codes = np.minimum(groups + np.float32(8.5), 15).astype(np.uint8)
+    return scales, codes[:16] | codes[16:] << 4
+
+
+# The formats that floats can be turned into. Both give the bytes that llama.cpp does.
+QUANTISERS: dict[str, Callable[[Array], tuple[Array, Array]]] = {"q8_0": _q8_0, "q4_0": _q4_0}
+
+
+def _inverse(scales: Array) -> Array:
+    if not np.isfinite(scales).all():
+        raise InvalidArgument("the matrix holds a NaN or an infinity, which cannot be quantised")
+    inverse: Array = np.divide(1, scales, np.zeros_like(scales), where=np.abs(scales) > 1e-30)
+    return inverse
+
+
+def _narrow(values: Array, dtype: DType, format: Format) -> Array:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(dtype, copy=False)
+    if not np.can_cast(values.dtype, dtype) and (np.isinf(narrow) & np.isfinite(values)).any():
+        raise InvalidArgument(
+            f"the matrix holds values too large for {format.name}; use bf16 or f32"
+        )
+    return narrow
+
+
+def split(format: Format, data: Array) -> Encoded:
+    """The fields of uint8 rows of whole blocks. Where GGUF's order is ours, a field is a view."""
+    blocks = data.reshape(len(data), -1, format.block_bytes)
+    if format.dtype is not None:
+        return Encoded(format, (blocks.view(format.dtype),))
+    ends = np.cumsum(list(format.stored.values()))
+    stored = dict(zip(format.stored, np.split(blocks, ends[:-1], axis=2), strict=True))
+    planes = tuple(
+        _regroup(stored[name], bits, span)
+        for name, bits, span in zip(("low", "high"), format.planes, format.spans, strict=False)
+    )
+    scales = stored["scales"].view(np.float16)
+    if not format.factor_bits:
+        return Encoded(format, planes, None, scales)
+    if format.offsets:  # The K formats subtract theirs.
+        scales = (scales.view(np.uint32) ^ 1 << 31).view(np.float16)
+    return Encoded(format, planes, _factors(format, stored["factors"]), scales)
+
+
+# NumPy is slow along short axes, so the functions below work on [n, rows, blocks].
+
+
+def _blocks_last(field: Array) -> Array:
+    return np.ascontiguousarray(field.transpose(2, 0, 1))
+
+
+def _spread(units: Array, bits: int, span: int) -> Array:
+    """One code a byte, in order, from runs of `span` units whose bytes each hold several."""
+    runs = units.reshape(-1, 1, span, *units.shape[1:])
+    codes: Array = runs >> np.arange(0, 8, bits, dtype=units.dtype).reshape(-1, 1, 1, 1)
+    codes &= np.full(units.itemsize, (1 << bits) - 1, np.uint8).view(units.dtype)
+    return codes.reshape(-1, *units.shape[1:])
+
+
+def _regroup(plane: Array, bits: int, span: int) -> Array:
+    """A plane as `Encoded` has it. Bytes move four at a time where the span allows."""
+    if span == 4 * bits:
+        return plane.view(np.uint32)
+    size = math.gcd(span, 4)
+    codes = _spread(_blocks_last(plane.view(f"u{size}")), bits, span // size)
+    codes = codes.reshape(-1, 8 // bits, 4 * bits // size, *plane.shape[:2])
+    codes <<= np.arange(0, 8, bits, dtype=codes.dtype).reshape(-1, 1, 1, 1)
+    units: Array = np.bitwise_or.reduce(codes, axis=1).reshape(-1, *plane.shape[:2])
+    return units.transpose(1, 2, 0) if size == 4 else np.stack(list(units), axis=2).view(np.uint32)
+
+
+def _factors(format: Format, stored: Array) -> Array:
+    """GGUF's three ways to store factors of six bits are undone. The others are ours already."""
+    if format.factor_bits != 6:
+        return stored.view(np.uint16)
+    b = _blocks_last(stored)
+    if format.offsets:  # Four scales and four offsets, whose spare bits top the other eight.
+        first = np.concatenate([b[:4] & 63, b[8:] & 15 | b[:4] >> 6 << 4])
+        second = np.concatenate([b[4:8] & 63, b[8:] >> 4 | b[4:8] >> 6 << 4])
+    elif format.share == 16:
+        factors = (_spread(b[:8], 4, 8) | _spread(b[8:], 2, 4) << 4) - 32
+        first, second = factors[0::2], factors[1::2]
+    else:
+        first = (_spread(b[2:], 4, 1) | _spread(b[:2], 2, 1) << 4) - 32
+        second = (first >> 7) * 255  # the sign
+    pairs: Array = first | second.astype(np.uint16) << 8
+    return pairs.transpose(1, 2, 0)

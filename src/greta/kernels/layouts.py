@@ -1,0 +1,34 @@
+"""How kernel families lay weights out. Each gives uint8 [panels, bytes]."""
+
+import numpy as np
+
+from greta import dtypes
+from greta.dtypes import Array
+from greta.intents.formats import Encoded
+
+
+def row_after_row(encoded: Encoded) -> Array:
+    """A row is its low plane, high plane, factors and scales, then zeros up to 16 bytes."""
+    fields = encoded.fields
+    sizes = [field[0].nbytes for field in fields]
+    if len(fields) == 1:
+        return fields[0].reshape(len(fields[0]), -1).view(np.uint8)
+    rows = np.zeros((len(fields[0]), sum(sizes) + -sum(sizes) % 16), np.uint8)
+    for field, place in zip(fields, np.split(rows, np.cumsum(sizes), axis=1), strict=False):
+        place.view(field.dtype).reshape(field.shape)[...] = field
+    return rows
+
+
+def side_by_side(encoded: Encoded, panel: int) -> Array:
+    """A panel of rows is block after block, and a block its scales, factors, high and low plane.
+
+    In each of those, the rows take turns: [n][panel]. Bfloat16 values go in pairs.
+    """
+    fields = [x.view(np.uint32) if x.dtype == dtypes.bfloat16 else x for x in encoded.fields[::-1]]
+    rows, blocks, _ = fields[0].shape
+    sizes = [panel * field[0, 0].nbytes for field in fields]
+    panels = np.empty((rows // panel, blocks, sum(sizes)), np.uint8)
+    for field, place in zip(fields, np.split(panels, np.cumsum(sizes), axis=2), strict=False):
+        turns = field.reshape(-1, panel, *field.shape[1:]).transpose(0, 2, 3, 1)
+        place.view(field.dtype).reshape(turns.shape)[...] = turns
+    return panels.reshape(len(panels), -1)
