@@ -20,7 +20,9 @@ from greta.intents import (
     RoPE,
     RoPECache,
     Sample,
+    Score,
     Softmax,
+    Steer,
 )
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -393,3 +395,32 @@ for temperature in (0, 1):
         temperature=temperature,
         top_k=1,
     )
+
+case(
+    "steer",
+    Steer(vocabulary=1237),
+    logits=normal(5, 1237, scale=3),
+    slots=ints([2, -1, 0, 3, 2]),
+    seen=random.integers(-(2**31), 2**31, (3, 39), np.int32),
+    factors=np.float32([[0.5, 2], [1, 1], [0.8, 1.25]]),
+    bias=normal(3, 1237),
+    allowed=random.integers(-(2**31), 2**31, (3, 39), np.int32),
+)
+case(
+    "score",
+    Score(vocabulary=9237),
+    logits=normal(6, 9237, scale=3),
+    tokens=ints([0, 9236, 5, -1, 9237, 77]),
+    counts=ints([5, 0, -1, 1, 3, 99]),
+    best=np.zeros((6, 5), np.int32),
+    written=("best",),
+)
+case(
+    "score-awkward",
+    Score(vocabulary=5),
+    logits=np.float32([[1, 5, 5, -np.inf, 5], [-np.inf, 0, -np.inf, -1, -np.inf]]),
+    tokens=ints([3, 3]),
+    counts=ints([7, 3]),
+    best=np.zeros((2, 7), np.int32),
+    written=("best",),
+)

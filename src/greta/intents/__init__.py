@@ -5,6 +5,7 @@ from greta.intents.base import Intent, Numerics, Phase
 from greta.intents.elementwise import Checksum, Elementwise, Fill
 from greta.intents.embedding import Embedding
 from greta.intents.experts import ExpertLinear, Mix, MixtureOfExperts, Route
+from greta.intents.logits import Score, Steer
 from greta.intents.products import GEMM, GatedMLP, Linear
 from greta.intents.rope import RoPE, RoPECache
 from greta.intents.rows import Norm, Softmax
@@ -31,5 +32,7 @@ __all__ = [
     "RoPECache",
     "Route",
     "Sample",
+    "Score",
     "Softmax",
+    "Steer",
 ]

@@ -9,6 +9,7 @@ import numpy as np
 from greta import dtypes
 from greta.dtypes import Array, DType
 from greta.intents.base import Result, Summing
+from greta.intents.logits import MAX_VOCABULARY
 from greta.runtime.tensor import Tensor
 
 
@@ -29,7 +30,6 @@ SETTINGS = {
     "choice": Setting(dtypes.int32, 0, 0, 2**31 - 1),
     "position": Setting(dtypes.int32, 0, 0, 2**31 - 1),
 }
-_MAX_VOCABULARY = 2**24  # Kernels count tokens in floats.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class Sample(Summing):
 
     def _validate(self) -> None:
         self._counts("vocabulary")
-        self._number("vocabulary", self.vocabulary, 1, _MAX_VOCABULARY)
+        self._number("vocabulary", self.vocabulary, 1, MAX_VOCABULARY)
 
     def check_setting(self, name: str, value: object) -> None:
         setting = SETTINGS[name]

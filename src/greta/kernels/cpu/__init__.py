@@ -8,8 +8,20 @@ from greta import dtypes
 from greta.compilers.programs import program
 from greta.drivers.cpu import library_path
 from greta.drivers.protocol import Binary, DeviceInfo
-from greta.intents import GEMM, Attention, Checksum, Embedding, Linear, Norm, RoPE, Sample, Softmax
-from greta.kernels import arguments, elementwise, layouts, objections, operands
+from greta.intents import (
+    GEMM,
+    Attention,
+    Checksum,
+    Embedding,
+    Linear,
+    Norm,
+    RoPE,
+    Sample,
+    Score,
+    Softmax,
+    Steer,
+)
+from greta.kernels import arguments, elementwise, layouts, logits, objections, operands
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
 from greta.kernels.table import Encoder, Family, Kernel
@@ -88,6 +100,14 @@ def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
     )
 
 
+def _steer(work: Encoder, intent: Steer, out: Tensor, **given: Tensor) -> None:
+    _launch(work, "steer", len(out), logits.steer(work, out, **given))
+
+
+def _score(work: Encoder, intent: Score, out: Tensor, **given: Tensor) -> None:
+    _launch(work, "score", len(out), logits.score(work, out, **given))
+
+
 _IN_ORDER = "float32 operands, each sum in ascending order"
 
 FAMILY = Family(
@@ -113,6 +133,8 @@ FAMILY = Family(
         Kernel(RoPE, "fused vector", "one task a token, in float32", _rope),
         Kernel(Embedding, "vector", "one task a token", _embedding),
         Kernel(Sample, "vector", "one task a row; thresholds by bisection", _sample),
+        Kernel(Steer, "fused vector", "one task a row", _steer),
+        Kernel(Score, "vector", "one task a row; alternatives by insertion", _score),
         Kernel(Checksum, "vector", "one task a row", _checksum),
         *elementwise.kernels(_elementwise),
     ],

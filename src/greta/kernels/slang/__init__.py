@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from greta.intents import Checksum, Embedding, Norm, RoPE, Sample, Softmax
+from greta.intents import Checksum, Embedding, Norm, RoPE, Sample, Score, Softmax, Steer
 from greta.intents.products import UNPACKED
-from greta.kernels import arguments, elementwise, layouts
+from greta.kernels import arguments, elementwise, layouts, logits
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
 from greta.kernels.slang import attention, products
@@ -63,6 +63,18 @@ def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
     )
 
 
+def _steer(work: Encoder, intent: Steer, out: Tensor, **given: Tensor) -> None:
+    groups = len(out) * tiles(intent.vocabulary, THREADS)
+    struct = logits.steer(work, out, **given)
+    launch(work, "steer", groups, struct, nbytes=3 * out.nbytes, THREADS=THREADS)
+
+
+def _score(work: Encoder, intent: Score, out: Tensor, **given: Tensor) -> None:
+    threads = 1024 if work.info.threads >= 1024 else THREADS
+    struct, nbytes = logits.score(work, out, **given), out.shape[1] * given["logits"].nbytes
+    launch(work, "score", len(out), struct, nbytes=nbytes, THREADS=threads)
+
+
 FAMILY = Family(
     pack=layouts.row_after_row,
     kernels=[
@@ -73,6 +85,8 @@ FAMILY = Family(
         Kernel(RoPE, "fused vector", "one thread a pair, in float32", _rope),
         Kernel(Embedding, "vector", "one workgroup a token", _embedding),
         Kernel(Sample, "vector", "one workgroup a row; thresholds by bisection", _sample),
+        Kernel(Steer, "fused vector", "one thread a logit", _steer),
+        Kernel(Score, "vector", "one workgroup a row; a pass an alternative", _score),
         Kernel(Checksum, "vector", "one workgroup a row", _checksum),
         *elementwise.kernels(_elementwise),
     ],

@@ -1,0 +1,83 @@
+// Scoring, as intents/logits.py defines it. A workgroup takes a row, once for each alternative.
+#include "reduce.slang"
+
+struct Arguments {
+    float* logits;
+    float* out;
+    uint* tokens;
+    int* counts;
+    int* best;
+    uint alternatives, vocabulary;
+    FIRST_GROUP;
+};
+[[vk::push_constant]] ConstantBuffer<Arguments> a;
+
+static const uint BATCH = 8;  // loads in flight for each thread
+
+struct Choice {
+    float logit;
+    uint token;
+};
+
+struct Row {
+    Elements logits;
+    uint t;
+
+    Eight batch(uint start) {
+        Eight values;
+        FOR(i, BATCH) {
+            let token = start + i * THREADS;
+            values[i] = token < a.vocabulary ? logits.read(token) : -INFINITY;
+        }
+        return values;
+    }
+
+    // The next in the order of falling logits, and then of rising ids.
+    Choice after(Choice last) {
+        var mine = Choice(-INFINITY, 0);
+        for (uint start = t; start < a.vocabulary; start += BATCH * THREADS) {
+            let values = batch(start);
+            FOR(i, BATCH) {
+                let token = start + i * THREADS;
+                let later = values[i] < last.logit || (values[i] == last.logit && token > last.token);
+                if (later && values[i] > mine.logit) mine = Choice(values[i], token);
+            }
+        }
+        let logit = groupMax(mine.logit, t);
+        return { logit, uint(-groupMax(mine.logit == logit ? -float(mine.token) : -INFINITY, t)) };
+    }
+
+    float logTotal(float peak) {
+        float sum = 0;
+        for (uint start = t; start < a.vocabulary; start += BATCH * THREADS) {
+            let values = batch(start);
+            FOR(i, BATCH) sum += exp(values[i] - peak);
+        }
+        return log(groupSum(sum, t));
+    }
+};
+
+[shader("compute")][numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    let r = id.x + a.firstGroup;
+    let row = Row(floats(Address(a.logits)).from(wide(r, a.vocabulary)), t);
+    let out = a.out + wide(r, 1 + a.alternatives);
+    let best = a.best + wide(r, a.alternatives);
+    if (t == 0) {
+        for (uint i = 0; i <= a.alternatives; i++) out[i] = NAN;
+        for (uint i = 0; i < a.alternatives; i++) best[i] = -1;
+    }
+    if (a.counts[r] < 0) return;
+
+    var choice = row.after(Choice(INFINITY, 0));
+    let peak = choice.logit;
+    let logTotal = row.logTotal(peak);
+    if (t == 0 && a.tokens[r] < a.vocabulary) out[0] = row.logits.read(a.tokens[r]) - peak - logTotal;
+    [loop] for (uint i = 0; i < min(uint(a.counts[r]), a.alternatives); i++) {
+        if (i > 0) choice = row.after(choice);
+        if (t == 0 && choice.logit > -INFINITY) {
+            best[i] = choice.token;
+            out[1 + i] = choice.logit - peak - logTotal;
+        }
+    }
+}
