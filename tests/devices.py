@@ -3,6 +3,7 @@
 import os
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 
@@ -13,6 +14,8 @@ from greta.drivers.vulkan import VulkanDriver, adapters
 from greta.hardware import cpu
 
 NAMES = os.environ.get("GRETA_TEST_DEVICES", "cpu,cpu-portable,vulkan,vulkan-plain").split(",")
+# With this, "rocm" is the real driver over a stand-in for HIP, and its kernels are emulated.
+HIP = import_module("targets.fake_hip").install() if os.environ.get("GRETA_TEST_EMULATOR") else None
 
 
 def unavailable(reason):
@@ -60,6 +63,8 @@ def busy(stream):
     """Keeps a stream occupied, for hundreds of times as long as a block that does not wait."""
     dev = stream.device
     side = 768 if dev.kind == "cpu" else 320 if "llvmpipe" in dev.name else 4096
+    if "emulated" in dev.name:  # It runs nothing until somebody waits.
+        side = 16
     x = greta.fill(dev.empty((side, side)), 1, stream=stream)
     y = greta.gemm(x, x, stream=stream)
     for _ in range(40):
