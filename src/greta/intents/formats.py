@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -130,17 +130,21 @@ class Encoded(NamedTuple):
     def fields(self) -> list[Array]:
         return [x for x in (*self.planes, self.factors, self.scales) if x is not None]
 
+    def codes(self) -> Array:
+        """A quantised format's codes, as uint8 [rows, depth]."""
+        rows = len(self.planes[0])
+        codes: Any = 0
+        for plane, bits in zip(self.planes[::-1], self.format.planes[::-1], strict=True):
+            groups = np.ascontiguousarray(plane).view(np.uint8).reshape(rows, -1, 1, 4 * bits)
+            shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+            codes = codes << bits | (groups >> shifts & (1 << bits) - 1).reshape(rows, -1)
+        return np.asarray(codes)
+
     def decode(self) -> Array:
         """The values, as float32 [rows, depth]. This is the reference of the kernels' decoders."""
         format, rows = self.format, len(self.planes[0])
         if self.scales is None:
             return self.planes[0].astype(np.float32).reshape(rows, -1)
-
-        codes = np.zeros((rows, self.scales.shape[1] * format.block), np.uint8)
-        for plane, bits in zip(self.planes[::-1], format.planes[::-1], strict=True):
-            groups = np.ascontiguousarray(plane).view(np.uint8).reshape(rows, -1, 1, 4 * bits)
-            shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-            codes = codes << bits | (groups >> shifts & (1 << bits) - 1).reshape(rows, -1)
 
         scales = self.scales.astype(np.float32)[:, :, None]
         if self.factors is not None:
@@ -148,7 +152,7 @@ class Encoded(NamedTuple):
             on_top = self.factors[..., None] << np.arange(16 - width, -1, -width, dtype=np.uint16)
             factors = on_top.view(wide) >> 16 - width
             scales = scales * factors.reshape(*scales.shape[:2], -1, scales.shape[-1])
-        values = format.levels[codes].reshape(*scales.shape[:3], -1) * scales[..., :1]
+        values = format.levels[self.codes()].reshape(*scales.shape[:3], -1) * scales[..., :1]
         return (values + scales[..., 1:] if format.offsets else values).reshape(rows, -1)
 
     def peak(self) -> float:

@@ -38,6 +38,7 @@ class Kernel:
     encode: Callable[..., None]
     objection: Callable[[Any, DeviceInfo], str | None] = _never  # why it cannot, if it cannot
     parts: Callable[[Any], Sequence[Intent]] = lambda intent: ()  # worth explaining as well
+    details: Callable[[Any, DeviceInfo], str | None] = _never  # what it chose for this intent
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,18 @@ from greta.errors import InvalidArgument, Unsupported
 from greta.intents import Elementwise, Intent
 from greta.intents.base import Result
 from greta.intents.formats import Packed
-from greta.kernels import composed, cpu, slang
+from greta.kernels import composed, cpu, slang, triton
 from greta.kernels.table import Encoder, Family, Kernel
 from greta.runtime.device import Device, device
 from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
 
-_FAMILIES = {"cpu": cpu.FAMILY, "vulkan": slang.FAMILY}
+_FAMILIES = {
+    "cpu": cpu.FAMILY,
+    "vulkan": slang.FAMILY,
+    "cuda": triton.FAMILY,
+    "rocm": triton.FAMILY,
+}
 
 
 def family(on: Device) -> Family:
@@ -64,9 +69,10 @@ class Plan:
             for name, value in values
             if value is not None and name != "frequencies"
         )
+        details = self._kernel.details(self.intent, self.device._info)
         lines = [
             f"{type(self.intent).__name__}({settings}) on {self.device.id}",
-            f"  path: {self.path} ({self._kernel.method})",
+            f"  path: {self.path} ({'; '.join(filter(None, (self._kernel.method, details)))})",
             *(f"  not {reason}" for reason in self._passed_over),
         ]
         if not self._passed_over:

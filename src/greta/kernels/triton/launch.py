@@ -1,0 +1,136 @@
+"""Compiling and launching a Triton kernel. Its signature follows from the values given."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from greta import dtypes
+from greta.compilers import cache as disk
+from greta.compilers import triton
+from greta.compilers.programs import promised
+from greta.compilers.triton.job import Constant, Job, Parameter, Slot
+from greta.drivers.protocol import DeviceInfo
+from greta.runtime.tensor import Tensor
+from greta.runtime.work import Argument, Out, Work
+
+_POINTERS = {
+    dtypes.float32: "*fp32",
+    dtypes.float16: "*fp16",
+    dtypes.bfloat16: "*bf16",
+    **{dtype: f"*{dtype.kind}{8 * dtype.itemsize}" for dtype in dtypes.INTEGERS},
+}
+
+
+class Varying(int):
+    """A count that changes from call to call, so no kernel is specialised on it."""
+
+
+class Options(NamedTuple):
+    warps: int = 4
+    stages: int = 1  # of a loop's software pipeline
+    mfma: int = 0  # the side of AMD's matrix instruction
+    aligned: bool = True  # whether to tell the compiler what is a multiple of 16
+
+
+PLAIN = Options()
+
+
+def stride(step: int) -> int | Constant:
+    """A stride that may be one, which lets the compiler load whole vectors."""
+    return Constant(1) if step == 1 else step
+
+
+def retyped(x: Tensor, dtype: dtypes.DType) -> Tensor:
+    """The same bytes. Only the address and the extent matter to a launch."""
+    if x.dtype.itemsize == dtype.itemsize:
+        return Tensor(x.memory, x.shape, x.strides, dtype, x.offset)
+    return Tensor(x.memory, (x.nbytes // dtype.itemsize,), (1,), dtype, x.offset)
+
+
+def ceiling(count: int, least: int = 1, most: int = 2**30) -> int:
+    """The power of two that holds `count`, within bounds."""
+    return min(max(1 << max(count - 1, 0).bit_length(), least), most)
+
+
+def overlaps(device: DeviceInfo) -> bool:
+    """Whether a kernel can start while the last one ends: NVIDIA's dependent launch."""
+    return device.backend == "cuda" and int(device.target[3:]) >= 90
+
+
+def launch(
+    work: Work,
+    kernel: str,
+    groups: int,
+    options: Options = PLAIN,
+    flops: int = 0,
+    nbytes: int = 0,
+    /,
+    **arguments: Any,
+) -> None:
+    """Run "module.function" of source/. Arguments come in the function's order."""
+    passed: dict[str, list[Argument]] = {name: [] for name in arguments}
+    slots = tuple(
+        (name, Constant(value) if name.isupper() else _slot(value, passed[name], options.aligned))
+        for name, value in arguments.items()
+    )
+    program = promised(
+        work.device,
+        (kernel, slots, options),
+        kernel,
+        lambda: triton.start(_job(work.info, kernel, slots, options)),
+    )
+    struct = {name: tuple(values) for name, values in passed.items() if values}
+    work.launch(program, groups, {**struct, "scratch": (None, None)}, flops, nbytes)
+
+
+def _slot(value: Any, passed: list[Argument], aligned: bool) -> Slot:
+    match value:
+        case Tensor() | Out():
+            passed.append(value)
+            x = value.tensor if isinstance(value, Out) else value
+            return Parameter(_POINTERS[x.dtype], aligned and x._span().start % 16 == 0)
+        case int():
+            passed.append(value if value < 2**31 else np.uint64(value))
+            by_16 = aligned and value % 16 == 0 and not isinstance(value, Varying)
+            return Parameter("i32" if value < 2**31 else "i64", by_16)
+        case None:
+            return Constant(None)
+        case Constant():
+            return value
+        case tuple():
+            return tuple(_slot(item, passed, aligned) for item in value)
+        case np.unsignedinteger():
+            passed.append(value)
+            return Parameter("i64")
+        case _:
+            passed.append(np.float32(value))
+            return Parameter("fp32")
+
+
+def _job(
+    device: DeviceInfo, kernel: str, slots: tuple[tuple[str, Slot], ...], options: Options
+) -> Job:
+    module, function = kernel.split(".")
+    # Fusing would let the compiler choose which products round, and it chooses by the tile.
+    settings = dict(num_warps=options.warps, num_stages=options.stages, enable_fp_fusion=False)
+    if options.mfma:
+        settings["matrix_instr_nonkdim"] = options.mfma
+    return Job(
+        module=f"{__package__}.source.{module}",
+        function=function,
+        digest=_sources(),
+        architecture=device.target,
+        slots=(*slots, ("OVERLAP", Constant(overlaps(device)))),
+        options=tuple(settings.items()),
+        shared_memory=device.shared_memory,
+        overlaps=overlaps(device),
+    )
+
+
+@cache
+def _sources() -> str:
+    here = Path(__file__).parent
+    paths = [here / "layout.py", *sorted(here.glob("source/*.py"))]
+    return disk.key(*(path.read_bytes() for path in paths))

@@ -1,0 +1,115 @@
+"""How weights are laid out for the Triton kernels.
+
+Floats lie row after row. A quantised weight is panels of 16 rows, and a panel is steps of 256
+values. A step holds, for the 16 rows one after the other, the low plane, then the high plane, then
+the side words: four of factors and one with the block's scale and offset, or else each group's own.
+
+A step's values are reordered, and rows of x are staged to match. Value 32 (4h + g) + 8s + 2r + e
+stands at place 64s + 32h + 8r + 2g + e. The 64 places of one s are a slice, the depth of one dot.
+A thread of a matrix unit holds pairs of places that are eight apart, so it needs two groups' scales
+and not all eight. In a plane of b bits, place p is in the 16-bit word p % 16b, from bit
+b (p // 16b) on.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from greta.dtypes import Array
+from greta.intents import formats
+from greta.intents.formats import GROUP, Encoded
+from greta.kernels import layouts
+
+PANEL, STEP, SLICE = 16, 256, 64
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A quantised format, as the plain numbers that a kernel is compiled with."""
+
+    low: int
+    high: int
+    table: tuple[int, ...]  # of levels plus `bias`, four to a word
+    bias: int  # What is stored, less this, is the level less `middle`.
+    middle: int
+    offsets: int
+    share: int
+    factor_width: int  # 0 if the scales have one level
+    code_words: int  # of 32 bits, in a row's step
+    side_words: int
+    panel_words: int  # in a panel's step
+
+    @property
+    def tabled(self) -> bool:
+        return bool(self.table)
+
+    def word(self, index: int) -> int:
+        return self.table[index]
+
+
+@cache
+def codec(name: str) -> Codec | None:
+    format = formats.resolve(name)
+    if format.dtype is not None:
+        return None
+    low, high = (*format.planes, 0)[:2]
+    half = 128 if format.table else 1 << low + high - 1
+    code_words = (low + high) * STEP // 32
+    side_words = 5 if format.factor_bits else 8 if format.offsets else 4
+    return Codec(
+        low=low,
+        high=high,
+        table=tuple((np.array(format.table, int) + half).astype(np.uint8).view("i4").tolist()),
+        bias=half if format.offsets or half == 128 else format.zero,
+        middle=half if format.offsets else 0,
+        offsets=int(format.offsets),
+        share=format.share,
+        factor_width=format.factor_width if format.factor_bits else 0,
+        code_words=code_words,
+        side_words=side_words,
+        panel_words=PANEL * (code_words + side_words),
+    )
+
+
+def pack(encoded: Encoded) -> Array:
+    rows, shape = len(encoded.planes[0]), codec(encoded.format.name)
+    if shape is None:
+        return layouts.row_after_row(encoded).reshape(rows // PANEL, -1)
+
+    def by_step(field: Array, count: int) -> Array:
+        """As [panels, steps, PANEL, count]."""
+        field = field.reshape(rows, -1)
+        if spare := -field.shape[1] % count:
+            field = np.pad(field, ((0, 0), (0, spare)))
+        return field.reshape(-1, PANEL, field.shape[1] // count, count).swapaxes(1, 2)
+
+    codes = encoded.codes()
+    if shape.low == 8:
+        codes = codes ^ np.uint8(128)  # from signed
+    pairs = by_step(codes.view(np.uint16), STEP // 2)
+    pairs = pairs.reshape(*pairs.shape[:3], 2, 4, 4, 4).transpose(0, 1, 2, 5, 3, 6, 4)
+    codes = np.ascontiguousarray(pairs).reshape(*pairs.shape[:3], -1).view(np.uint8)
+    fields = [_plane(codes, shape.low, 0)]
+    if shape.high:
+        fields.append(_plane(codes, shape.high, shape.low))
+
+    assert encoded.scales is not None
+    scales, groups = encoded.scales.view(np.uint16), STEP // GROUP
+    if encoded.factors is None:
+        fields.append(by_step(scales, groups * scales.shape[2]))
+    else:
+        block = np.pad(scales, ((0, 0), (0, 0), (0, 2 - scales.shape[2])))
+        fields.append(np.concatenate([by_step(encoded.factors, groups), by_step(block, 2)], axis=3))
+    steps = np.concatenate([field.reshape(*field.shape[:2], -1) for field in fields], axis=2)
+    return steps.reshape(len(steps), -1).view(np.uint8)
+
+
+def _plane(codes: Array, bits: int, lowest: int) -> Array:
+    layers = codes.reshape(*codes.shape[:3], -1, 16 * bits)
+    words = np.zeros(layers[..., 0, :].shape, np.uint16)
+    for index in range(layers.shape[3]):
+        words |= (layers[..., index, :] >> lowest & (1 << bits) - 1).astype(
+            np.uint16
+        ) << bits * index
+    return words

@@ -1,0 +1,97 @@
+"""Steering, drawing and scoring tokens on CUDA and HIP."""
+
+from typing import Any
+
+from greta import dtypes
+from greta.intents import Sample, Score, Steer
+from greta.intents.sample import SETTINGS
+from greta.kernels import arguments, operands
+from greta.kernels.operands import dense, tiles
+from greta.kernels.table import Encoder, Kernel
+from greta.kernels.triton.launch import Options, ceiling, launch
+from greta.runtime.tensor import Tensor
+from greta.runtime.work import Out
+
+_STEER_BLOCK = 1024
+
+
+def _shape(work: Encoder, vocabulary: int) -> tuple[int, Options]:
+    """One group reads a whole row, so it is as large as a group can be."""
+    block = ceiling(vocabulary, 256, 16384)
+    return block, Options(ceiling(block // 16 // work.info.subgroup_size), aligned=False)
+
+
+def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
+    struct = arguments.sample(work, out, **given)
+    logits, _, stride = struct["logits"]
+    block, options = _shape(work, intent.vocabulary)
+    launch(
+        work,
+        "logits.sample",
+        out.size,
+        options,
+        logits=logits,
+        stride=stride,
+        out=Out(out),
+        logprobs=struct["logprobs"],
+        settings=tuple(struct[name] for name in SETTINGS),
+        vocabulary=intent.vocabulary,
+        BLOCK=block,
+    )
+
+
+def _score(
+    work: Encoder,
+    intent: Score,
+    out: Tensor,
+    logits: Tensor,
+    tokens: Tensor,
+    counts: Tensor,
+    best: Tensor,
+) -> None:
+    logits = operands.rows(work, logits)
+    block, options = _shape(work, intent.vocabulary)
+    launch(
+        work,
+        "logits.score",
+        len(logits),
+        options,
+        logits=logits,
+        stride=logits.strides[0],
+        tokens=dense(work, tokens, dtypes.int32),
+        counts=dense(work, counts, dtypes.int32),
+        best=Out(best),
+        out=Out(out),
+        vocabulary=intent.vocabulary,
+        alternatives=best.shape[1],
+        BLOCK=block,
+    )
+
+
+def _steer(
+    work: Encoder, intent: Steer, out: Tensor, logits: Tensor, slots: Tensor, **tables: Tensor
+) -> None:
+    logits = operands.rows(work, logits)
+    launch(
+        work,
+        "logits.steer",
+        len(logits) * tiles(intent.vocabulary, _STEER_BLOCK),
+        Options(aligned=False),
+        0,
+        3 * out.nbytes,
+        logits=logits,
+        stride=logits.strides[0],
+        slots=dense(work, slots, slots.dtype),
+        tables=tuple(dense(work, tables[name], tables[name].dtype) for name in intent.operands[2:]),
+        out=Out(out),
+        entries=len(tables["bias"]),
+        vocabulary=intent.vocabulary,
+        BLOCK=_STEER_BLOCK,
+    )
+
+
+KERNELS = [
+    Kernel(Sample, "vector", "one group a row; thresholds by bisection", _sample),
+    Kernel(Score, "vector", "one group a row; one pass for each alternative", _score),
+    Kernel(Steer, "vector", "one pass", _steer),
+]

@@ -1,0 +1,339 @@
+"""GEMM and the fused layers on CUDA and HIP."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from greta import dtypes
+from greta.drivers.protocol import DeviceInfo
+from greta.dtypes import DType
+from greta.intents import GEMM, ExpertLinear, GatedMLP, Linear, formats
+from greta.intents.formats import Packed, Segment
+from greta.intents.products import UNPACKED
+from greta.kernels import arguments, objections, operands
+from greta.kernels.operands import dense, tiles
+from greta.kernels.table import Encoder, Kernel
+from greta.kernels.triton import layout, tables
+from greta.kernels.triton.launch import Options, Varying, ceiling, launch, retyped, stride
+from greta.runtime.tensor import Tensor
+from greta.runtime.work import Out
+
+_FINISH_BLOCK = 512
+
+
+def _weights(dtype: DType | None) -> tables.Weights:
+    return "quantised" if dtype is None else "float32" if dtype == dtypes.float32 else "16-bit"
+
+
+def _operand(format: str) -> DType:
+    """The type in which both operands enter the matrix unit."""
+    dtype = formats.resolve(format).dtype
+    return dtypes.float16 if dtype is None else dtype
+
+
+def _gemm(
+    work: Encoder,
+    intent: GEMM,
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    alpha: float = 1,
+    beta: float = 0,
+) -> None:
+    out, a, b = arguments.matrices(work, out, a, b)
+    batch, rows, columns = out.shape
+    tile = tables.product(work.info, _weights(intent.dtype), rows, batch * columns)
+    mfma = tables.product_mfma(work.info, intent.dtype, intent.phase, columns)
+    launch(
+        work,
+        "products.gemm",
+        batch * tiles(rows, tile.rows) * tiles(columns, tile.columns),
+        Options(tile.warps, tile.stages, mfma),
+        2 * out.size * intent.k,
+        a=a,
+        b=b,
+        out=Out(out),
+        a_strides=tuple(map(stride, a.strides)),
+        b_strides=tuple(map(stride, b.strides)),
+        rows=Varying(rows),
+        columns=columns,
+        depth=intent.k,
+        alpha=float(alpha),
+        beta=float(beta) if beta else None,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        RAGGED=intent.k % tile.depth != 0,
+        DIES=tables.table(work.info).dies,
+    )
+
+
+class _Staged(NamedTuple):
+    rows: Tensor
+    factors: Tensor | None
+
+
+def _stage(
+    work: Encoder, x: Tensor, format: str, norm: Tensor | None, eps: float | None
+) -> _Staged:
+    dtype, packed = _operand(format), layout.codec(format) is not None
+    if x.dtype == dtype and norm is None and not packed:
+        return _Staged(x, None)
+    depth = x.shape[1]
+    width = tiles(depth, layout.STEP) * layout.STEP if packed else depth
+    out = work.empty((len(x), width), dtype)
+    scaled = norm is not None or dtype == dtypes.float16
+    factors = work.empty((len(x),), dtypes.float32) if scaled else None
+    block = ceiling(width, 256, 8192)
+    launch(
+        work,
+        "products.stage",
+        len(x),
+        Options(warps=min(8, block // 128)),
+        x=x,
+        stride=x.strides[0],
+        gain=norm,
+        out=Out(out),
+        factors=None if factors is None else Out(factors),
+        depth=depth,
+        width=width,
+        eps=float(eps or 0),
+        PACKED=packed,
+        BLOCK=block,
+    )
+    return _Staged(out, factors)
+
+
+class _Experts(NamedTuple):
+    members: Tensor  # [experts, rows]
+    counts: Tensor
+    top_k: int
+    sharing: int  # how many rows of the result come from one of x
+
+
+def _product(
+    work: Encoder,
+    intent: Linear | ExpertLinear,
+    out: Tensor,
+    x: Tensor,
+    weight: Packed,
+    up: Packed | None = None,
+    norm: Tensor | None = None,
+    scale: Tensor | float = 1,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    experts: _Experts | None = None,
+) -> None:
+    x, out, norm = (
+        operands.rows(work, x),
+        operands.rows(work, out),
+        dense(work, norm, dtypes.float32),
+    )
+    residual = None if residual is None else operands.rows(work, residual)
+    scales = dense(work, scale, dtypes.float32) if isinstance(scale, Tensor) else None
+    bias = dense(work, bias, dtypes.float32)
+    staged: dict[DType | None, _Staged] = {}
+    for index, (columns, segment) in enumerate(weight._parts()):
+        if (kind := formats.resolve(segment.format).dtype) not in staged:
+            staged[kind] = _stage(work, x, segment.format, norm, intent.norm_eps)
+        ending = (
+            Out(out[:, columns]),
+            out.strides[0],
+            None if residual is None else residual[:, columns],
+            None if residual is None else residual.strides[0],
+            staged[kind].factors,
+            None if isinstance(scale, Tensor) or scale == 1 else float(scale),
+            None if scales is None else scales[columns],
+            None if bias is None else bias[columns],
+        )
+        segments = [segment, up._segments[index]] if up else [segment]
+        _multiply(work, intent, staged[kind].rows, segments, ending, len(out), experts)
+
+
+def _multiply(
+    work: Encoder,
+    intent: Linear | ExpertLinear,
+    x: Tensor,
+    segments: list[Segment],
+    ending: tuple[Any, ...],
+    results: int,
+    experts: _Experts | None,
+) -> None:
+    device, format, sides = work.info, segments[0].format, len(segments)
+    columns, depth, codec = segments[0].rows, intent.in_features, layout.codec(format)
+    weights = _weights(formats.resolve(format).dtype)
+    grids, rows = experts.members.shape if experts else (1, results)
+    parts = _parts(device, intent, format, sides * columns)
+    busy = min(grids, results)  # Each row of the result may have an expert of its own.
+    tile = tables.product(device, weights, tiles(results, busy), busy * parts * sides * columns)
+    mfma = tables.product_mfma(device, _operand(format), intent.phase, intent.out_features)
+
+    data = tuple(word_view(segment) for segment in segments)
+    expert_stride = data[0].size // grids
+    partial = work.empty((results, parts, sides, columns), dtypes.float32) if parts > 1 else None
+    launch(
+        work,
+        "products.linear",
+        grids * parts * tiles(rows, tile.rows) * tiles(sides * columns, tile.columns),
+        Options(tile.warps, tile.stages, mfma),
+        2 * results * sides * columns * depth,
+        x.nbytes + sides * busy * data[0].nbytes // grids + 4 * results * columns,
+        x=x,
+        x_stride=x.strides[0],
+        weights=data,
+        row_stride=row_stride(segments[0]),
+        fits=codec and tuple(map(_fit, segments)),
+        experts=experts and (*experts[:2], expert_stride, Varying(experts.sharing)),
+        partial=None if partial is None else Out(partial),
+        ending=ending if partial is None else None,
+        rows=Varying(rows),
+        columns=columns,
+        depth=depth,
+        CODEC=codec,
+        ACTIVATION=intent.activation if partial is None else None,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns // sides,
+        DEPTH=tile.depth,
+        RAGGED=codec is None and depth % tile.depth != 0,
+        PARTS=parts,
+        AHEAD=0 if experts else tile.ahead,
+        DIES=tables.table(device).dies,
+    )
+    if partial is not None:
+        launch(
+            work,
+            "products.finish",
+            results * tiles(columns, _FINISH_BLOCK),
+            partial=partial,
+            ending=ending,
+            sharing=Varying(experts.sharing if experts else 1),
+            columns=columns,
+            GATED=sides - 1,
+            ACTIVATION=intent.activation,
+            PARTS=parts,
+            BLOCK=_FINISH_BLOCK,
+        )
+
+
+def word_view(segment: Segment) -> Tensor:
+    """A segment's floats, or its 32-bit words."""
+    dtype = formats.resolve(segment.format).dtype
+    return retyped(segment.data, dtypes.int32 if dtype is None else dtype)
+
+
+def row_stride(segment: Segment) -> int:
+    """The elements of `word_view` for each row."""
+    rows = len(segment.data) * tiles(segment.rows, layout.PANEL) * layout.PANEL
+    return word_view(segment).size // rows
+
+
+def _fit(segment: Segment) -> float:
+    """The power of two that brings a segment's largest weight just under 2^15."""
+    return 2.0 ** min(100, 15 - math.frexp(segment.peak)[1])
+
+
+def _parts(device: DeviceInfo, intent: Linear | ExpertLinear, format: str, columns: int) -> int:
+    columns *= intent.top_k if isinstance(intent, ExpertLinear) else 1
+    weights = _weights(formats.resolve(format).dtype)
+    return tables.parts(device, weights, intent.phase, columns, intent.in_features)
+
+
+def _expert_product(
+    work: Encoder, intent: ExpertLinear, out: Tensor, x: Tensor, choices: Tensor, **weights: Any
+) -> None:
+    members = work.empty((intent.experts, len(choices)), dtypes.int32)
+    counts = work.empty((intent.experts,), dtypes.int32)
+    launch(
+        work,
+        "experts.gather",
+        intent.experts,
+        choices=dense(work, choices, dtypes.int32),
+        members=Out(members),
+        counts=Out(counts),
+        rows=Varying(len(choices)),
+        top_k=Varying(intent.top_k),
+        BLOCK=1024,
+    )
+    experts = _Experts(members, counts, intent.top_k, intent.top_k // x.shape[1])
+    _product(work, intent, out, x, **weights, experts=experts)
+
+
+def _halves(intent: GatedMLP) -> tuple[Linear, Linear]:
+    widen, narrow = intent.halves()
+    return widen, replace(narrow, dtype=dtypes.bfloat16)
+
+
+def _mlp(
+    work: Encoder,
+    intent: GatedMLP,
+    out: Tensor,
+    x: Tensor,
+    gate: Any,
+    down: Any,
+    residual: Tensor | None = None,
+    **widening: Any,
+) -> None:
+    widen, narrow = _halves(intent)
+    hidden = work.empty((*x.shape[:-1], intent.hidden_features), narrow.dtype)
+    work.run(widen, hidden, x=x, weight=gate, **widening)
+    work.run(narrow, out, x=hidden, weight=down, residual=residual)
+
+
+def _mlp_objection(intent: GatedMLP, device: DeviceInfo) -> str | None:
+    return None if intent.down_format == ("bf16",) else "the down weight is not bf16"
+
+
+def _operands(intent: GEMM | Linear | ExpertLinear) -> list[DType]:
+    if isinstance(intent, GEMM):
+        return [intent.dtype]
+    return list(dict.fromkeys(_operand(name) for name in intent.format if name != UNPACKED))
+
+
+def _vector_objection(intent: GEMM | Linear | ExpertLinear, device: DeviceInfo) -> str | None:
+    return None if isinstance(intent, GEMM) else objections.to_packed_product(intent)
+
+
+def _matrix_objection(intent: GEMM | Linear | ExpertLinear, device: DeviceInfo) -> str | None:
+    if _operands(intent) == [dtypes.float32] and not tables.has_mfma(device):
+        return "these matrix units would round float32 operands"
+    return _vector_objection(intent, device)
+
+
+def _details(intent: GEMM | Linear | ExpertLinear, device: DeviceInfo) -> str:
+    columns = intent.n if isinstance(intent, GEMM) else intent.out_features
+    types = _operands(intent)
+    facts = [f"{' and '.join(map(str, types))} operands"]
+    if mfma := tables.product_mfma(device, types[0], intent.phase, columns):
+        facts.append(f"MFMA {mfma}x{mfma}")
+    if not isinstance(intent, GEMM):
+        sides = 2 if intent.up_format else 1
+        if (parts := _parts(device, intent, intent.format[0], sides * columns)) > 1:
+            facts.append(f"the depth in {parts} parts")
+    return ", ".join(facts)
+
+
+_MATRIX = "tiles through the matrix units; float32 sums in ascending order"
+_VECTOR = "register tiles; float32 sums in ascending order"
+
+KERNELS = [
+    *(
+        Kernel(intent, path, method, encode, objection, details=_details)  # type: ignore[arg-type]
+        for intent, encode, plain in (
+            (GEMM, _gemm, "vector"),
+            (Linear, _product, "fused vector"),
+            (ExpertLinear, _expert_product, "fused vector"),
+        )
+        for path, method, objection in (
+            ("matrix", _MATRIX, _matrix_objection),
+            (plain, _VECTOR, _vector_objection),
+        )
+    ),
+    Kernel(
+        GatedMLP,
+        "composed",
+        "a gated Linear that writes the next one's bfloat16 operand",
+        _mlp,
+        _mlp_objection,
+        _halves,
+    ),
+]

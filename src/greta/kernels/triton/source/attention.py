@@ -1,0 +1,149 @@
+"""Flash attention over pages.
+
+A tile's rows are the heads that share a key head, token after token, so each key is read once for
+all of them. Keys come in blocks at absolute positions, and a block that a query cannot see leaves
+its sums exactly as they were: a row's bits do not depend on its neighbours.
+"""
+
+import triton
+import triton.language as tl
+
+from greta.kernels.triton.source.common import (
+    INFINITY,
+    LOG2_E,
+    Pointer,
+    Scalar,
+    Several,
+    begin,
+    excess,
+    nan,
+    power_of_two,
+    wide,
+)
+
+
+@triton.jit
+def attention(
+    q: Pointer,
+    k: Pointer,
+    v: Pointer,
+    out: Pointer,
+    statistics: Pointer,
+    paging: Several,
+    q_strides: Several,
+    kv_strides: Several,
+    kv_heads: Scalar,
+    tokens: Scalar,
+    keys: Scalar,
+    window: Scalar,
+    scale: Scalar,
+    SHARING: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    CHAINS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A `window` makes it causal. With several CHAINS, blocks are dealt to them in turn; `out` gets
+    each one's sums and `statistics` its peak and total, for `merge`."""
+    begin(OVERLAP)
+    down = tl.cdiv(tokens * SHARING, ROWS)
+    group = tl.program_id(0)
+    chain, group = group % CHAINS, group // CHAINS
+    kv_head, group = group % kv_heads, group // kv_heads
+    top, batch = (down - 1 - group % down) * ROWS, wide(group // down)  # the longest rows first
+
+    r, d = top + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    token, head = r // SHARING, kv_head * SHARING + r % SHARING
+    inside = (token < tokens)[:, None] & (d < DIM)
+    q += batch * q_strides[0] + (wide(head) * q_strides[1] + wide(token) * q_strides[2])[:, None]
+    queries = tl.load(q + d, inside, 0.0)
+    scale *= LOG2_E
+    if k.dtype.element_ty == tl.float16 and queries.dtype != tl.float16:
+        exponent = excess(tl.max(tl.abs(queries.to(tl.float32)), 1))[:, None]
+        queries, scale = queries * power_of_two(-exponent), scale * power_of_two(exponent)
+    queries = queries.to(k.dtype.element_ty)
+
+    if paging is not None:
+        table, lengths, table_width, pages = paging
+        table += batch * table_width
+        keys = tl.minimum(tl.maximum(tl.load(lengths + batch), 0), keys)
+    start, stop = 0, keys
+    if window is not None:
+        start = tl.maximum(keys - tokens + top // SHARING - window + 1, 0)
+        stop = tl.minimum(keys - tokens + (top + ROWS - 1) // SHARING + 1, keys)
+    first = start // KEYS + (chain - start // KEYS % CHAINS + CHAINS) % CHAINS
+
+    peak = tl.full((ROWS,), -INFINITY, tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    sums = tl.zeros((ROWS, WIDTH), tl.float32)
+    unmapped = tl.zeros((KEYS,), tl.int32)
+    for block in range(first * KEYS, stop, CHAINS * KEYS):
+        key = block + tl.arange(0, KEYS)
+        wanted = (key >= start) & (key < stop)  # The other slots may hold anything.
+        if paging is None:
+            at = batch * kv_strides[0] + wide(key) * kv_strides[2]
+        else:
+            page = tl.load(table + key // PAGE, wanted, 0)
+            mapped = (page >= 0) & (page < pages)
+            unmapped |= ~mapped
+            wanted &= mapped
+            at = wide(page) * kv_strides[0] + wide(key % PAGE) * kv_strides[2]
+        at = (at + wide(kv_head) * kv_strides[1])[:, None] + d
+        held = wanted[:, None] & (d < DIM)
+
+        scores = tl.dot(queries, tl.load(k + at, held, 0.0).T, input_precision="ieee") * scale
+        visible = key[None, :] < keys
+        if window is not None:
+            age = (keys - tokens + token)[:, None] - key[None, :]
+            visible = age.to(tl.uint32) < window
+        scores = tl.where(visible, scores, -INFINITY)
+
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        base = tl.where(higher == -INFINITY, 0.0, higher)
+        weights, fade = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+        values = tl.load(v + at, held, 0.0)
+        sums *= fade[:, None]
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+
+    if paging is not None:
+        total = tl.where(tl.max(unmapped, 0) != 0, nan(), total)
+    slot = ((batch * tokens + token) * kv_heads * SHARING + head) * CHAINS + chain
+    if CHAINS == 1:
+        sums = tl.where(total[:, None] == 0, 0.0, sums * (1 / total)[:, None])
+    else:
+        tl.store(statistics + 2 * slot, peak, token < tokens)
+        tl.store(statistics + 2 * slot + 1, total, token < tokens)
+        inside &= total[:, None] != 0
+    tl.store(out + slot[:, None] * DIM + d, sums, inside)
+
+
+@triton.jit
+def merge(
+    sums: Pointer,
+    statistics: Pointer,
+    out: Pointer,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHAINS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Join one head's chains, in ascending order."""
+    begin(OVERLAP)
+    head, d = wide(tl.program_id(0)), tl.arange(0, WIDTH)
+    statistics += 2 * CHAINS * head
+    peak = tl.max(tl.load(statistics + 2 * tl.arange(0, CHAINS)), 0)
+    base = tl.where(peak == -INFINITY, 0.0, peak)
+
+    total, mixed = 0.0, tl.zeros((WIDTH,), tl.float32)
+    for chain in tl.static_range(CHAINS):
+        fade = tl.exp2(tl.load(statistics + 2 * chain) - base)
+        own = tl.load(statistics + 2 * chain + 1)
+        total += fade * own
+        mixed += fade * tl.load(
+            sums + (head * CHAINS + chain) * DIM + d, (d < DIM) & (own != 0), 0.0
+        )
+    tl.store(out + head * DIM + d, tl.where(total == 0, 0.0, mixed / total), d < DIM)

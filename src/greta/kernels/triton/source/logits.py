@@ -1,0 +1,214 @@
+"""Steering, drawing and scoring tokens, as their intents define them.
+
+A group takes a row. These are compiled without regard to alignment, which fixes tl.sum's order.
+"""
+
+import triton
+import triton.language as tl
+
+from greta.kernels.triton.source.common import (
+    INFINITY,
+    Pointer,
+    Scalar,
+    Several,
+    Tile,
+    begin,
+    nan,
+    wide,
+)
+
+NO_TOKEN = tl.constexpr(2**31 - 1)
+LOWEST_RANK = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def _read(row: Several, done: Scalar, BLOCK: tl.constexpr) -> tuple[Tile, Tile]:
+    """A block's tokens and their logits, which are -inf past the vocabulary."""
+    logits, vocabulary = row
+    tokens = done + tl.arange(0, BLOCK)
+    return tokens, tl.load(logits + tokens, tokens < vocabulary, -INFINITY)
+
+
+@triton.jit
+def _rank(x: Tile) -> Tile:
+    """Floats in their own order, as integers. Both zeros have one rank."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _best(
+    row: Several, ceiling: Scalar, after: Scalar, BLOCK: tl.constexpr
+) -> tuple[Scalar, Scalar]:
+    """The largest logit that follows token `after`, whose own is `ceiling`, and its first token."""
+    peaks = tl.full((BLOCK,), -INFINITY, tl.float32)
+    firsts = tl.full((BLOCK,), NO_TOKEN, tl.int32)
+    for done in range(0, row[1], BLOCK):
+        tokens, x = _read(row, done, BLOCK)
+        x = tl.where(x == x, x, INFINITY)
+        better = (x > peaks) & ((x < ceiling) | ((x == ceiling) & (tokens > after)))
+        peaks, firsts = tl.where(better, x, peaks), tl.where(better, tokens, firsts)
+    peak = tl.max(peaks, 0)
+    return peak, tl.min(tl.where(peaks == peak, firsts, NO_TOKEN), 0)
+
+
+@triton.jit
+def _log_total(row: Several, peak: Scalar, BLOCK: tl.constexpr) -> Scalar:
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for done in range(0, row[1], BLOCK):
+        sums += tl.exp(_read(row, done, BLOCK)[1] - peak)
+    return tl.log(tl.sum(sums, 0))
+
+
+@triton.jit
+def _kept(x: Tile, rules: Several, least: Scalar) -> Tile:
+    """The weight of each logit of rank `least` or higher, or one each if there are no `rules`."""
+    if rules is None:
+        return tl.where(_rank(x) >= least, 1.0, 0.0)
+    else:
+        peak, coldness, lightest = rules
+        weights = tl.where(x == peak, 1.0, tl.exp((x - peak) * coldness))
+        return tl.where((_rank(x) >= least) & (weights >= lightest), weights, 0.0)
+
+
+@triton.jit
+def _above(row: Several, rules: Several, least: Scalar, BLOCK: tl.constexpr) -> Scalar:
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for done in range(0, row[1], BLOCK):
+        sums += _kept(_read(row, done, BLOCK)[1], rules, least)
+    return tl.sum(sums, 0)
+
+
+@triton.jit
+def _threshold(
+    row: Several, rules: Several, peak: Scalar, wanted: Scalar, BLOCK: tl.constexpr
+) -> Scalar:
+    """The highest rank from which up there is that much, found a bit at a time."""
+    least = tl.full((), LOWEST_RANK, tl.int32)
+    for bit in range(32):
+        trial = least ^ (1 << 31 - bit)
+        if trial <= _rank(peak):
+            least = tl.where(_above(row, rules, trial, BLOCK) >= wanted, trial, least)
+    return least
+
+
+@triton.jit
+def _draw(
+    row: Several, rules: Several, least: Scalar, uniform: Scalar, BLOCK: tl.constexpr
+) -> Scalar:
+    """Rounding may leave a sliver over at the end, which goes to the last token that has weight."""
+    left = _above(row, rules, least, BLOCK) * uniform
+    chosen, within = 0, 0.0
+    for done in range(0, row[1], BLOCK):
+        share = tl.sum(_kept(_read(row, done, BLOCK)[1], rules, least), 0)
+        reached = (share > 0) & (left >= 0)
+        chosen, within = tl.where(reached, done, chosen), tl.where(reached, left, within)
+        left -= share
+    tokens, x = _read(row, chosen, BLOCK)
+    weights = _kept(x, rules, least)
+    beyond = tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > within), tokens, NO_TOKEN), 0)
+    return tl.minimum(beyond, tl.max(tl.where(weights > 0, tokens, -1), 0))
+
+
+@triton.jit
+def sample(
+    logits: Pointer,
+    stride: Scalar,
+    out: Pointer,
+    logprobs: Pointer,
+    settings: Several,
+    vocabulary: Scalar,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    begin(OVERLAP)
+    r = wide(tl.program_id(0))
+    row = (logits + r * stride, vocabulary)
+    temperature, top_k, top_p, min_p, seed, choice, position = [tl.load(x + r) for x in settings]
+
+    peak, token = _best(row, INFINITY, -1, BLOCK)
+    if tl.abs(peak) == INFINITY:
+        token = -1
+    elif temperature > 0:
+        coldness = 1 / temperature
+        least = tl.full((), LOWEST_RANK, tl.int32)
+        if top_k > 0 and top_k < vocabulary:
+            least = _threshold(row, None, peak, top_k.to(tl.float32), BLOCK)
+        if top_p < 1:
+            wanted = top_p * _above(row, (peak, coldness, 0.0), least, BLOCK)
+            least = _threshold(row, (peak, coldness, 0.0), peak, wanted, BLOCK)
+        zero = tl.zeros((), tl.uint32)
+        bits = tl.philox(seed, position.to(tl.uint32), choice.to(tl.uint32), zero, zero)[0]
+        uniform = (bits >> 8).to(tl.float32) / 16777216.0
+        token = _draw(row, (peak, coldness, tl.minimum(min_p, 1.0)), least, uniform, BLOCK)
+
+    tl.store(out + r, token)
+    if logprobs is not None:
+        logit = tl.load(row[0] + token, token >= 0, nan())
+        tl.store(logprobs + r, logit - peak - _log_total(row, peak, BLOCK))
+
+
+@triton.jit
+def score(
+    logits: Pointer,
+    stride: Scalar,
+    tokens: Pointer,
+    counts: Pointer,
+    best: Pointer,
+    out: Pointer,
+    vocabulary: Scalar,
+    alternatives: Scalar,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    begin(OVERLAP)
+    r = wide(tl.program_id(0))
+    row = (logits + r * stride, vocabulary)
+    token, count = tl.load(tokens + r), tl.load(counts + r)
+    best += r * alternatives
+    out += r * (1 + alternatives)
+
+    peak, first, log_total = nan(), -1, nan()
+    if count >= 0:
+        peak, first = _best(row, INFINITY, -1, BLOCK)
+        log_total = _log_total(row, peak, BLOCK)
+    known = (token >= 0) & (token < vocabulary)
+    tl.store(out, tl.load(row[0] + token, known, nan()) - peak - log_total)
+
+    logit = peak
+    for place in range(alternatives):
+        if place > 0 and place < count:
+            logit, first = _best(row, logit, first, BLOCK)
+        logprob = logit - peak - log_total
+        possible = (place < count) & (logprob > -INFINITY)
+        tl.store(best + place, tl.where(possible, first, -1))
+        tl.store(out + 1 + place, tl.where(possible, logprob, nan()))
+
+
+@triton.jit
+def steer(
+    logits: Pointer,
+    stride: Scalar,
+    slots: Pointer,
+    tables: Several,
+    out: Pointer,
+    entries: Scalar,
+    vocabulary: Scalar,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A group takes BLOCK logits."""
+    begin(OVERLAP)
+    across = tl.cdiv(vocabulary, BLOCK)
+    r = wide(tl.program_id(0) // across)
+    tokens, x = _read((logits + r * stride, vocabulary), tl.program_id(0) % across * BLOCK, BLOCK)
+    inside = tokens < vocabulary
+    slot = wide(tl.load(slots + r))
+    if slot >= 0 and slot < entries:
+        seen, factors, bias, allowed = tables
+        word = slot * tl.cdiv(vocabulary, 32) + tokens // 32
+        factor = tl.where(x > 0, tl.load(factors + 2 * slot), tl.load(factors + 2 * slot + 1))
+        x = tl.where(tl.load(seen + word, inside) >> tokens % 32 & 1 != 0, x * factor, x)
+        x += tl.load(bias + slot * vocabulary + tokens, inside)
+        x = tl.where(tl.load(allowed + word, inside) >> tokens % 32 & 1 != 0, x, -INFINITY)
+    tl.store(out + r * vocabulary + tokens, x, inside)

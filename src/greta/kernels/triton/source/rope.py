@@ -1,0 +1,87 @@
+"""RoPE of q and k, and the write of k and v to the cache."""
+
+import triton
+import triton.language as tl
+
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, begin, wide
+
+
+@triton.jit
+def rope(
+    q: Pointer,
+    q_stride: Scalar,
+    out: Pointer,
+    positions: Pointer,
+    turns: Pointer,
+    cache: Several,
+    heads: Scalar,
+    kv_heads: Scalar,
+    scale: Scalar,
+    DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A group takes HEADS heads of one token's q, or of its k and v.
+
+    `turns` holds each pair's frequency in 2^-64 of a turn, so an integer product reduces the angle.
+    """
+    begin(OVERLAP)
+    of_q = tl.cdiv(heads, HEADS)
+    across = of_q + tl.cdiv(kv_heads, HEADS)
+    token, part = wide(tl.program_id(0) // across), tl.program_id(0) % across
+    position = tl.load(positions + token)
+
+    d = tl.arange(0, WIDTH)[None, :]
+    if INTERLEAVED:
+        pair, second, partner = d // 2, d % 2 == 1, d ^ 1
+    else:
+        second = d >= ROTARY // 2
+        pair = tl.where(second, d - ROTARY // 2, d)
+        partner = tl.where(second, pair, d + ROTARY // 2)
+    frequency = tl.load(turns + pair, d < ROTARY, 0)
+    cos, sin = _unit_circle((frequency * wide(position).to(tl.uint64) >> 32).to(tl.int32))
+    by = (partner, cos * scale, tl.where(second, sin, -sin) * scale)
+
+    h = tl.arange(0, HEADS)[:, None]
+    if part < of_q:
+        h += part * HEADS
+        inside = (h < heads) & (d < DIM)
+        turned = _turn(q + token * q_stride + h * DIM, d, inside, by, ROTARY)
+        tl.store(out + (token * heads + h) * DIM + d, turned, inside)
+    elif cache is not None:
+        k, k_stride, v, v_stride, keys, values, table, table_width, tokens, pages, page_size = cache
+        h += (part - of_q) * HEADS
+        inside = (h < kv_heads) & (d < DIM)
+        turned = _turn(k + token * k_stride + h * DIM, d, inside, by, ROTARY)
+        plain = tl.load(v + token * v_stride + h * DIM + d, inside).to(tl.float32)
+
+        entry = position // page_size
+        listed = (position >= 0) & (entry < table_width)
+        page = tl.load(table + token // tokens * table_width + entry, listed, -1)
+        inside &= (page >= 0) & (page < pages)
+        at = ((wide(page) * kv_heads + h) * page_size + position % page_size) * DIM + d
+        tl.store(keys + at, turned, inside)
+        tl.store(values + at, plain, inside)
+
+
+@triton.jit
+def _turn(head: Tile, d: Tile, inside: Tile, by: Several, ROTARY: tl.constexpr) -> Tile:
+    partner, cos, sin = by
+    x = tl.load(head + d, inside).to(tl.float32)
+    other = tl.load(head + partner, inside & (d < ROTARY)).to(tl.float32)
+    return tl.where(d < ROTARY, x * cos + other * sin, x)
+
+
+@triton.jit
+def _unit_circle(turn: Tile) -> tuple[Tile, Tile]:
+    """The cosine and sine of a fraction of a turn in 2^-32, by their series over an eighth."""
+    quarter = ((turn >> 29) + 1) >> 1 & 3
+    x = (turn << 2 >> 2).to(tl.float32) * (6.283185307179586 / 4294967296.0)
+    s = x * x
+    cos = 1 + s * (-1 / 2 + s * (1 / 24 + s * (-1 / 720 + s * (1 / 40320))))
+    sin = x + x * s * (-1 / 6 + s * (1 / 120 + s * (-1 / 5040 + s * (1 / 362880))))
+    cos, sin = tl.where(quarter % 2 == 0, cos, -sin), tl.where(quarter % 2 == 0, sin, cos)
+    return tl.where(quarter < 2, cos, -cos), tl.where(quarter < 2, sin, -sin)

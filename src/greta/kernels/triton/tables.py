@@ -1,0 +1,155 @@
+"""Tile tables, by architecture.
+
+A product's tile decides speed alone: every tile of a list gives the same bits, so it may follow the
+number of rows. What decides bits (the matrix instruction, the parts of the depth, and all of
+attention's tile) follows only the intent and the device.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from greta import dtypes
+from greta.drivers.protocol import DeviceInfo
+from greta.dtypes import DType
+from greta.intents import Attention, Phase
+from greta.kernels.operands import tiles
+from greta.kernels.triton.launch import ceiling
+from greta.kernels.triton.layout import STEP
+
+Weights: TypeAlias = Literal["float32", "16-bit", "quantised"]
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int  # of the gate and the up weight together, if there are both
+    depth: int
+    warps: int
+    stages: int
+    ahead: int = 0  # steps of the depth to fetch into L2 while the last kernel ends
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    chains: int = 1
+
+
+@dataclass(frozen=True)
+class Table:
+    products: Mapping[Weights, Sequence[Tile]]  # the largest first
+    fill: Mapping[Weights, int]  # groups a unit that a decode step wants, if it splits the depth
+    prefill: AttentionTile  # for heads of 128 in 16 bits
+    decode: AttentionTile
+    dies: int = 1
+
+
+_FLOAT32 = (Tile(64, 64, 16, 4, 2), Tile(16, 32, 32, 2, 2))
+
+# wgmma and mma.sync give the same sums, so tiles of either may stand in one list.
+_HOPPER = Table(
+    products={
+        "float32": _FLOAT32,
+        "16-bit": (
+            Tile(256, 128, 64, 8, 4),
+            Tile(128, 128, 64, 4, 4),
+            Tile(64, 128, 128, 4, 4),
+            Tile(64, 64, 128, 4, 5),
+            Tile(32, 64, 128, 4, 5),
+            Tile(16, 32, 256, 4, 4, ahead=8),
+        ),
+        "quantised": (
+            Tile(128, 128, STEP, 4, 2),
+            Tile(64, 128, STEP, 4, 3),
+            Tile(16, 64, STEP, 4, 3),
+        ),
+    },
+    fill={"quantised": 3},
+    prefill=AttentionTile(128, 64, 8, 3),
+    decode=AttentionTile(16, 64, 4, 3, chains=16),
+)
+
+# 64 KiB of LDS holds one step of both operands, and the next waits in registers. A wave has 64
+# lanes, so four fill a compute unit. With 304 units, a decode step needs the depth in parts.
+_CDNA = Table(
+    products={
+        "float32": _FLOAT32,
+        "16-bit": (
+            Tile(128, 256, 64, 8, 2),
+            Tile(128, 128, 64, 4, 2),
+            Tile(64, 64, 128, 4, 2),
+            Tile(16, 64, 256, 4, 2),
+        ),
+        "quantised": (Tile(64, 128, STEP, 4, 2), Tile(16, 64, STEP, 4, 2)),
+    },
+    fill={"16-bit": 2, "quantised": 3},
+    prefill=AttentionTile(128, 64, 4, 1),
+    decode=AttentionTile(16, 64, 4, 1, chains=32),
+    dies=8,
+)
+
+# Ampere, Ada, Blackwell and RDNA. The tiles are small enough to keep to one matrix instruction.
+_MODEST = Table(
+    products={
+        "float32": _FLOAT32,
+        "16-bit": (Tile(128, 32, 64, 4, 2), Tile(16, 32, 128, 2, 3)),
+        "quantised": (Tile(64, 32, STEP, 4, 1), Tile(16, 32, STEP, 2, 2)),
+    },
+    fill={"16-bit": 2, "quantised": 3},
+    prefill=AttentionTile(64, 32, 4, 1),
+    decode=AttentionTile(16, 32, 2, 1, chains=16),
+)
+
+
+def table(device: DeviceInfo) -> Table:
+    return _HOPPER if device.target == "sm_90" else _CDNA if has_mfma(device) else _MODEST
+
+
+def has_mfma(device: DeviceInfo) -> bool:
+    return device.target.startswith("gfx9")
+
+
+def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Tile:
+    """The largest tile that the rows fill, and of which there are enough for nearly every unit."""
+    candidates = table(device).products[weights]
+    fitting = [tile for tile in candidates if tile.rows < 2 * rows] or [candidates[-1]]
+    for tile in fitting:
+        if tiles(rows, tile.rows) * tiles(columns, tile.columns) >= 0.9 * device.units:
+            return tile
+    return fitting[-1]
+
+
+def parts(device: DeviceInfo, weights: Weights, phase: Phase, columns: int, depth: int) -> int:
+    """Into how many pieces the depth is cut, at multiples of STEP."""
+    chosen = table(device)
+    wanted = chosen.fill.get(weights, 0) * device.units if phase == "decode" else 0
+    groups = tiles(columns, chosen.products[weights][-1].columns)
+    return min(ceiling(tiles(wanted, groups), most=8), max(1, depth // (2 * STEP)))
+
+
+def product_mfma(device: DeviceInfo, operand: DType, phase: Phase, columns: int) -> int:
+    """16x16 wastes less on few rows, and draws less power at the same rate. In float32 it reads
+    twice the operands of 32x32 for each product, which then counts."""
+    if not has_mfma(device):
+        return 0
+    return 32 if operand == dtypes.float32 and phase == "prefill" and columns >= 1024 else 16
+
+
+def attention(device: DeviceInfo, intent: Attention) -> AttentionTile:
+    chosen = table(device)
+    tile = chosen.decode if intent.phase == "decode" else chosen.prefill
+    if intent.kv_dtype == dtypes.float32:
+        return AttentionTile(16, 16, 4, 1, tile.chains)
+    if intent.head_dim > 128:
+        return tile._replace(rows=min(tile.rows, 64), keys=32, warps=min(tile.warps, 4))
+    return tile
+
+
+def attention_mfma(device: DeviceInfo, intent: Attention) -> int:
+    """With 32x32, the first dot's result is laid out as the second's operand."""
+    if not has_mfma(device):
+        return 0
+    tile = attention(device, intent)
+    return 32 if tile.rows >= 32 * tile.warps and intent.head_dim > 32 else 16
