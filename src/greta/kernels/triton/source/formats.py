@@ -71,29 +71,30 @@ def spread(x: Tile) -> Tile:
 @triton.jit
 def levels(step: Tile, rows: Tile, CODEC: tl.constexpr, INDEX: tl.constexpr) -> Tile:
     """One slice's levels, less CODEC.middle, as float16 [rows, SLICE]. They are exact."""
-    step = step.to(tl.pointer_type(tl.int16))
-    codes = _plane(step, rows, CODEC.low, INDEX)
+    pairs = _plane(step, rows, CODEC.low, INDEX)
     if CODEC.high:
-        codes |= _plane(step + PANEL * 16 * CODEC.low, rows, CODEC.high, INDEX) << CODEC.low
+        pairs |= _plane(step + PANEL * 8 * CODEC.low, rows, CODEC.high, INDEX) << CODEC.low
     if CODEC.tabled:
-        lower = tl.where(codes < 4, CODEC.word(0), CODEC.word(1))
-        upper = tl.where(codes < 12, CODEC.word(2), CODEC.word(3))
-        codes = (tl.where(codes < 8, lower, upper) >> (codes.to(tl.int32) & 3) * 8 & 255).to(
-            tl.int16
-        )
-    # Under an exponent of 2^10, a float16's mantissa counts in ones.
-    return (codes | 0x6400).to(tl.float16, bitcast=True) - (1024.0 + CODEC.bias)
+        pairs = _look_up(pairs & 15, CODEC) | _look_up(pairs >> 16, CODEC) << 16
+    pairs |= 0x64006400  # Under an exponent of 2^10, a float16's mantissa counts in ones.
+    halves = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    return halves.to(tl.float16, bitcast=True) - (1024.0 + CODEC.bias)
 
 
 @triton.jit
 def _plane(start: Tile, rows: Tile, BITS: tl.constexpr, INDEX: tl.constexpr) -> Tile:
-    WORDS: tl.constexpr = 16 * BITS
-    row = (start + rows % PANEL * WORDS)[:, None]
-    if WORDS >= SLICE:
-        words = tl.load(row + INDEX * SLICE % WORDS + tl.arange(0, SLICE)[None, :])
-        fields = words >> BITS * (INDEX * SLICE // WORDS)
-    else:
-        words = tl.load(row + tl.arange(0, WORDS)[None, :])
-        shifts = BITS * (INDEX * SLICE // WORDS + tl.arange(0, SLICE // WORDS)).to(tl.int16)
-        fields = tl.reshape(words[:, None, :] >> shifts[None, :, None], (rows.shape[0], SLICE))
-    return fields & (1 << BITS) - 1
+    """A slice's fields, [rows, SLICE / 2]. Each half of a word has one, so all work is on two."""
+    WORDS: tl.constexpr = 8 * BITS
+    PAIRS: tl.constexpr = SLICE // 2
+    word, field = tl.arange(0, PAIRS)[None, :], INDEX * PAIRS // WORDS
+    if WORDS < PAIRS:
+        word, field = word % WORDS, word // WORDS + field
+    words = tl.load((start + rows % PANEL * WORDS)[:, None] + INDEX * PAIRS % WORDS + word)
+    return words >> BITS * field & ((1 << BITS) - 1) * 0x10001
+
+
+@triton.jit
+def _look_up(codes: Tile, CODEC: tl.constexpr) -> Tile:
+    lower = tl.where(codes < 4, CODEC.word(0), CODEC.word(1))
+    upper = tl.where(codes < 12, CODEC.word(2), CODEC.word(3))
+    return tl.where(codes < 8, lower, upper) >> (codes & 3) * 8 & 255
