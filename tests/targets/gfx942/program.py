@@ -30,6 +30,8 @@ _BUILDERS = {
     f"ds_(read|write)2(st64)?_{_UNIT}": transfers.local_pair,
     f"global_(load)_{_UNIT}": transfers.global_,
     f"global_(store)_{_UNIT}(_d16_hi)?": transfers.global_,
+    f"buffer_(load)_{_UNIT}": transfers.buffer,
+    f"buffer_(store)_{_UNIT}(_d16_hi)?": transfers.buffer,
     r"global_atomic_(\w+)": transfers.global_atomic,
     f"scratch_(load|store)_{_UNIT}": transfers.scratch,
     f"s_load_{_UNIT}": transfers.scalar_load,

@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 
+from targets.gfx942.faults import StrayAccess
 from targets.gfx942.operands import destination, registers, rows, source
 
 SIZES = {
@@ -89,6 +90,36 @@ def global_atomic(instruction, operation):
             before[lane], word[0] = word[0], combine(word[0], values[lane])
         for text in result:
             destination(text)(w, before)
+
+    return step
+
+
+def buffer(instruction, direction, unit, upper=None):
+    """A base and a length in scalar registers. Beyond the length, loads give 0 and stores vanish.
+
+    Triton masks a lane by giving it the offset 2^31. Any other that is out of range is a stray.
+    """
+    data, vector, resource, scalar = instruction.operands
+    data, first, offset = rows(data), registers(resource)[1], instruction.number("offset")
+    base, length = source(f"s[{first}:{first + 1}]", "i64"), source(f"s{first + 2}")
+    vector, scalar = source(vector if instruction.take("offen") else "0"), source(scalar)
+    _drop_cache_policy(instruction)
+
+    def step(w):
+        offsets, active = w.spread(vector(w) + offset), w.active
+        inside = offsets.astype(np.int64) + SIZES[unit] <= length(w)
+        addresses = base(w) + scalar(w) + offsets
+        if not inside.all():
+            if (stray := active & ~inside & (offsets - offset != 2**31)).any():
+                raise StrayAccess(f"the offset {offsets[stray][0]:#x} is beyond the buffer")
+            if direction == "load":
+                np.copyto(data(w), 0, where=active & ~inside)
+            w.active = active & inside
+        if direction == "load":
+            _load(w, w.memory, addresses, data(w), unit)
+        else:
+            _store(w, w.memory, addresses, data(w) >> 16 if upper else data(w), unit)
+        w.active = active
 
     return step
 
