@@ -1,10 +1,12 @@
 """Small random checkpoints, made with transformers, and comparisons against it."""
 
+import copy
 import json
 
 import numpy as np
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 TEMPLATE = (
@@ -41,15 +43,15 @@ SMOLLM2_360M = dict(
 )
 
 
-def save_random(folder, dtype="bfloat16", shard="10GB", **changes):
-    """With a tokenizer of one token a byte. Returns the model in float32."""
+def save_random(folder, dtype="bfloat16", shard="10GB", family="llama", **changes):
+    """With a tokenizer of one token a byte. None drops an option. Returns the model in float32."""
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | changes))
+    options = {k: v for k, v in copy.deepcopy(TINY | changes).items() if v is not None}
+    config = transformers.AutoConfig.for_model(family, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
-            if (
-                parameter.ndim == 1
-            ):  # Norms and biases start as constants, which would hide mix-ups.
+            if parameter.ndim == 1:  # Norms and biases start as constants, which hide mix-ups.
                 parameter += 0.2 * torch.randn_like(parameter)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
 
@@ -92,6 +94,21 @@ def edit_json(path, **changes):
     """None removes a key."""
     merged = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({k: v for k, v in merged.items() if v is not None}))
+
+
+def edit_weights(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def assert_decoding_matches(llm, reference, tolerance, prompt=50, tokens=40):
+    ids = random_ids(prompt)
+    options = dict(max_tokens=tokens, temperature=1, logprobs=True, ignore_eos=True)
+    (answer,) = llm.generate([ids], **options)
+    scores = log_softmax(logits(reference, ids + answer.token_ids[:-1]))[prompt - 1 :]
+    expected = scores[range(tokens), answer.token_ids]
+    np.testing.assert_allclose(answer.logprobs, expected, atol=tolerance)
 
 
 def random_ids(count, seed=0, vocabulary=256):

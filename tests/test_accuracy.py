@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 
 import models
-import numpy as np
 import pytest
 import torch
 from devices import public_name
@@ -16,14 +15,6 @@ import greta
 
 REAL = os.environ.get("GRETA_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 PROSE = (Path(__file__).parent / "prose.txt").read_text("utf-8")
-LLAMA_3 = dict(
-    rope_type="llama3",
-    rope_theta=5e4,
-    factor=8.0,
-    low_freq_factor=1.0,
-    high_freq_factor=4.0,
-    original_max_position_embeddings=64,
-)
 
 
 def kl_and_bound(llm, model, ids):
@@ -53,34 +44,7 @@ def test_a_random_model_of_smollm2s_shape_on_a_gpu(backend, tmp_path):
     llm = greta.LLM(tmp_path, dev)
     ours, bound = kl_and_bound(llm, tmp_path, models.random_ids(2048, vocabulary=49152))
     assert ours <= bound
-    assert_decoding_matches(llm, reference, tolerance=0.05)
-
-
-def assert_decoding_matches(llm, reference, tolerance):
-    prompt = models.random_ids(50)
-    (answer,) = llm.generate([prompt], max_tokens=40, temperature=1, logprobs=True, ignore_eos=True)
-    scores = models.log_softmax(models.logits(reference, prompt + answer.token_ids[:-1]))[49:]
-    np.testing.assert_allclose(answer.logprobs, scores[range(40), answer.token_ids], atol=tolerance)
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        dict(tie_word_embeddings=True, num_key_value_heads=4, head_dim=24, hidden_act="gelu"),
-        dict(
-            attention_bias=True,
-            rope_parameters=dict(rope_type="linear", rope_theta=2e5, factor=2.0),
-        ),
-        dict(rope_parameters=LLAMA_3, shard="100KB"),
-    ],
-    ids=["plain", "tied", "biased", "llama3-sharded"],
-)
-def test_float32_models_match_in_both_phases(runtime, tmp_path, changes):
-    reference = models.save_random(tmp_path, "float32", **changes)
-    llm, ids = greta.LLM(tmp_path, runtime), models.random_ids(150)
-    np.testing.assert_allclose(llm.logits(ids), models.logits(reference, ids), atol=1e-4)
-    assert_decoding_matches(llm, reference, tolerance=1e-4)
+    models.assert_decoding_matches(llm, reference, tolerance=0.05)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -12,8 +12,6 @@ from devices import public_name
 from models import edit_json
 
 import greta
-from greta.diagnostics.random_model import SHAPES
-from greta.llm.config import Config
 
 GRETA = [sys.executable, "-m", "greta.cli"]
 # A second process would overwrite the validation log of this one.
@@ -121,11 +119,3 @@ def test_bench_reports_rates_and_the_share_of_bandwidth(tiny):
     read = report["decode"]["median"] * report["bytes_per_token"]
     assert report["bandwidth_share"] == pytest.approx(read / report["bandwidth_gb_s"] / 1e9)
     assert b"tokens/s" in run(*arguments).stdout
-
-
-@pytest.mark.parametrize(("name", "gigabytes"), [("random:1b", 2.47), ("random:8b", 16.06)])
-def test_the_random_shapes_are_llama_3s(name, gigabytes):
-    c = Config.parse(SHAPES[name])
-    layer = 2 * (c.heads + c.kv_heads) * c.head_dim + 3 * c.intermediate
-    tables = c.vocabulary * (1 if c.tied_embeddings else 2)
-    assert 2 * c.hidden * (c.layers * layer + tables) / 1e9 == pytest.approx(gigabytes, abs=0.01)

@@ -16,11 +16,13 @@ def bench(
     model: Annotated[
         str,
         Option(
-            help="A folder, a name on the hub, or random:1b or random:8b for the shapes of Llama 3."
+            help="As for run, or random:1b or random:8b for the shapes of Llama 3, with a format "
+            "if wanted: random:8b:q4_k_m."
         ),
     ] = DEFAULT_MODEL,
     device: options.Device = "auto",
     revision: options.Revision = None,
+    quantize: options.Quantize = None,
     prefill: Annotated[int, Option(min=1, help="Tokens of the prompt.")] = 512,
     decode: Annotated[int, Option(min=1, help="Tokens to generate.")] = 128,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each.")] = 3,
@@ -28,11 +30,13 @@ def bench(
 ) -> None:
     """Measure prefill and decode rates, and the share of memory bandwidth that decoding reaches."""
     with terminal.loading_bar():
-        report = measure.run(model, open_device(device), prefill, decode, repeats, revision)
+        report = measure.run(
+            model, open_device(device), prefill, decode, repeats, revision, quantize
+        )
     if as_json:
         print(json.dumps(asdict(report), indent=2))
         return
-    print(f"{report.model} ({report.dtype}) on {report.device} ({report.device_name})")
+    print(f"{report.model} ({', '.join(report.formats)}) on {report.device} ({report.device_name})")
     for name, rate in (("prefill", report.prefill), ("decode", report.decode)):
         print(
             f"{name:<8}{rate.tokens:>5} tokens {rate.median:>10,.1f} tokens/s "

@@ -6,3 +6,7 @@ from typer import Option
 
 Device = Annotated[str, Option(help="auto, cpu, vulkan, vulkan:N or vulkan:software.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
+Model = Annotated[
+    str, Option(help="A GGUF file, a folder, or a name on the Hugging Face hub, as in name:Q4_K_M.")
+]
+Quantize = Annotated[str | None, Option(help="q8_0 or q4_0: shrink float weights as they load.")]

@@ -16,12 +16,13 @@ from greta.llm.request import Sampling
 
 def run(
     prompt: Annotated[str | None, Argument(help="Piped input is added to it.")] = None,
-    model: Annotated[
-        str, Option(help="A folder, or a name on the Hugging Face hub.")
-    ] = DEFAULT_MODEL,
+    model: options.Model = DEFAULT_MODEL,
     device: options.Device = "auto",
     revision: options.Revision = None,
-    context: Annotated[int | None, Option(help="The most tokens of a chat.")] = None,
+    quantize: options.Quantize = None,
+    context: Annotated[
+        int | None, Option(help="The most tokens of a chat; by default, what fits.")
+    ] = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     max_tokens: Annotated[int | None, Option(help="The most tokens of an answer.")] = None,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0,
@@ -48,8 +49,8 @@ def run(
         raise InvalidArgument("the prompt is empty; give one as an argument or on standard input")
 
     with terminal.loading_bar():
-        llm = LLM(model, device, revision=revision, context=context)
-    terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name})")
+        llm = LLM(model, device, revision=revision, quantize=quantize, context=context)
+    terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name}), context {llm.context:,}")
     conversation = Conversation(llm, system, terminal.notice, **sampling)
     if chatting:
         _chat(conversation)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from greta import telemetry
 from greta.errors import InvalidArgument
@@ -27,7 +27,7 @@ _BARS = {"model.loading": "Loading", "kernel.compiling": "Compiling kernels"}
 @contextmanager
 def loading_bar() -> Iterator[None]:
     """Bars over a model's weights and over the kernels that are compiling, on a terminal."""
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
     progress = Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
     )

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from greta.diagnostics.random_model import SHAPES, RandomCheckpoint
-from greta.errors import InvalidArgument
+from greta.diagnostics.random_model import is_random, random_checkpoint
 from greta.intents import Checksum, Elementwise
 from greta.llm import LLM
+from greta.llm.checkpoints import open_checkpoint
 from greta.llm.request import Sampling
 from greta.ops.planner import plan
 from greta.runtime.device import Device
@@ -31,7 +31,8 @@ class Rate:
 @dataclass(frozen=True)
 class Report:
     model: str
-    dtype: str
+    dtype: str  # of the KV cache
+    formats: tuple[str, ...]  # of the weights, the commonest first
     device: str
     device_name: str
     prefill: Rate
@@ -42,14 +43,21 @@ class Report:
 
 
 def run(
-    model: str, device: Device, prefill: int, decode: int, repeats: int, revision: str | None = None
+    model: str,
+    device: Device,
+    prefill: int,
+    decode: int,
+    repeats: int,
+    revision: str | None = None,
+    quantize: str | None = None,
 ) -> Report:
-    if model.lower().startswith("random:") and model.lower() not in SHAPES:
-        raise InvalidArgument(f"there is no shape {model}; use {' or '.join(SHAPES)}")
+    if is_random(model):
+        checkpoint, quantize = random_checkpoint(model, quantize), None
+    else:
+        checkpoint = open_checkpoint(model, revision)
     bandwidth = read_bandwidth(device)
-    source = RandomCheckpoint(model.lower()) if model.lower() in SHAPES else model
     context = max(prefill + 1, decode + 2)
-    with LLM(source, device, revision=revision, context=context if context > 2048 else None) as llm:
+    with LLM(checkpoint, device, quantize=quantize, context=context) as llm:
         weights, random = llm._engine.model, np.random.default_rng(0)
 
         def prompt(tokens: int) -> list[int]:
@@ -61,6 +69,7 @@ def run(
     return Report(
         model=llm.name,
         dtype=str(weights.dtype),
+        formats=weights.formats,
         device=device.id,
         device_name=device.name,
         prefill=prefill_rate,

@@ -1,18 +1,20 @@
 """Random weights in the shapes of real models, for timing without a download."""
 
-import math
-from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from greta import dtypes
 from greta.dtypes import Array
+from greta.errors import InvalidArgument
+from greta.intents.blocks import Blocks
+from greta.intents.formats import FORMATS, Format
+from greta.llm.checkpoints.base import Checkpoint, Stored
 from greta.llm.config import Config
-from greta.llm.tokenizer import Tokenizer
+from greta.llm.families.llama import LLAMA
+from greta.llm.settings import Settings
 
 _LLAMA_3 = {
-    "model_type": "llama",
     "vocab_size": 128256,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
@@ -35,27 +37,94 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 32,
     },
 }
-_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix start alike
+_MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}  # llama.cpp's: this format, with some Q6_K
+_DEVIATION = 0.02
+_BLOCKS = 1 << 18  # more than any matrix has rows
 
 
-class RandomCheckpoint:
-    """Every matrix is a window on one repeating sequence. Each gets its own device memory."""
+def is_random(model: object) -> bool:
+    return isinstance(model, str) and model.lower().startswith("random:")
 
-    tokenizer: Tokenizer | None = None
-    stop_tokens: frozenset[int] = frozenset()
-    names: Collection[str] = ("model.embed_tokens.weight",)
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.config = c = Config.parse(SHAPES[name])
-        self._random = np.random.default_rng(0)
-        period = self._random.normal(0, 0.02, _PERIOD).astype(dtypes.bfloat16)
-        self._sequence = np.tile(
-            period, max(c.vocabulary, c.intermediate) * c.hidden // _PERIOD + 2
-        )
+def random_checkpoint(name: str, quantize: str | None = None) -> Checkpoint:
+    """Of a name such as "random:8b" or "random:8b:q4_k_m". It takes no time and little memory."""
+    shape, recipe = ":".join(name.lower().split(":")[:2]), name.lower().split(":", 2)[2:]
+    if shape not in SHAPES:
+        raise InvalidArgument(f"there is no shape {name}; use {' or '.join(SHAPES)}")
+    if recipe and quantize:
+        raise InvalidArgument(f"{name} names its format already; leave out quantize")
+    format = recipe[0] if recipe else (quantize or "bf16").lower()
+    if format not in (known := [*FORMATS, *_MIXES]):
+        raise InvalidArgument(f"there is no format {format}; use one of {', '.join(known)}")
 
-    def tensor(self, name: str, *shape: int) -> Array:
-        if len(shape) == 1:
-            return np.ones(shape, np.float32)
-        start = int(self._random.integers(_PERIOD))
-        return self._sequence[start : start + math.prod(shape)].reshape(shape)
+    c = LLAMA.read(Settings(name, SHAPES[shape]))
+    random = np.random.default_rng(0)
+    tensors = {}
+    for stem, size in _shapes(c).items():
+        values: Array | Blocks = np.ones(size[-1], np.float32)
+        if len(size) == 2:
+            values = _matrix(FORMATS[_format_in(format, stem, c)], size, random)
+        tensors[f"{stem}.weight"] = Stored(stem, values)
+    return Checkpoint(
+        name=shape if format == "bf16" else f"{shape}:{format}", config=c, tensors=tensors
+    )
+
+
+def _shapes(c: Config) -> dict[str, tuple[int, ...]]:
+    q, kv, wide = c.heads * c.head_dim, c.kv_heads * c.head_dim, c.stack[0].intermediate
+    layer = {
+        **dict.fromkeys(("attn_norm", "ffn_norm"), (c.hidden,)),
+        **dict.fromkeys(("attn_k", "attn_v"), (kv, c.hidden)),
+        **dict.fromkeys(("ffn_gate", "ffn_up"), (wide, c.hidden)),
+        "attn_q": (q, c.hidden),
+        "attn_output": (c.hidden, q),
+        "ffn_down": (c.hidden, wide),
+    }
+    tables = ["token_embd"] if c.tied_embeddings else ["token_embd", "output"]
+    return {
+        **dict.fromkeys(tables, (c.vocabulary, c.hidden)),
+        **{f"blk.{i}.{name}": size for i in range(c.layers) for name, size in layer.items()},
+        "output_norm": (c.hidden,),
+    }
+
+
+def _format_in(recipe: str, stem: str, c: Config) -> str:
+    """A mix spends more on the head, and on v and down at both ends and in every third layer."""
+    if recipe not in _MIXES:
+        return recipe
+    more = stem == ("token_embd" if c.tied_embeddings else "output")
+    if stem.endswith(("attn_v", "ffn_down")):
+        layer, eighth = int(stem.split(".")[1]), c.layers // 8
+        more = not eighth <= layer < 7 * c.layers // 8 or (layer - eighth) % 3 == 2
+    return "q6_k" if more else _MIXES[recipe]
+
+
+def _matrix(format: Format, shape: tuple[int, ...], random: np.random.Generator) -> Array | Blocks:
+    """Each row is a window on one sequence, a block further on. The device gets real copies."""
+    (rows, columns), step = shape, format.block_bytes
+    start = int(random.integers(_BLOCKS - rows - columns)) * step
+    row_bytes = columns // format.block * step
+    data = np.ndarray((rows, row_bytes), np.uint8, _sequence(format), start, (step, 1))
+    return Blocks(format.name, data, shape) if format.dtype is None else data.view(format.dtype)
+
+
+@cache
+def _sequence(format: Format) -> Array:
+    """Blocks whose values have the mean 0 and the usual deviation."""
+    random, period = np.random.default_rng(0), 4099
+    if format.dtype is not None:
+        blocks = random.normal(0, _DEVIATION, (period, format.block)).astype(format.dtype)
+    else:
+        blocks = random.integers(256, size=(period, format.block_bytes), dtype=np.uint8)
+        fields = list(format.stored)
+        at = sum(format.stored[field] for field in fields[: fields.index("scales")])
+        scales = blocks[:, at : at + format.stored["scales"]].view(np.float16)
+
+        def values(scale: float, offset: float) -> Array:
+            scales[:] = (scale, offset)[: scales.shape[1]]
+            return Blocks(format.name, blocks, (period, format.block)).decode()
+
+        offset = -values(1, 0).mean() / values(0, 1).mean() if format.offsets else 0
+        scale = _DEVIATION / values(1, offset).std()
+        values(scale, scale * offset)
+    return np.resize(blocks.view(np.uint8), (_BLOCKS, format.block_bytes))

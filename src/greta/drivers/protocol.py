@@ -58,6 +58,9 @@ class Driver(Protocol):
     @property
     def lost(self) -> bool: ...
 
+    def free_bytes(self) -> int:
+        """How much more device memory could be allocated now."""
+
     def allocate(self, size: int, kind: MemoryKind) -> Allocation:
         """Raises OutOfMemory. Pinned and unified memory have a host address."""
 

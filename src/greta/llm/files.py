@@ -1,26 +1,83 @@
-"""Reading text files, however an editor has saved them."""
+"""Reading a model's files however they have arrived, and saying what is wrong with them."""
 
 import codecs
 import json
+import mmap
+import re
 from pathlib import Path
 from typing import Any
 
 from greta.errors import ModelError
 
+_ASK_FOR_RAW = "download the file itself, with `hf download`"
+_IMPOSTORS = {
+    rb"version https://git-lfs": "is a Git LFS pointer; run `git lfs pull` in its folder",
+    rb"(?i)\s*<(!doctype|html|\?xml)": f"is a web page; {_ASK_FOR_RAW}",
+    rb'\s*(\{"error"|Entry not found|Invalid username|Access to model)': (
+        f"is a server's error message; {_ASK_FOR_RAW}"
+    ),
+    rb"PK\x03\x04|\x80[\x02-\x05]": (
+        "is an archive or a pickle, which greta never opens; unpack it, or get safetensors or GGUF"
+    ),
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ": "is compressed; unpack it",
+    rb"lmgg|fmgg|tjgg": "is in GGML's format from before GGUF; get a current conversion",
+    rb"GGUF": "is a GGUF file; give it a name that ends in .gguf",
+    rb'(?s).{5}\0\0\0\{"': "is a safetensors file; give it that ending, beside its config.json",
+    rb"\0{16}": "begins with zeros, as an unfinished download does; download it again",
+}
+
+
+def _impostor(start: bytes) -> str | None:
+    return next((what for magic, what in _IMPOSTORS.items() if re.match(magic, start)), None)
+
+
+def wrong_file(path: Path, start: bytes, wanted: str) -> ModelError:
+    """For a file whose first bytes are not those of its kind."""
+    other = f"is not a {wanted} file, as it begins with {start[:12]!r}; download the model again"
+    return ModelError(f"{path} {_impostor(start) or other}")
+
+
+def cut_short(path: Path, size: int, needed: int, at_least: bool = False) -> ModelError:
+    return ModelError(
+        f"{path} is cut short: it has {size:,} bytes, and {'at least ' * at_least}"
+        f"{needed - size:,} are missing; finish the download, or download it again"
+    )
+
+
+def map_file(path: Path) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except ValueError:
+        raise ModelError(f"{path} is empty; download it again") from None
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
 
 def decode_text(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    """UTF-8, or what a byte-order mark announces, with any system's line ends."""
+    encoding = "utf-8"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    return data.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n")
 
 
 def read_text(path: Path) -> str | None:
     """None if there is no such file."""
     try:
-        return decode_text(path.read_bytes())
+        data = path.read_bytes()
     except FileNotFoundError:
         return None
-    except (OSError, UnicodeError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from None
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if what := _impostor(data[:512]):
+        raise ModelError(f"{path} {what}")
+    try:
+        return decode_text(data)
+    except UnicodeError as error:
+        raise ModelError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -35,3 +92,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"{path} must hold a JSON object, not a {type(value).__name__}")
     return value
+
+
+def _unreadable(path: Path, error: OSError) -> ModelError:
+    return ModelError(f"cannot read {path}: {error.strerror}; check the file and its permissions")

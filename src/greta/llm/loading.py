@@ -1,24 +1,37 @@
 """From a model's name to all that an engine needs."""
 
+import math
 import os
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from numbers import Integral
+from pathlib import Path
 from typing import TypeAlias
 
-from greta.errors import InvalidArgument
-from greta.llm.checkpoint import Checkpoint, open_checkpoint
-from greta.llm.model import Model
+from greta import telemetry
+from greta.dtypes import Array
+from greta.errors import InvalidArgument, ModelError
+from greta.intents.blocks import QUANTISERS, Blocks
+from greta.llm import budget, template
+from greta.llm.checkpoints import Checkpoint, open_checkpoint
+from greta.llm.model import Model, Weights
+from greta.llm.parameters import Group, Matrix, Parameters
 from greta.llm.tokenizer import Tokenizer
+from greta.ops.weight import Weight, packed_nbytes
 from greta.runtime.device import Device
+
+__all__ = ["Checkpoint", "Loaded", "ModelName", "load", "open_checkpoint"]
 
 ModelName: TypeAlias = str | os.PathLike[str] | Checkpoint
 
-_DEFAULT_CONTEXT = 4096
+_RESIDENT_VALUES = 1 << 23  # how many may be read before their pages are given back
 
 
 @dataclass(frozen=True)
 class Loaded:
     name: str
+    files: tuple[Path, ...]
     model: Model
     tokenizer: Tokenizer | None
     stop_tokens: frozenset[int]
@@ -36,25 +49,105 @@ def load(
     sequences: int = 1,
     prefill_chunk: int = 512,
 ) -> Loaded:
-    """The cache holds one context, and up to `sequences` of them if memory allows."""
-    for name, value in (
-        ("context", 1 if context is None else context),
-        ("prefill_chunk", prefill_chunk),
-    ):
+    """The cache holds one context, and up to `sequences` of them if memory allows.
+
+    Whatever can be refused is refused before anything is allocated on the device.
+    """
+    counts = {"context": 1 if context is None else context, "prefill_chunk": prefill_chunk}
+    for name, value in counts.items():
         if not isinstance(value, Integral) or value < 1:
             raise InvalidArgument(f"{name} is {value!r}, but must be a whole number from 1")
-    checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
-    limit = checkpoint.config.max_positions
-    context = int(context or min(limit, _DEFAULT_CONTEXT))
-    if context > limit:
+    if quantize is not None and (quantize := str(quantize).lower()) not in QUANTISERS:
         raise InvalidArgument(
-            f"context is {context}, but {checkpoint.name} has only {limit} positions"
+            f"quantize is {quantize!r}, but must be {' or '.join(QUANTISERS)}; other formats come "
+            "as GGUF files"
         )
+    checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    if context is not None and context > config.max_positions:
+        raise InvalidArgument(
+            f"context is {context}, but {checkpoint.name} has only {config.max_positions} positions"
+        )
+    parameters = Parameters(checkpoint)
+    is_quantised = any(isinstance(p, Blocks) for m in parameters.matrices for p in m.parts)
+    if quantize and is_quantised:
+        raise InvalidArgument(f"{checkpoint.name} is quantised already; leave out quantize")
+
+    dtype = parameters.cache_dtype
+    sizes = _sizes(parameters, device, [quantize, *([] if is_quantised else QUANTISERS)])
+    context, cache_tokens = budget.fit(
+        budget.Needs(config, sizes.pop(quantize), dtype, int(prefill_chunk), sequences),
+        budget.room(device),
+        None if context is None else int(context),
+        f"{checkpoint.name} on {device.id}",
+        {name: size for name, size in sizes.items() if name},
+    )
+    if tokenizer and tokenizer.can_chat:
+        template.prepare()
+    upload = _Upload(checkpoint, parameters, device, quantize)
+    stack = tuple(replace(layer, rope=layer.rope.within(context)) for layer in config.stack)
+    outer, *layers = map(upload.group, [parameters.outer, *parameters.layers])
     return Loaded(
         checkpoint.name,
-        Model(checkpoint, device, quantize),
-        checkpoint.tokenizer,
+        checkpoint.files,
+        Model(replace(config, stack=stack), outer, layers, dtype),
+        tokenizer,
         checkpoint.stop_tokens,
         context,
-        context * sequences,
+        cache_tokens,
     )
+
+
+def _sizes(
+    parameters: Parameters, device: Device, choices: list[str | None]
+) -> dict[str | None, int]:
+    """The weights' bytes on the device, for each choice of `quantize`."""
+    size = cache(partial(packed_nbytes, device))
+    return {
+        quantize: sum(
+            size(format, part.shape)
+            for matrix in parameters.matrices
+            for part, format in zip(matrix.parts, matrix.formats(quantize), strict=True)
+        )
+        for quantize in choices
+    }
+
+
+class _Upload:
+    """Streams parameters from their mapped files, and reports how far it has come."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, parameters: Parameters, device: Device, quantize: str | None
+    ) -> None:
+        self._checkpoint, self._device, self._quantize = checkpoint, device, quantize
+        self._total = sum(map(_values, parameters.matrices))
+        self._done = self._released = 0
+        self._lock = threading.Lock()
+
+    def group(self, found: Group[Matrix, Array]) -> Weights:
+        return Group(
+            {name: self._weight(matrix) for name, matrix in found.matrices.items()},
+            {name: self._device.tensor(vector) for name, vector in found.vectors.items()},
+        )
+
+    def _weight(self, matrix: Matrix) -> Weight:
+        formats = matrix.formats(self._quantize)
+        try:
+            weight = Weight(matrix.parts, self._device, formats, experts=matrix.experts)
+            self._advance(_values(matrix))
+            return weight
+        except InvalidArgument as error:
+            model = self._checkpoint.name
+            raise ModelError(f"cannot load {matrix.name} of {model}: {error}") from None
+
+    def _advance(self, values: int) -> None:
+        with self._lock:
+            self._done += values
+            if self._done - self._released >= _RESIDENT_VALUES or self._done == self._total:
+                self._released, name = self._done, self._checkpoint.name
+                self._checkpoint.release_pages()
+                telemetry.emit("model.loading", model=name, done=self._done, total=self._total)
+
+
+def _values(matrix: Matrix) -> int:
+    return sum(math.prod(part.shape) for part in matrix.parts)

@@ -1,20 +1,22 @@
-"""The Llama family, written with the public ops."""
+"""The decoder that every family is a case of, written with the public ops."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from greta import telemetry
+from greta.dtypes import DType
 from greta.intents import Phase
-from greta.llm.checkpoint import Checkpoint
+from greta.llm.config import Config
+from greta.llm.parameters import Group
 from greta.ops.attention import paged_attention, rope_cache
+from greta.ops.elementwise import add, mul
 from greta.ops.kv_cache import KVCache
-from greta.ops.products import gated_mlp, linear
-from greta.ops.rows import embedding
+from greta.ops.products import gated_mlp, linear, mixture_of_experts
+from greta.ops.rows import embedding, layer_norm, rms_norm
 from greta.ops.weight import Weight
-from greta.runtime.device import Device
 from greta.runtime.tensor import Tensor
+
+Weights: TypeAlias = Group[Weight, Tensor]
 
 
 class Inputs(NamedTuple):
@@ -26,111 +28,124 @@ class Inputs(NamedTuple):
     page_table: Tensor  # [sequences, pages]
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Weight
-    qkv_bias: Tensor | None
-    output: Weight
-    output_bias: Tensor | None
-    mlp_norm: Tensor
-    gate: Weight
-    up: Weight
-    down: Weight
-
-
 class Model:
-    def __init__(self, checkpoint: Checkpoint, device: Device, quantize: str | None) -> None:
-        self.config = config = checkpoint.config
-        self.device, self._format = device, quantize
-        table, head = "model.embed_tokens.weight", "lm_head.weight"
-        if config.tied_embeddings and table not in checkpoint.names:
-            table = head  # Exports keep either name, or both.
-        matrix = checkpoint.tensor(table, config.vocabulary, config.hidden)
-        self.dtype = matrix.dtype
-        self.embeddings = self.head = Weight(matrix, device)
-        if not config.tied_embeddings:
-            self.head = Weight(checkpoint.tensor(head, config.vocabulary, config.hidden), device)
-        self.norm = device.tensor(checkpoint.tensor("model.norm.weight", config.hidden), "float32")
-        self.layers = [self._load_layer(checkpoint, index) for index in range(config.layers)]
+    def __init__(
+        self, config: Config, outer: Weights, layers: Sequence[Weights], dtype: DType
+    ) -> None:
+        self.config, self._outer, self._layers = config, outer, layers
+        self.dtype = dtype  # of the KV cache
+        self._head = outer.matrices.get("output", outer.matrices["token_embd"])
+        self.device = self._head.device
 
-    def _load_layer(self, checkpoint: Checkpoint, index: int) -> Layer:
-        c, prefix = self.config, f"model.layers.{index}"
-
-        def weight(columns: int, rows: dict[str, int]) -> Weight:
-            parts = [
-                checkpoint.tensor(f"{prefix}.{name}.weight", size, columns)
-                for name, size in rows.items()
-            ]
-            return Weight(parts, self.device, self._format)
-
-        def vector(kind: str, rows: dict[str, int]) -> Tensor:
-            parts = [
-                checkpoint.tensor(f"{prefix}.{name}.{kind}", size) for name, size in rows.items()
-            ]
-            return self.device.tensor(np.concatenate(parts), "float32")
-
-        q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        output = {"self_attn.o_proj": c.hidden}
-        layer = Layer(
-            attention_norm=vector("weight", {"input_layernorm": c.hidden}),
-            qkv=weight(c.hidden, qkv),
-            qkv_bias=vector("bias", qkv) if c.attention_bias else None,
-            output=weight(q, output),
-            output_bias=vector("bias", output) if c.attention_bias else None,
-            mlp_norm=vector("weight", {"post_attention_layernorm": c.hidden}),
-            gate=weight(c.hidden, {"mlp.gate_proj": c.intermediate}),
-            up=weight(c.hidden, {"mlp.up_proj": c.intermediate}),
-            down=weight(c.intermediate, {"mlp.down_proj": c.hidden}),
-        )
-        telemetry.emit("model.loading", model=checkpoint.name, done=index + 1, total=c.layers)
-        return layer
+    @property
+    def formats(self) -> tuple[str, ...]:
+        """Of the weights, the commonest first."""
+        matrices = (m for w in (self._outer, *self._layers) for m in w.matrices.values())
+        counts = Counter(name for matrix in matrices for name in matrix.formats)
+        return tuple(name for name, _ in counts.most_common())
 
     @property
     def bytes_per_token(self) -> int:
         """The weights that one decode step reads."""
-        weights = (
-            w for layer in self.layers for w in vars(layer).values() if isinstance(w, Weight)
-        )
-        return self.head.nbytes + sum(weight.nbytes for weight in weights)
+        total = self._head.nbytes
+        for layer, w in zip(self.config.stack, self._layers, strict=True):
+            for matrix in w.matrices.values():
+                routed = layer.experts if len(matrix.shape) == 3 else None
+                total += matrix.nbytes // routed.count * routed.taken if routed else matrix.nbytes
+        return total
 
     def forward(self, inputs: Inputs, cache: KVCache, phase: Phase) -> Tensor:
         """The residual stream after the last layer: float32 [sequences, tokens, hidden]."""
-        c, (sequences, tokens) = self.config, inputs.ids.shape
-        x = embedding(inputs.ids, self.embeddings)
-        for index, layer in enumerate(self.layers):
-            qkv = linear(
-                x, layer.qkv, layer.qkv_bias, norm=layer.attention_norm, eps=c.norm_eps, phase=phase
-            )
-            heads = qkv.reshape(sequences, tokens, -1, c.head_dim).transpose(1, 2)
-            q, k, v = heads[:, : c.heads], heads[:, c.heads : -c.kv_heads], heads[:, -c.kv_heads :]
-            q = rope_cache(
-                q,
-                k,
-                v,
-                inputs.positions,
-                cache,
-                index,
-                inputs.page_table,
-                frequencies=c.frequencies,
-            )
-            mixed = paged_attention(q, cache, index, inputs.page_table, inputs.lengths, phase=phase)
-            mixed = mixed.transpose(1, 2).reshape(sequences, tokens, -1)
-            linear(mixed, layer.output, layer.output_bias, residual=x, out=x, phase=phase)
-            gated_mlp(
-                x,
-                layer.gate,
-                layer.up,
-                layer.down,
-                activation=c.activation,
-                norm=layer.mlp_norm,
-                eps=c.norm_eps,
-                residual=x,
-                out=x,
-                phase=phase,
-            )
+        c, tables = self.config, self._outer.matrices
+        x = embedding(inputs.ids, tables["token_embd"])
+        if c.embedding_scale != 1:
+            mul(x, c.embedding_scale, out=x)
+        if c.learned_positions:
+            add(x, embedding(inputs.positions, tables["position_embd"]), out=x)
+        # A block's last product adds its result to x, unless a norm comes between.
+        into = {} if c.post_norms else {"residual": x, "out": x}
+        for index, w in enumerate(self._layers):
+            y = self._attention(index, x, inputs, cache, phase, into)
+            if c.post_norms:
+                add(x, rms_norm(y, w.vectors["post_attention_norm"], c.norm_eps), out=x)
+            y = self._mlp(index, x, phase, into)
+            if c.post_norms:
+                add(x, rms_norm(y, w.vectors["post_ffw_norm"], c.norm_eps), out=x)
         return x
 
     def logits(self, x: Tensor, phase: Phase) -> Tensor:
-        return linear(x, self.head, norm=self.norm, eps=self.config.norm_eps, phase=phase)
+        x, norm = self._normed(x, self._outer, "output_norm")
+        return linear(x, self._head, phase=phase, **norm)
+
+    def _attention(
+        self,
+        index: int,
+        x: Tensor,
+        inputs: Inputs,
+        cache: KVCache,
+        phase: Phase,
+        into: dict[str, Any],
+    ) -> Tensor:
+        c, layer, w = self.config, self.config.stack[index], self._layers[index]
+        sequences, tokens = inputs.ids.shape
+        x, norm = self._normed(x, w, "attn_norm")
+        heads = _project(x, w, "attn_qkv", phase, **norm).reshape(sequences, tokens, -1, c.head_dim)
+        q, k, v = (
+            heads[:, :, : c.heads],
+            heads[:, :, c.heads : -c.kv_heads],
+            heads[:, :, -c.kv_heads :],
+        )
+        if c.head_norms:
+            q = rms_norm(q, w.vectors["attn_q_norm"], c.norm_eps)
+            k = rms_norm(k, w.vectors["attn_k_norm"], c.norm_eps)
+        q = rope_cache(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            inputs.positions,
+            cache,
+            index,
+            inputs.page_table,
+            frequencies=layer.rope.frequencies,
+            rotary_dim=2 * len(layer.rope.frequencies),
+            interleaved=c.interleaved_rope,
+            scale=layer.rope.scale,
+        )
+        mixed = paged_attention(
+            q,
+            cache,
+            index,
+            inputs.page_table,
+            inputs.lengths,
+            window=layer.window,
+            scale=c.attention_scale,
+            phase=phase,
+        )
+        mixed = mixed.transpose(1, 2).reshape(sequences, tokens, -1)
+        return _project(mixed, w, "attn_output", phase, **into)
+
+    def _mlp(self, index: int, x: Tensor, phase: Phase, into: dict[str, Any]) -> Tensor:
+        c, experts, w = self.config, self.config.stack[index].experts, self._layers[index]
+        x, norm = self._normed(x, w, "ffn_norm")
+        if not c.gated:
+            wide = _project(x, w, "ffn_up", phase, activation=c.activation, **norm)
+            return _project(wide, w, "ffn_down", phase, **into)
+        matrices = (w.matrices[name] for name in ("ffn_gate", "ffn_up", "ffn_down"))
+        options = {"activation": c.activation, "phase": phase, **norm, **into}
+        if experts is None:
+            return gated_mlp(x, *matrices, **options)
+        router = w.matrices["ffn_gate_inp"]
+        return mixture_of_experts(
+            x, router, *matrices, top_k=experts.taken, renormalize=experts.renormalize, **options
+        )
+
+    def _normed(self, x: Tensor, w: Weights, name: str) -> tuple[Tensor, dict[str, Any]]:
+        """A product's input, and its options. It takes an RMS norm in its own pass."""
+        weight, eps = w.vectors[name], self.config.norm_eps
+        if self.config.norm == "layer":
+            return layer_norm(x, weight, w.vectors[f"{name}.bias"], eps), {}
+        return x, {"norm": weight, "eps": eps}
+
+
+def _project(x: Tensor, w: Weights, name: str, phase: Phase, **options: Any) -> Tensor:
+    return linear(x, w.matrices[name], w.vectors.get(f"{name}.bias"), phase=phase, **options)

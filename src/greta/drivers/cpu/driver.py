@@ -42,10 +42,12 @@ class CpuDriver:
             _entry(self._native, name) for name in ("greta_copy", "greta_fill", "greta_clock")
         )
 
+    def free_bytes(self) -> int:
+        return self.info.memory_bytes - self._used
+
     def allocate(self, size: int, kind: MemoryKind) -> Allocation:
         # The system promises more than it has and kills on first touch, so count for ourselves.
-        free = self.info.memory_bytes - self._used
-        if size > free:
+        if size > (free := self.free_bytes()):
             raise OutOfMemory(f"{free:,} of the host's {self.info.memory_bytes:,} bytes are left")
         address = self._native.greta_allocate(size, ALIGNMENT)
         if not address:

@@ -58,6 +58,9 @@ class VulkanDriver:
     def lost(self) -> bool:
         return self._context.api.lost
 
+    def free_bytes(self) -> int:
+        return self._allocator.left("device")
+
     def allocate(self, size: int, kind: MemoryKind) -> Allocation:
         allocation = self._allocator.allocate(size, kind)
         if kind == "device" and self._discrete:

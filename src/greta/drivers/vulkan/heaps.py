@@ -99,8 +99,10 @@ class SubAllocator:
                 allocation = grown.take(size)
                 assert allocation is not None
                 return allocation
-        left = sum(self._left(heap) for heap in {t.heap for t in types})
-        raise OutOfMemory(f"the heaps for {kind} memory have {left:,} bytes left")
+        raise OutOfMemory(f"the heaps for {kind} memory have {self.left(kind):,} bytes left")
+
+    def left(self, kind: MemoryKind) -> int:
+        return sum(self._left(heap) for heap in {t.heap for t in self._types(kind)})
 
     def _grow(self, size: int, memory_type: MemoryType) -> Chunk | None:
         left = self._left(memory_type.heap)

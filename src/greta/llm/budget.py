@@ -1,0 +1,120 @@
+"""How long a context fits beside a model's weights."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from greta.dtypes import DType
+from greta.errors import OutOfMemory
+from greta.hardware import cpu
+from greta.llm.config import Config
+from greta.runtime.device import Device
+
+_SHARED_CONTEXT = 4096
+_LEAST_CONTEXT = 256  # A default below this would be of no use.
+_HOST_RESERVE = 2 << 30
+
+
+class Room(NamedTuple):
+    free: int  # the bytes that could be had
+    spare: int  # those that are taken unasked
+    shared: bool  # with the host
+    max_allocation: int
+
+
+def room(device: Device) -> Room:
+    info = device._info
+    device.empty_cache()
+    with device._dispatcher.lock:
+        free = device._dispatcher.driver.free_bytes()
+    spare = free - free // 20  # for the driver, and for the gaps between allocations
+    if info.shares_host_memory:
+        total, available = cpu.usable_memory(), None
+        if total and available is not None:
+            # A machine or container of under 8 GiB keeps a quarter.
+            free, spare = (
+                min(free, available),
+                min(spare, available - min(_HOST_RESERVE, total // 4)),
+            )
+    return Room(free, spare, info.shares_host_memory, info.max_allocation)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A model's bytes on a device."""
+
+    config: Config
+    weights: int
+    cache_dtype: DType
+    prefill_chunk: int
+    sequences: int
+
+    @property
+    def pool_row(self) -> int:
+        """One token's keys in one layer."""
+        return self.config.kv_heads * self.config.head_dim * self.cache_dtype.itemsize
+
+    @property
+    def per_token(self) -> int:
+        return 2 * self.config.layers * self.pool_row
+
+    def total(self, context: int) -> int:
+        """With the float32 activations of a few steps' graphs, whose layers share theirs."""
+        c = self.config
+        mlp = max(
+            (x.intermediate + c.hidden) * (x.experts.taken if x.experts else 1) for x in c.stack
+        )
+        row = 2 * (mlp + c.hidden + (c.heads + c.kv_heads) * c.head_dim)
+        # Decoding keeps a partial result for each head and block of keys.
+        sequence = 2 * c.vocabulary + c.heads * (c.head_dim + 2) * -(-context // 64)
+        graph = 4 * (row * min(context, self.prefill_chunk) + sequence * self.sequences)
+        return self.weights + context * self.per_token + 2 * graph
+
+    def longest(self, free: int, max_allocation: int) -> int:
+        """The context that fits, in whole pages unless it is all of the model's."""
+        low, high = 0, min(self.config.max_positions, max_allocation // self.pool_row)
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.total(middle) <= free else (low, middle - 1)
+        return low if low == self.config.max_positions else low & -64
+
+
+def fit(
+    needs: Needs, room: Room, context: int | None, what: str, smaller: dict[str, int]
+) -> tuple[int, int]:
+    """The context, and the tokens of the cache. `smaller` has the weights' bytes by `quantize`."""
+    c = needs.config
+    most = needs.longest(room.free, room.max_allocation)
+    if context is None:
+        caps = [layer.rope.usual for layer in c.stack] + [room.shared and _SHARED_CONTEXT]
+        wanted = min([c.max_positions, *filter(None, caps)])
+        context = min(wanted, needs.longest(room.spare, room.max_allocation))
+        if context < min(wanted, _LEAST_CONTEXT):
+            raise _refusal(needs, room, min(wanted, _LEAST_CONTEXT), most, what, smaller)
+    elif needs.total(context) > room.free or context * needs.pool_row > room.max_allocation:
+        raise _refusal(needs, room, context, most, what, smaller)
+    more = max(0, room.spare - needs.total(context)) // needs.per_token
+    tokens = min(
+        context + more, context * needs.sequences, room.max_allocation // needs.pool_row & -64
+    )
+    return context, max(context, tokens)
+
+
+def _refusal(
+    needs: Needs, room: Room, context: int, most: int, what: str, smaller: dict[str, int]
+) -> OutOfMemory:
+    needed = needs.total(context)
+    found = f"{room.free:,} are free"
+    if context * needs.pool_row > room.max_allocation:
+        found += f", and the driver limits a layer's keys to {room.max_allocation:,}"
+    elif needed <= room.free:
+        found += f", of which {room.free - max(room.spare, 0):,} are left to others by default"
+    for_weights = room.spare - (needed - needs.weights)
+    cures = [f"--context {most} or less"] if most else []
+    cures += [f"--quantize {name}" for name, size in smaller.items() if size <= for_weights]
+    if not cures and for_weights > 0:
+        cures = [f"a model or quantisation with up to {for_weights:,} bytes of weights"]
+    return OutOfMemory(
+        f"{what} needs {needed:,} bytes ({needs.weights:,} of weights, and the rest for a context "
+        f"of {context:,} tokens), but {found}; "
+        + (f"{', or '.join(cures)} would fit" if cures else "free some, or use another device")
+    )

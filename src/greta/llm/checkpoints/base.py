@@ -1,0 +1,36 @@
+"""A model's files, in terms that do not depend on their format."""
+
+import mmap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from greta.dtypes import Array
+from greta.intents.blocks import Blocks
+from greta.llm.config import Config
+from greta.llm.tokenizer import Tokenizer
+
+
+class Stored(NamedTuple):
+    """A tensor, as a view of the mapped file."""
+
+    name: str  # as the file has it
+    values: Array | Blocks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    name: str
+    config: Config
+    tensors: Mapping[str, Stored]  # by GGUF's names
+    tokenizer: Tokenizer | None = None
+    stop_tokens: frozenset[int] = frozenset()
+    files: tuple[Path, ...] = ()  # all that decide its results
+    spell: Callable[[str], str] = str  # what the files would call a tensor that they lack
+    mappings: tuple[mmap.mmap, ...] = ()
+
+    def release_pages(self) -> None:
+        """Take what has been read out of this process's memory. It can be read again."""
+        for mapping in self.mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)

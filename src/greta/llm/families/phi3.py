@@ -1,0 +1,30 @@
+"""Phi-3 and Phi-4: Mistral with fused matrices, and LongRoPE on all or part of each head."""
+
+from greta.llm import rope
+from greta.llm.config import Config
+from greta.llm.families.base import NAMES, Family, decoder, with_window
+from greta.llm.settings import Settings
+
+
+def _phi3(s: Settings) -> Config:
+    block = rope.block_of(s)
+    if block.get("long_factor") is not None:  # The first releases call it "su" or "yarn".
+        block = Settings(s.where, {**block.values, "rope_type": "longrope"}, s.spellings)
+    return with_window(decoder(s, block), s)
+
+
+PHI3 = Family(
+    model_types=("phi3",),
+    architecture="phi3",
+    describe=_phi3,
+    defaults={
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    },
+    names=NAMES
+    | {
+        "layers.*.self_attn.qkv_proj": "blk.*.attn_qkv",
+        "layers.*.mlp.gate_up_proj": "blk.*.ffn_up",
+    },
+)

@@ -1,0 +1,147 @@
+"""RoPE's frequencies, under each way of stretching a model past the context of its training."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from greta.dtypes import Array
+from greta.llm.settings import Settings
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # one for each pair that is turned
+    positions: int  # the most that it serves
+    scale: float = 1
+    # Some scalings depend on the length. A cache cannot change its keys half-way, so the context
+    # decides: beyond `switch` tokens, `extended` gives the frequencies for it.
+    switch: int | None = None
+    extended: Callable[[int], Array] | None = None
+    usual: int | None = None  # the most that a context is by default
+
+    def within(self, context: int) -> "Rope":
+        if self.switch is None or self.extended is None or context <= self.switch:
+            return self
+        return replace(self, frequencies=_listed(self.extended(context)))
+
+
+_KNOWN = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "finetuned"),
+    *("original_max_position_embeddings", "max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+}
+# Older files keep these beside the block of RoPE's settings.
+_OUTER = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+
+
+def block_of(settings: Settings) -> Settings:
+    """The older spelling wins, as it is the one that users add by hand."""
+    newer, older = settings.section("rope_parameters"), settings.section("rope_scaling")
+    kept = {key: newer.values[key] for key in _OUTER if key in newer.values}
+    return older.over(kept) if older.values else newer
+
+
+def read(settings: Settings, block: Settings, head_dim: int) -> Rope:
+    block.refuse(*sorted(block.values.keys() - _KNOWN))
+    rope = block.over({key: settings.get(key) for key in _OUTER})
+    positions = rope.count("max_position_embeddings")
+    key = "original_max_position_embeddings"
+    original = (settings if settings.get(key) else rope).count(key, positions)
+    base = rope.number("rope_theta", 10000)
+    if base <= 1:
+        raise rope.wrong("rope_theta", "more than 1")
+    dim = int(head_dim * rope.number("partial_rotary_factor", 1) + 1e-9)
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise rope.wrong("partial_rotary_factor", f"whole pairs of a head's {head_dim} values")
+    frequencies = base ** -(np.arange(0, dim, 2) / dim)
+    if settings.get("rope_divisors") is not None:  # how GGUF carries Llama 3's scaling
+        frequencies /= settings.numbers("rope_divisors", dim // 2)
+    scaling = rope.choice("rope_type" if rope.get("rope_type") else "type", _SCALINGS, "default")
+    return scaling(rope, frequencies, positions, original)
+
+
+def _default(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
+    return Rope(_listed(frequencies), positions)
+
+
+def _linear(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
+    factor = rope.number("factor")
+    return Rope(_listed(frequencies / factor), max(positions, int(original * factor)))
+
+
+def _dynamic(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
+    """NTK scaling: the base grows with the length, so the slowest pair is stretched the most."""
+    factor = rope.number("factor")
+
+    def extended(length: int) -> Array:
+        stretch = factor * (length / positions - 1) + 1
+        return frequencies / stretch ** np.linspace(0, 1, len(frequencies))
+
+    reach = max(positions, int(positions * factor))
+    return Rope(_listed(frequencies), reach, switch=positions, extended=extended, usual=positions)
+
+
+def _llama3(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
+    """Slow pairs are stretched, fast ones are kept, and those between are blended."""
+    bounds = [rope.number("low_freq_factor"), rope.number("high_freq_factor")]
+    turns = frequencies * original / math.tau
+    kept = np.interp(turns, bounds, [1 / rope.number("factor"), 1])
+    return Rope(_listed(frequencies * kept), positions)
+
+
+def _yarn(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
+    """As Llama 3's, but blended by the pairs' index, and with sharper attention."""
+    factor, pairs = rope.number("factor", positions / original), len(frequencies)
+
+    def pair_with(turns: float) -> float:
+        base = rope.number("rope_theta", 10000)
+        return pairs * math.log(original / (turns * math.tau)) / math.log(base)
+
+    def sharpening(key: str | None) -> float:
+        return 1 + 0.1 * (rope.number(key) if key else 1) * math.log(max(factor, 1))
+
+    fast, slow = pair_with(rope.number("beta_fast", 32)), pair_with(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    stretched = np.clip((np.arange(pairs) - fast) / (slow - fast or 1e-3), 0, 1)
+    scale = sharpening(None)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = sharpening("mscale") / sharpening("mscale_all_dim")
+    return Rope(
+        _listed(frequencies * (1 - stretched + stretched / factor)),
+        max(positions, int(original * factor)),
+        rope.number("attention_factor", scale),
+    )
+
+
+def _longrope(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
+    """Phi-3's: a divisor for each pair, from one list for short texts and another for long."""
+    short, long = (rope.numbers(key, len(frequencies)) for key in ("short_factor", "long_factor"))
+    factor = max(1, rope.number("factor", positions / original))
+    scale = math.sqrt(1 + math.log(factor) / math.log(max(original, 2)))
+    return Rope(
+        _listed(frequencies / short),
+        positions,
+        rope.number("attention_factor", scale),
+        switch=original,
+        extended=lambda length: frequencies / long,
+        usual=max(original, 4096),
+    )
+
+
+_SCALINGS = {
+    "default": _default,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def _listed(frequencies: Array) -> tuple[float, ...]:
+    return tuple(frequencies.tolist())
