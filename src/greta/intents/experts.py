@@ -49,6 +49,8 @@ class Route(_Choosing):
     def result(self, logits: Tensor, shares: Tensor) -> Result:
         self._tensor("logits", logits, ("rows", self.experts), [self.dtype])
         self._tensor("shares", shares, (len(logits), self.top_k), [self.dtype])
+        if not shares.is_contiguous():
+            raise self._fail("shares must be contiguous")
         return Result(shares.shape, dtypes.int32, [dtypes.int32])
 
     def reference(self, logits: Array, shares: Array) -> Any:

@@ -8,7 +8,19 @@ from typing import Any, get_args
 import numpy as np
 
 from greta import dtypes
-from greta.intents import GEMM, Attention, Elementwise, Fill, Linear, Norm, RoPE, Softmax
+from greta.intents import (
+    GEMM,
+    Attention,
+    Elementwise,
+    ExpertLinear,
+    Fill,
+    Linear,
+    Mix,
+    Norm,
+    RoPE,
+    Route,
+    Softmax,
+)
 from greta.intents.activations import ACTIVATIONS
 from greta.intents.elementwise import Operation
 from greta.intents.formats import Packed, Segment
@@ -165,6 +177,65 @@ def linear(
             eps=np.float32(intent.norm_eps or 0),
         )
         yield struct, segment, twin
+
+
+def route(work: Encoder, intent: Route, out: Tensor, logits: Tensor, shares: Tensor) -> Struct:
+    return dict(
+        logits=view(rows(work, logits)),
+        choices=Out(out),
+        shares=Out(shares),
+        experts=intent.experts,
+        top_k=intent.top_k,
+        rivals=intent.top_k if intent.renormalize else intent.experts,
+    )
+
+
+def expert_linear(
+    work: Encoder,
+    intent: ExpertLinear,
+    out: Tensor,
+    x: Tensor,
+    choices: Tensor,
+    weight: Packed,
+    up: Packed | None = None,
+) -> Iterator[tuple[Struct, Segment, Segment | None]]:
+    """As `linear`, with a row of out for each choice. Row r reads row `r // fan` of x."""
+    out, listed = rows(work, out), dense(work, choices, dtypes.int32)
+    for index, (columns, segment) in enumerate(weight._parts()):
+        twin = up._segments[index] if up else None
+        struct = dict(
+            x=view(x),
+            out=view(Out(out[:, columns])),
+            choices=listed,
+            weight=segment.data,
+            up=twin and twin.data,
+            expert_bytes=np.uint64(segment.data.shape[1]),
+            rows=len(out),
+            columns=segment.rows,
+            depth=intent.in_features,
+            activation=_ACTIVATIONS.index(intent.activation),
+            fan=len(out) // len(x),
+            experts=intent.experts,
+        )
+        yield struct, segment, twin
+
+
+def mix(
+    work: Encoder,
+    intent: Mix,
+    out: Tensor,
+    x: Tensor,
+    shares: Tensor,
+    residual: Tensor | None = None,
+) -> Struct:
+    return dict(
+        x=view(rows(work, x)),
+        out=view(Out(out)),
+        residual=view(None if residual is None else rows(work, residual)),
+        shares=dense(work, shares, dtypes.float32),
+        top_k=intent.top_k,
+        dim=intent.dim,
+    )
 
 
 def embedding(

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,6 +25,7 @@ from greta.runtime.device import device as open_device
 from greta.runtime.tensor import Tensor
 
 Matrix: TypeAlias = Array | Tensor | Blocks
+Progress: TypeAlias = Callable[[int], object] | None
 
 _ROWS = 128  # Segments are cut at multiples of this.
 _CHUNK = 1 << 20  # values that are packed at a time, which bounds the host memory that it takes
@@ -45,6 +46,7 @@ class Weight(Packed, Closing):
     `format` is by default the matrix's own. Floats can become "f32", "f16", "bf16", "q8_0" or
     "q4_0". A list of matrices is stacked by rows, as for a fused QKV, and may have a list of
     formats. For `mixture_of_experts`, give [experts, out, in], or a list and `experts=True`.
+    `progress` is called, from any thread, with each further number of values that are packed.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Weight(Packed, Closing):
         format: str | Sequence[str | None] | None = None,
         *,
         experts: bool = False,
+        progress: Progress = None,
     ) -> None:
         listed = isinstance(matrix, list | tuple) and all(
             isinstance(m, np.ndarray | Tensor | Blocks) and m.ndim >= 2 for m in matrix
@@ -76,14 +79,15 @@ class Weight(Packed, Closing):
         self.formats = tuple(run[0].format.name for run in runs)
         if not experts:
             self.shape = (sum(map(len, given)), shapes[0][1])
-            self._segments = tuple(segment for run in runs for segment in self._pack([run]))
+            parts = [[run] for run in runs]
         elif len(runs) == 1:
             self.shape = (len(given), *shapes[0])
-            self._segments = tuple(self._pack([[source] for source in sources]))
+            parts = [[[source] for source in sources]]
         else:
             raise InvalidArgument(
                 f"Weight: experts must share a format, but have {', '.join(self.formats)}"
             )
+        self._segments = tuple(s for part in parts for s in _pack(self.device, part, progress))
 
     @property
     def nbytes(self) -> int:
@@ -95,38 +99,6 @@ class Weight(Packed, Closing):
 
     def __repr__(self) -> str:
         return f"Weight({self.shape}, {'+'.join(self.formats)}, {self.device.id})"
-
-    def _pack(self, experts: list[list[_Source]]) -> Iterator[Segment]:
-        """Each expert is matrices of one format, stacked by rows. They make as many segments as
-        the driver's limit on one allocation demands."""
-        format, panel = experts[0][0].format, family(self.device).panel
-        rows = sum(len(source.matrix) for source in experts[0])
-        panel_bytes = _panel_bytes(family(self.device), format, self.shape[-1])
-        fitting = self.device._info.max_allocation // (len(experts) * panel_bytes) * panel
-        step = max(1, fitting // _ROWS) * _ROWS
-        for first in range(0, rows, step):
-            count = min(step, rows - first)
-            data = self.device.empty((len(experts), tiles(count, panel) * panel_bytes), np.uint8)
-            peak = self._fill(data.reshape(len(experts), -1, panel_bytes), experts, first)
-            yield Segment(format.name, count, data, peak)
-
-    def _fill(self, data: Tensor, experts: list[list[_Source]], first: int) -> float:
-        """Write [experts, panels, bytes] from row `first` on, and give the values' peak."""
-        kernels = family(self.device)
-        step = tiles(_CHUNK, kernels.panel * self.shape[-1])
-
-        def chunk(expert: int, start: int) -> float:
-            target, sources = data[expert, start : start + step], experts[expert]
-            rows = _read(sources, first + start * kernels.panel, len(target) * kernels.panel)
-            encoded = blocks.split(sources[0].format, rows)
-            transfer.initialise(target, kernels.pack(encoded))
-            return encoded.peak()
-
-        chunks = [(e, start) for e in range(len(data)) for start in range(0, data.shape[1], step)]
-        if len(chunks) == 1:
-            return chunk(*chunks[0])
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-            return max(threads.map(chunk, *zip(*chunks, strict=True)))
 
 
 def packed_nbytes(device: Device, format: str, shape: Sequence[int]) -> int:
@@ -171,6 +143,43 @@ def _source(matrix: Array | Blocks, name: Any) -> _Source:
                 f"{format.name}; make that with llama-quantize, and pass it as greta.Blocks"
             )
     return _Source(matrix, format)
+
+
+def _pack(device: Device, experts: list[list[_Source]], progress: Progress) -> Iterator[Segment]:
+    """Each expert is matrices of one format, stacked by rows. They make as many segments as the
+    driver's limit on one allocation demands."""
+    (matrix, format), kernels = experts[0][0], family(device)
+    total = sum(len(source.matrix) for source in experts[0])
+    panel_bytes = _panel_bytes(kernels, format, matrix.shape[1])
+    fitting = device._info.max_allocation // (len(experts) * panel_bytes) * kernels.panel
+    step = max(1, fitting // _ROWS) * _ROWS
+    for first in range(0, total, step):
+        rows = range(first, min(first + step, total))
+        data = device.empty((len(experts), tiles(len(rows), kernels.panel), panel_bytes), np.uint8)
+        peak = _fill(data, experts, rows, progress)
+        yield Segment(format.name, len(rows), data.reshape(len(experts), -1), peak)
+
+
+def _fill(data: Tensor, experts: list[list[_Source]], rows: range, progress: Progress) -> float:
+    """Write those rows to [experts, panels, bytes], and give their peak."""
+    (matrix, format), kernels = experts[0][0], family(data.device)
+    depth, panel = matrix.shape[1], kernels.panel
+    step = tiles(_CHUNK, panel * depth)
+
+    def chunk(expert: int, start: int) -> float:
+        target, own = data[expert, start : start + step], rows[start * panel :][: step * panel]
+        encoded = blocks.split(format, _read(experts[expert], own.start, len(target) * panel))
+        transfer.initialise(target, kernels.pack(encoded))
+        peak = encoded.peak()
+        if progress:
+            progress(len(own) * depth)
+        return peak
+
+    chunks = list(product(range(len(data)), range(0, data.shape[1], step)))
+    if len(chunks) == 1:
+        return chunk(*chunks[0])
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        return max(threads.map(chunk, *zip(*chunks, strict=True)))
 
 
 def _read(sources: list[_Source], start: int, count: int) -> Array:

@@ -4,6 +4,8 @@ import os
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from greta import dtypes
 from greta.compilers.programs import program
 from greta.drivers.cpu import library_path
@@ -13,9 +15,12 @@ from greta.intents import (
     Attention,
     Checksum,
     Embedding,
+    ExpertLinear,
     Linear,
+    Mix,
     Norm,
     RoPE,
+    Route,
     Sample,
     Score,
     Softmax,
@@ -69,10 +74,28 @@ def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any)
         _launch(work, f"linear_{segment.format}", tasks, struct)
 
 
-def _linear_objection(intent: Linear, device: DeviceInfo) -> str | None:
+def _linear_objection(intent: Linear | ExpertLinear, device: DeviceInfo) -> str | None:
     if intent.norm_eps is not None:
         return "a norm is cheaper once a row than in every panel"
     return objections.to_packed_product(intent)
+
+
+def _expert_linear(
+    work: Encoder, intent: ExpertLinear, out: Tensor, x: Tensor, **given: Any
+) -> None:
+    for struct, segment, _ in arguments.expert_linear(
+        work, intent, out, operands.rows(work, x), **given
+    ):
+        tasks = min(struct["rows"], intent.experts) * tiles(segment.rows, _PANEL)
+        _launch(work, f"expert_linear_{segment.format}", tasks, struct)
+
+
+def _route(work: Encoder, intent: Route, out: Tensor, **given: Tensor) -> None:
+    _launch(work, "route", len(out), arguments.route(work, intent, out, **given))
+
+
+def _mix(work: Encoder, intent: Mix, out: Tensor, **given: Tensor) -> None:
+    _launch(work, "mix", len(out), arguments.mix(work, intent, out, **given))
 
 
 def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table: Any) -> None:
@@ -82,7 +105,12 @@ def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table
 
 def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
     batch, _, tokens, _ = out.shape
-    _launch(work, "rope", batch * tokens, arguments.rope(work, intent, out, **given))
+    struct = arguments.rope(work, intent, out, **given) | dict(
+        pairs=intent.rotary_dim // 2,
+        interleaved=bool(intent.interleaved),
+        scale=np.float32(intent.scale),
+    )
+    _launch(work, "rope", batch * tokens, struct)
 
 
 def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -> None:
@@ -122,6 +150,15 @@ FAMILY = Family(
             _linear,
             _linear_objection,
         ),
+        Kernel(
+            ExpertLinear,
+            "fused vector",
+            f"each expert's rows together, over packed panels; {_IN_ORDER}",
+            _expert_linear,
+            _linear_objection,
+        ),
+        Kernel(Route, "vector", "one task a row", _route),
+        Kernel(Mix, "vector", "one task a row, in float32", _mix),
         Kernel(
             Attention,
             "fused vector",

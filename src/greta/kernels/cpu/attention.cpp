@@ -56,7 +56,7 @@ struct KeyBlock {
       for (int j = 0; j < kPanel; j++) panel[d][j] = keys[j][d];
     }
     std::memset(scores, 0, rows * sizeof scores[0]);
-    multiply(q[0], kMaxDim, rows, panel[0], dim, scores[0]);
+    multiply(Strided{q[0], kMaxDim}, rows, panel[0], dim, scores[0]);
   }
 
   void score_few(const float (*q)[kMaxDim], size_t rows, size_t dim, Sums scores) const {
@@ -137,7 +137,8 @@ void attend(const AttentionArguments& a, uint32_t task) {
                         a.dim);
     }
     for (size_t d = 0; d < a.dim; d += kPanel) {
-      multiply(scores[0], kPanel, rows, block.values[d / kPanel][0], kPanel, &sums[0][d], kMaxDim);
+      multiply(Strided{scores[0], kPanel}, rows, block.values[d / kPanel][0], kPanel, &sums[0][d],
+               kMaxDim);
     }
   }
 

@@ -10,7 +10,7 @@ struct EmbeddingArguments {
   uint32_t vocabulary, dim;
 };
 
-// `read(row, d, count)` gives a vector of the segment's row.
+// `read(row, d, count)` gives a vector of the segment's row, with d ascending.
 template <class Read>
 INLINE void embed(const EmbeddingArguments& a, uint32_t task, Read read) {
   const uint64_t id = a.ids[task].integer(0);
@@ -23,11 +23,12 @@ INLINE void embed(const EmbeddingArguments& a, uint32_t task, Read read) {
 
 template <class Format>
 void embed_packed(const EmbeddingArguments& a, uint32_t task) {
+  alignas(64) float group[kGroup][kPanel];
   embed(a, task, [&](size_t row, size_t d, size_t) {
-    const char* block = panel_of<Format>(a.table.address, row, a.dim) + d / kGroup * Format::kBytes;
-    const int lane = row % kLanes, column = row % kPanel - lane;
+    const char* panel = panel_of<Format>(a.table.address, row, a.dim);
+    if (d % kGroup == 0) unpack<Format>(panel, d, kGroup, group[0]);
     Floats values;
-    for (int i = 0; i < kLanes; i++) values[i] = Format::at(block, d % kGroup + i, column)[lane];
+    for (int i = 0; i < kLanes; i++) values[i] = group[d % kGroup + i][row % kPanel];
     return values;
   });
 }
@@ -36,9 +37,9 @@ KERNEL greta_embedding_tensor(const EmbeddingArguments& a, uint32_t task) {
   embed(a, task, [&](size_t row, size_t d, size_t count) { return a.table[row].read(d, count); });
 }
 
-#define DEFINE(name, Format)                                                  \
+#define DEFINE(name, ...)                                                     \
   KERNEL greta_embedding_##name(const EmbeddingArguments& a, uint32_t task) { \
-    embed_packed<Format>(a, task);                                            \
+    embed_packed<__VA_ARGS__>(a, task);                                       \
   }
 FOR_EACH_FORMAT(DEFINE)
 

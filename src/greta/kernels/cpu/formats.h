@@ -1,7 +1,8 @@
-// Decoders of packed weights.
+// Decoders of packed weights, in the layout of layouts.side_by_side.
 //
-// A weight [out, in] is cut into panels of kPanel outputs, and a panel into blocks of kGroup
-// inputs. `at(block, k, column)` gives input k of the kLanes outputs from `column` on.
+// A weight [out, in] is cut into panels of kPanel outputs, and a panel into blocks of kBlock inputs
+// and kBytes. `Format(panel, k, column)` decodes kLanes outputs from `column` on, for the kShare
+// inputs from k on. Its `at(k, j)` gives input k + j, where k is a multiple of 4 and j is below 4.
 #pragma once
 
 #include "product.h"
@@ -10,46 +11,150 @@ namespace greta {
 
 constexpr int kGroup = 32;
 
-// float[kGroup][kPanel]
-struct F32 {
-  static constexpr int kBytes = 4 * kGroup * kPanel;
-  static INLINE Floats at(const char* block, int k, int column) {
-    return load(block + 4 * (k * kPanel + column));
+template <int kSize>
+struct Plain {
+  static constexpr int kBlock = kGroup, kShare = kGroup, kBytes = kSize * kGroup * kPanel;
+  const char* panel;
+  int column;
+
+  Plain() = default;
+  INLINE Plain(const char* panel, size_t, int column) : panel(panel), column(column) {}
+};
+
+struct F32 : Plain<4> {
+  using Plain::Plain;
+  INLINE Floats at(size_t k, int j) const { return load(panel + 4 * ((k + j) * kPanel + column)); }
+};
+
+struct F16 : Plain<2> {
+  using Plain::Plain;
+  INLINE Floats at(size_t k, int j) const {
+    return load_f16(panel + 2 * ((k + j) * kPanel + column));
   }
 };
 
-// half[kGroup][kPanel]
-struct F16 {
-  static constexpr int kBytes = 2 * kGroup * kPanel;
-  static INLINE Floats at(const char* block, int k, int column) {
-    return load_f16(block + 2 * (k * kPanel + column));
+// In pairs, so that a shift or a mask widens a whole vector.
+struct BF16 : Plain<2> {
+  using Plain::Plain;
+  INLINE Floats at(size_t k, int j) const {
+    const Words pair = load<Words>(panel + 2 * k * kPanel + 4 * (j / 2 * kPanel + column));
+    return bits_as<Floats>(j % 2 ? pair & 0xffff0000u : pair << 16);
   }
 };
 
-// bfloat16[kGroup / 2][kPanel][2], so that a shift or a mask widens a whole vector.
-struct BF16 {
-  static constexpr int kBytes = 2 * kGroup * kPanel;
-  static INLINE Floats at(const char* block, int k, int column) {
-    const Words pair = load<Words>(block + 4 * (k / 2 * kPanel + column));
-    return bits_as<Floats>(k % 2 ? pair & 0xffff0000u : pair << 16);
+inline constexpr int8_t kNonlinear[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                          1,    13,   25,  38,  53,  69,  89,  113};
+
+// The parameters are those of intents.formats.Format. A share of 0 means that it has no factors.
+template <int kLow, int kHigh, int kZero, bool kOffsets, int kFactorShare = 0, bool kTable = false>
+struct Quantised {
+  static constexpr int kBlock = kFactorShare ? 256 : kGroup, kGroups = kBlock / kGroup;
+  static constexpr int kShare = kFactorShare ? kFactorShare : kGroup;
+  static constexpr int kFactorWidth = 16 * kShare / kGroup / (1 + kOffsets);
+  // Where a block's fields start.
+  static constexpr int kFactors = 2 * (1 + kOffsets) * kPanel;
+  static constexpr int kHighPlane = kFactors + (kFactorShare ? 2 * kGroups * kPanel : 0);
+  static constexpr int kLowPlane = kHighPlane + 4 * kHigh * kGroups * kPanel;
+  static constexpr int kBytes = kLowPlane + 4 * kLow * kGroups * kPanel;
+
+  const char *low, *high;  // the group's
+  Floats scale, offset;
+
+  Quantised() = default;
+  INLINE Quantised(const char* panel, size_t k, int column) {
+    const char* block = panel + k / kBlock * kBytes;
+    const size_t group = k % kBlock / kGroup;
+    low = block + kLowPlane + 4 * (group * kLow * kPanel + column);
+    high = block + kHighPlane + 4 * (group * kHigh * kPanel + column);
+    scale = load_f16(block + 2 * column) * 0x1p-24f;  // for a level in a word's top byte
+    offset = kOffsets ? load_f16(block + 2 * (kPanel + column)) : Floats{};
+    if constexpr (kFactorShare > 0) {
+      const Words factors = widen(block + kFactors + 2 * (group * kPanel + column));
+      const int field = k % kGroup / kShare * (1 + kOffsets);
+      scale *= factor(factors, field);
+      if (kOffsets) offset *= factor(factors, field + 1);
+    }
+  }
+
+  static INLINE Floats factor(Words factors, int field) {
+    const Words on_top = factors << (32 - kFactorWidth * (field + 1));
+    constexpr int kDown = 32 - kFactorWidth;
+    return to_floats(kOffsets ? bits_as<Ints>(on_top >> kDown) : bits_as<Ints>(on_top) >> kDown);
+  }
+
+  template <int kBits>
+  static INLINE Words bits_of(const char* plane, size_t k) {
+    const unsigned quad = k % kGroup / 4;
+    const Words word = load<Words>(plane + 4 * (quad % kBits) * kPanel);
+    return word >> (quad / kBits * kBits) & (0x01010101u * ((1 << kBits) - 1));
+  }
+
+  // Inputs k to k + 3, as the signed bytes of each word.
+  INLINE Words levels(size_t k) const {
+    Words codes = bits_of<kLow>(low, k);
+    if constexpr (kHigh > 0) codes |= bits_of<kHigh>(high, k) << kLow;
+    if (kTable) return look_up(kNonlinear, codes);
+    return bits_as<Words>(bits_as<Bytes>(codes) - static_cast<uint8_t>(kZero));
+  }
+
+  INLINE Floats at(size_t k, int j) const {
+    const Floats level = to_floats(byte_on_top(levels(k), j));
+    return kOffsets ? madd(level, scale, offset) : level * scale;
   }
 };
 
-// The scales as half[kPanel], then int8[kGroup / 4][kPanel][4]. Their products are exact.
-struct Q8_0 {
-  static constexpr int kBytes = (2 + kGroup) * kPanel;
-  static INLINE Floats at(const char* block, int k, int column) {
-    const Words four = load<Words>(block + 2 * kPanel + 4 * (k / 4 * kPanel + column));
-    const Ints value = bits_as<Ints>(four << (24 - 8 * (k % 4))) >> 24;
-    return to_floats(value) * load_f16(block + 2 * column);
-  }
-};
-
-#define FOR_EACH_FORMAT(DO) DO(f32, F32) DO(f16, F16) DO(bf16, BF16) DO(q8_0, Q8_0)
+#define FOR_EACH_FORMAT(DO)                      \
+  DO(f32, F32)                                   \
+  DO(f16, F16)                                   \
+  DO(bf16, BF16)                                 \
+  DO(q8_0, Quantised<8, 0, 0, false>)            \
+  DO(q4_0, Quantised<4, 0, 8, false>)            \
+  DO(q4_1, Quantised<4, 0, 0, true>)             \
+  DO(q5_0, Quantised<4, 1, 16, false>)           \
+  DO(q5_1, Quantised<4, 1, 0, true>)             \
+  DO(q2_k, Quantised<2, 0, 0, true, 16>)         \
+  DO(q3_k, Quantised<2, 1, 4, false, 16>)        \
+  DO(q4_k, Quantised<4, 0, 0, true, 32>)         \
+  DO(q5_k, Quantised<4, 1, 0, true, 32>)         \
+  DO(q6_k, Quantised<4, 2, 32, false, 16>)       \
+  DO(iq4_nl, Quantised<4, 0, 0, false, 0, true>) \
+  DO(iq4_xs, Quantised<4, 0, 0, false, 32, true>)
 
 template <class Format>
 INLINE const char* panel_of(const char* weight, size_t output, size_t depth) {
-  return weight + output / kPanel * tiles(depth, kGroup) * Format::kBytes;
+  return weight + output / kPanel * tiles(depth, Format::kBlock) * Format::kBytes;
+}
+
+// Calls `use(k, v, values)` for vector v of each input k of whole groups, with k ascending.
+template <class Format, class Use>
+INLINE void decode(const char* panel, size_t start, size_t stop, int ahead, Use use) {
+  constexpr int kQuadBytes = Format::kBytes / (Format::kBlock / 4);
+  // A long block is read in several places at once, so all of it has to arrive early.
+  const char* next = panel + ahead + (Format::kBlock > kGroup ? Format::kBytes : 0);
+  for (size_t share = start; share < stop; share += Format::kShare) {
+    Format vectors[kPanelVectors];
+    UNROLL for (int v = 0; v < kPanelVectors; v++) vectors[v] = Format(panel, share, v * kLanes);
+    _Pragma("GCC unroll 1") for (size_t k = share; k < share + Format::kShare; k += 4) {
+      UNROLL for (int line = 0; line < kQuadBytes; line += 64) {
+        __builtin_prefetch(next + k / 4 * kQuadBytes + line);
+      }
+      UNROLL for (int v = 0; v < kPanelVectors; v++) {
+        Floats values[4];
+        UNROLL for (int j = 0; j < 4; j++) values[j] = vectors[v].at(k, j);
+        UNROLL for (int j = 0; j < 4; j++) use(k + j, v, values[j]);
+      }
+    }
+  }
+}
+
+// `count` inputs from `start` on, rounded up to whole groups, as slice[count][kPanel].
+template <class Format>
+__attribute__((noinline)) void unpack(const char* panel, size_t start, size_t count, float* slice) {
+  constexpr int kSliceBytes = Format::kBytes * kDepth / Format::kBlock;
+  decode<Format>(panel, start, start + tiles(count, kGroup) * kGroup, kSliceBytes,
+                 [&](size_t k, int v, Floats values) __attribute__((always_inline)) {
+                   store(slice + (k - start) * kPanel + v * kLanes, values);
+                 });
 }
 
 }  // namespace greta

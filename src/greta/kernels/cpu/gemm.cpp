@@ -38,7 +38,7 @@ KERNEL greta_gemm(const GemmArguments& a, uint32_t task) {
         store(&panel[k][c], right.gather(at, a.b.row_stride, columns - c));
       }
     }
-    multiply(x[0], kDepth, rows, panel[0], depth, sums[0]);
+    multiply(Strided{x[0], kDepth}, rows, panel[0], depth, sums[0]);
   }
 
   for (size_t r = 0; r < rows; r++) {

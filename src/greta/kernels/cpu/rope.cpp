@@ -11,42 +11,58 @@ struct RopeArguments {
   uint32_t q_stride, k_stride, v_stride;
   DType type, out_type, cache_type;
   uint32_t heads, kv_heads, dim, tokens, page_size, table_width, pages;
+  uint32_t pairs, interleaved;
+  float scale;
 };
 
+// Turns `count` pairs of a head, from `pair` on.
+INLINE void turn(const RopeArguments& a, Elements from, Elements to, size_t pair, size_t count,
+                 Floats cos, Floats sin) {
+  const size_t step = a.interleaved ? 2 : 1;
+  const size_t first = pair * step, second = first + (a.interleaved ? 1 : a.pairs);
+  const Floats low = from.gather(first, step, count), high = from.gather(second, step, count);
+  to.scatter(first, step, low * cos - high * sin, count);
+  to.scatter(second, step, high * cos + low * sin, count);
+}
+
 KERNEL greta_rope(const RopeArguments& a, uint32_t task) {
-  const size_t token = task, pairs = a.dim / 2;
+  const size_t token = task;
   const int32_t position = a.positions[token];
   const uint32_t entry = position / a.page_size;
   const bool listed = position >= 0 && entry < a.table_width;
   const uint32_t page = listed ? a.page_table[token / a.tokens * a.table_width + entry] : a.pages;
 
-  for (size_t pair = 0; pair < pairs; pair += kLanes) {
-    const size_t count = pairs - pair;
-    Floats cos{}, sin{};
-    for (size_t i = 0; i < std::min<size_t>(count, kLanes); i++) {
-      const double angle = static_cast<int64_t>(a.turns[pair + i] * position) * (M_PI * 0x1p-63);
-      cos[i] = std::cos(angle);
-      sin[i] = std::sin(angle);
-    }
-    const auto move = [&](Elements from, Elements to, bool turn) {
-      const Floats low = from.read(pair, count), high = from.read(pairs + pair, count);
-      to.write(pair, turn ? low * cos - high * sin : low, count);
-      to.write(pairs + pair, turn ? high * cos + low * sin : high, count);
-    };
-
+  // Calls `move(from, to, turned)` for each head. Its first `turned` values are to be turned.
+  const auto each_head = [&](auto move) {
     for (size_t head = 0; head < a.heads; head++) {
       move(Elements{a.q, a.type} + (token * a.q_stride + head * a.dim),
-           Elements{a.out, a.out_type} + (token * a.heads + head) * a.dim, true);
+           Elements{a.out, a.out_type} + (token * a.heads + head) * a.dim, 2 * a.pairs);
     }
     for (size_t head = 0; page < a.pages && head < a.kv_heads; head++) {
       const size_t slot =
           ((size_t{page} * a.kv_heads + head) * a.page_size + position % a.page_size) * a.dim;
       move(Elements{a.k, a.type} + (token * a.k_stride + head * a.dim),
-           Elements{a.keys, a.cache_type} + slot, true);
+           Elements{a.keys, a.cache_type} + slot, 2 * a.pairs);
       move(Elements{a.v, a.type} + (token * a.v_stride + head * a.dim),
-           Elements{a.values, a.cache_type} + slot, false);
+           Elements{a.values, a.cache_type} + slot, 0);
     }
+  };
+
+  for (size_t pair = 0; pair < a.pairs; pair += kLanes) {
+    const size_t count = std::min<size_t>(a.pairs - pair, kLanes);
+    Floats cos{}, sin{};
+    for (size_t i = 0; i < count; i++) {
+      const double angle = static_cast<int64_t>(a.turns[pair + i] * position) * (M_PI * 0x1p-63);
+      cos[i] = a.scale * std::cos(angle);
+      sin[i] = a.scale * std::sin(angle);
+    }
+    each_head([&](Elements from, Elements to, size_t turned) {
+      if (turned) turn(a, from, to, pair, count, cos, sin);
+    });
   }
+  each_head([&](Elements from, Elements to, size_t turned) {
+    for (size_t d = turned; d < a.dim; d += kLanes) to.write(d, from.read(d, a.dim - d), a.dim - d);
+  });
 }
 
 }  // namespace greta

@@ -9,6 +9,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 // A kernel runs one task of a launch. Its first parameter is the launch's argument struct.
@@ -28,6 +30,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T = Floats>
 INLINE T load(const void* from) {
@@ -90,6 +93,30 @@ INLINE Words widen(const void* shorts) {
   return bits_as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(shorts)));
 #else
   return __builtin_convertvector(load<Shorts>(shorts), Words);
+#endif
+}
+
+// Byte j of each word, times 2^24.
+INLINE Ints byte_on_top(Words words, int j) {
+#if defined(__AVX2__)
+  const Ints from = ((lane_indices() % 4 * 4 + j) << 24) | 0x808080;  // 0x80 gives a zero.
+  return bits_as<Ints>(_mm256_shuffle_epi8(bits_as<__m256i>(words), bits_as<__m256i>(from)));
+#else
+  return bits_as<Ints>(words << (24 - 8 * j) & 0xff000000u);
+#endif
+}
+
+// Each byte, which is below 16, replaced by that entry of the table.
+INLINE Words look_up(const int8_t (&table)[16], Words codes) {
+#if defined(__AVX2__)
+  const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return bits_as<Words>(_mm256_shuffle_epi8(twice, bits_as<__m256i>(codes)));
+#elif defined(__aarch64__)
+  return bits_as<Words>(vqtbl1q_s8(vld1q_s8(table), bits_as<uint8x16_t>(codes)));
+#else
+  Bytes bytes = bits_as<Bytes>(codes);
+  for (int i = 0; i < 4 * kLanes; i++) bytes[i] = table[bytes[i]];
+  return bits_as<Words>(bytes);
 #endif
 }
 

@@ -60,6 +60,19 @@ struct Elements {
     return type == DType::f16 ? load_f16(shorts) : load_bf16(shorts);
   }
 
+  INLINE void scatter(size_t at, size_t stride, Floats value, size_t count) const {
+    if (stride == 1) return write(at, value, count);
+    char packed[sizeof(Floats)];
+    Elements{packed, type}.write(0, value);
+    for (size_t i = 0; i < std::min<size_t>(count, kLanes); i++) {
+      if (type == DType::f32) {
+        store(address + 4 * (at + i * stride), load<uint32_t>(packed + 4 * i));
+      } else {
+        store(address + 2 * (at + i * stride), load<uint16_t>(packed + 2 * i));
+      }
+    }
+  }
+
   // The integer types, one at a time.
   INLINE int64_t integer(size_t at) const {
     const char* from = (*this + at).address;

@@ -7,7 +7,7 @@ from greta.intents.products import UNPACKED
 from greta.kernels import arguments, elementwise, layouts, logits
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
-from greta.kernels.slang import attention, products
+from greta.kernels.slang import attention, experts, products
 from greta.kernels.slang.launch import THREADS, launch
 from greta.kernels.table import Encoder, Family, Kernel
 from greta.runtime.tensor import Tensor
@@ -36,7 +36,7 @@ def _normalise(work: Encoder, intent: Norm | Softmax, out: Tensor, **given: Tens
 
 def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table: Any) -> None:
     for struct, format in arguments.embedding(work, out, ids, table):
-        symbols: dict[str, Any] = {} if format == UNPACKED else {"FORMAT": format}
+        symbols = {} if format == UNPACKED else products.decoder(format)
         launch(
             work, "embedding", ids.size, struct, nbytes=2 * out.nbytes, THREADS=THREADS, **symbols
         )
@@ -46,7 +46,17 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
     batch, heads, tokens, dim = out.shape
     struct = arguments.rope(work, intent, out, **given)
     groups = batch * tokens * tiles((heads + 2 * struct["kv_heads"]) * dim // 2, THREADS)
-    launch(work, "rope", groups, struct, nbytes=16 * groups * THREADS, THREADS=THREADS)
+    launch(
+        work,
+        "rope",
+        groups,
+        struct,
+        nbytes=16 * groups * THREADS,
+        THREADS=THREADS,
+        PAIRS=intent.rotary_dim // 2,
+        INTERLEAVED=bool(intent.interleaved),
+        SCALE=f"{intent.scale:.9e}",
+    )
 
 
 def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
@@ -79,6 +89,7 @@ FAMILY = Family(
     pack=layouts.row_after_row,
     kernels=[
         *products.KERNELS,
+        *experts.KERNELS,
         *attention.KERNELS,
         Kernel(Norm, "vector", "one workgroup a row, in float32", _normalise),
         Kernel(Softmax, "vector", "one workgroup a row, in float32", _normalise),

@@ -1,4 +1,4 @@
-// Decoders of packed weights. A weight is row after row, each padded with zeros to whole groups.
+// Decoders of packed weights, in the layout of layouts.row_after_row.
 #pragma once
 #include "tensors.slang"
 
@@ -14,6 +14,7 @@ interface IFormat {
     static uint rowBytes(uint groups);
     static Raw fetch(Address row, uint k, uint groups);  // k is a multiple of 8
     static Eight decode(Raw raw);
+    static float dot(Raw raw, Eight x, float sum) { return chain(decode(raw), x, sum); }
 };
 
 struct f32 : IFormat {
@@ -34,27 +35,102 @@ struct SixteenBits<let TYPE : DType> : IFormat {
 typealias f16 = SixteenBits<DType.f16>;
 typealias bf16 = SixteenBits<DType.bf16>;
 
-// A row's bytes, then its groups' scales as halves, padded to 16 bytes.
-struct q8_0 : IFormat {
-    static uint rowBytes(uint groups) { return GROUP * groups + tiles(groups, 8) * 16; }
-    static Raw fetch(Address row, uint k, uint groups) {
-        let scale = ((uint16_t*)(row + GROUP * groups))[k / GROUP];
-        return { uint4(loadAligned<8>((uint2*)(row + k)), scale, 0), uint4(0) };
+#ifdef LOW_BITS
+// Any quantised format. The symbols are the fields of intents.formats.Format.
+//
+// Raw.first is two words of each plane, and Raw.second the scales, the factors and k.
+struct quantised : IFormat {
+    static const uint CODE_BYTES = 4 * (LOW_BITS + HIGH_BITS);  // of a group
+    static const uint FACTOR_BYTES = FACTOR_WIDTH > 0 ? 2 : 0;
+    static const uint SCALES = OFFSETS ? 2 : 1;  // of a block
+
+    static uint rowBytes(uint groups) {
+        let scaleBytes = 2 * SCALES * (groups / (BLOCK / GROUP));
+        return tiles((CODE_BYTES + FACTOR_BYTES) * groups + scaleBytes, 16) * 16;
     }
-    static Eight decode(Raw raw) {
-        let scale = fromF16(raw.first.z).x;
+
+    static uint2 fetchPlane(Address plane, uint bits, uint k) {
+        if (bits == 0) return 0;
+        if (bits == 1) return ((uint*)plane)[k / GROUP];
+        return loadAligned<8>((uint2*)(plane + (k / GROUP * 4 * bits + k % (4 * bits))));
+    }
+
+    static Raw fetch(Address row, uint k, uint groups) {
+        let low = fetchPlane(row, LOW_BITS, k);
+        let high = fetchPlane(row + 4 * LOW_BITS * groups, HIGH_BITS, k);
+        let scalesAt = row + (CODE_BYTES + FACTOR_BYTES) * groups;
+        uint scales = ((uint16_t*)scalesAt)[k / BLOCK], factors = 0;
+        if (OFFSETS) scales = ((uint*)scalesAt)[k / BLOCK];
+        if (FACTOR_WIDTH > 0) factors = ((uint16_t*)(row + CODE_BYTES * groups))[k / GROUP];
+        return { uint4(low, high), uint4(scales, factors, k % GROUP, 0) };
+    }
+
+    // A plane's bits of codes k to k + 7, one in each byte.
+    static uint2 spread(uint2 words, uint bits, uint k) {
+        if (bits == 0) return 0;
+        let shifts = bits == 1 ? uint2(k / 4, k / 4 + 1) : uint2(k / (4 * bits) * bits);
+        return words >> shifts & 0x01010101u * ((1u << bits) - 1);
+    }
+
+    static int field(uint word, uint index, uint width, bool isSigned) {
+        let onTop = word << (32 - width * (index + 1));
+        return isSigned ? int(onTop) >> (32 - width) : int(onTop >> (32 - width));
+    }
+
+    // The small integers. ZERO is left to the offset.
+    static Eight levels(Raw raw) {
+        let k = raw.second.z;
+        let codes = spread(raw.first.xy, LOW_BITS, k) | spread(raw.first.zw, HIGH_BITS, k) << LOW_BITS;
         Eight values;
-        FOR(i, 8) values[i] = float(int(raw.first[i / 4] << (24 - 8 * (i % 4))) >> 24) * scale;
+        FOR(i, 8) {
+            var level = field(codes[i / 4], i % 4, 8, LOW_BITS == 8);
+#ifdef TABLE
+            let table = uint4(TABLE);
+            let pair = select(level < 8, table.xy, table.zw);
+            level = field((level & 4) == 0 ? pair.x : pair.y, level & 3, 8, true);
+#endif
+            values[i] = float(level);
+        }
         return values;
     }
+
+    static float2 scaleAndOffset(Raw raw) {
+        var both = fromF16(raw.second.x);
+#if FACTOR_WIDTH > 0
+        let first = raw.second.z / SHARE * SCALES;
+        FOR(i, SCALES) both[i] *= float(field(raw.second.y, first + i, FACTOR_WIDTH, !OFFSETS));
+#endif
+        return float2(both.x, OFFSETS ? both.y : -ZERO * both.x);
+    }
+
+    static Eight decode(Raw raw) {
+        let by = scaleAndOffset(raw);
+        var values = levels(raw);
+        FOR(i, 8) values[i] = OFFSETS || ZERO != 0 ? fma(values[i], by.x, by.y) : values[i] * by.x;
+        return values;
+    }
+
+    // The scale and the offset apply once to the eight. Weight rows share x's sum.
+    static override float dot(Raw raw, Eight x, float sum) {
+        let by = scaleAndOffset(raw);
+        if (OFFSETS || ZERO != 0) {
+            sum = fma(by.y, x[0] + x[1] + x[2] + x[3] + x[4] + x[5] + x[6] + x[7], sum);
+        }
+        return fma(by.x, chain(levels(raw), x, 0), sum);
+    }
+};
+#endif
+
+// Where a matrix's rows start. One past the end repeats the last, for a result that nobody stores.
+interface IRows {
+    Address row(uint index);
 };
 
 // The rows of a weight. With a twin, the two take turns: row 2i is its own and 2i + 1 the twin's.
-struct Packed<Format : IFormat> {
+struct Packed<Format : IFormat> : IRows {
     Address own, twin;
     uint rows, groups;  // of each
 
-    // A row past the end repeats the last, for a result that nobody stores.
     Address row(uint index) {
         let base = twin != 0 && index % 2 == 1 ? twin : own;
         return base + wide(min(twin != 0 ? index / 2 : index, rows - 1), Format.rowBytes(groups));

@@ -21,8 +21,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let group = id.x + a.firstGroup;
     let row = group % a.rows;
     let first = group / a.rows * COLUMNS;
-    let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(row);
-    let packed = weights();
+    let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(inputOf(row));
+    let packed = weightsOf(row);
     Address rows[COLUMNS];
     FOR(c, COLUMNS) rows[c] = packed.row(first + c);
 
@@ -36,7 +36,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             sums[COLUMNS] = chain(values, values, sums[COLUMNS]);
             FOR(i, 8) values[i] *= gains[i];
         }
-        FOR(c, COLUMNS) sums[c] = chain(FORMAT.decode(raw[c]), values, sums[c]);
+        FOR(c, COLUMNS) sums[c] = FORMAT.dot(raw[c], values, sums[c]);
     }
 
     FOR(c, SUMS) partials[c][t] = sums[c];

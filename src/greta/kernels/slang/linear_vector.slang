@@ -3,23 +3,27 @@
 #include "tile_vector.slang"
 
 struct Inputs : ISource {
-    Eight read(uint row, uint k) {
+    Eight read(uint place, uint k) {
         if (k >= a.depth) return {};
         let x = Rows(a.x.address, DType(X_TYPE), a.x.stride);
-        return x.row(min(row, a.rows - 1)).read8(k, a.depth, ALIGNED);
+        return x.row(inputOf(rowIn(place))).read8(k, a.depth, ALIGNED);
     }
 };
 
 struct Weights : ISource {
+    Packed<FORMAT> packed;
+
     Eight read(uint row, uint k) {
         if (k >= a.depth) return {};
-        return FORMAT.decode(FORMAT.fetch(weights().row(row), k, weights().groups));
+        return FORMAT.decode(FORMAT.fetch(packed.row(row), k, packed.groups));
     }
 };
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let group = id.x + a.firstGroup;
-    let down = tiles(a.rows, TILE);
-    multiplyTile(Inputs(), Weights(), Epilogue(), group % down * TILE, group / down * TILE, a.depth, t);
+    let down = tiles(places(), TILE);
+    let top = group % down * TILE;
+    if (rowIn(top) >= a.rows) return;
+    multiplyTile(Inputs(), Weights(weightsOf(rowIn(top))), Epilogue(), top, group / down * TILE, a.depth, t);
 }

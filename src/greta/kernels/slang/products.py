@@ -1,20 +1,25 @@
-"""GEMM and Linear on Vulkan."""
+"""GEMM, Linear and ExpertLinear on Vulkan."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from greta import dtypes
 from greta.drivers.protocol import DeviceInfo
-from greta.intents import GEMM, Linear
-from greta.intents.formats import GROUP, Segment
+from greta.intents import GEMM, ExpertLinear, Linear
+from greta.intents.formats import FORMATS, GROUP, Segment
 from greta.kernels import arguments, objections, operands
+from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
+from greta.kernels.slang import experts
 from greta.kernels.slang.launch import THREADS, aligned, launch
 from greta.kernels.table import Encoder, Kernel
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
+
+_Product: TypeAlias = Linear | ExpertLinear
 
 _VECTOR_TILE = 64  # as in tile_vector.slang
 _STREAM_THREADS = 128
@@ -36,10 +41,32 @@ class _MatrixTile(NamedTuple):
         assert device.matrix_size
         return cls(device.matrix_size, device.subgroup_size)
 
+    @property
+    def rows(self) -> int:
+        return self.DOWN * self.TALL * self.SIDE
+
     def groups(self, rows: int, columns: int) -> int:
-        return tiles(rows, self.DOWN * self.TALL * self.SIDE) * tiles(
-            columns, self.ACROSS * self.WIDE * self.SIDE
-        )
+        return tiles(rows, self.rows) * tiles(columns, self.ACROSS * self.WIDE * self.SIDE)
+
+
+def decoder(name: str) -> dict[str, Any]:
+    """The symbols of formats.slang."""
+    format = FORMATS[name]
+    if format.dtype is not None:
+        return dict(FORMAT=name)
+    low, high, *_ = *format.planes, 0
+    table = np.array(format.table, np.int8).view(np.uint32)
+    return dict(
+        FORMAT="quantised",
+        LOW_BITS=low,
+        HIGH_BITS=high,
+        ZERO=format.zero,
+        OFFSETS=format.offsets,
+        BLOCK=format.block,
+        SHARE=format.share,
+        FACTOR_WIDTH=format.factor_width if format.factor_bits else 0,
+        **({"TABLE": ",".join(f"{word}u" for word in table)} if format.table else {}),
+    )
 
 
 def _stage(
@@ -82,20 +109,66 @@ def _gemm_matrix(
     launch(work, "gemm", groups, struct, 2 * out.size * intent.k, **tile._asdict())
 
 
+class _Launch(NamedTuple):
+    """One segment of a product, as linear.slang takes it."""
+
+    struct: Struct
+    symbols: dict[str, Any]
+    places: int
+    columns: int  # of the gate and up weights together
+    weight_bytes: int  # that a row reads
+
+
+def _launches(
+    work: Encoder,
+    intent: _Product,
+    out: Tensor,
+    x: Tensor,
+    norm: Tensor | None = None,
+    tile: int | None = None,
+    **given: Any,
+) -> Iterator[_Launch]:
+    """`tile` is the number of rows that a workgroup takes, if it takes several."""
+    symbols: dict[str, Any] = {}
+    if isinstance(intent, Linear):
+        structs = arguments.linear(work, intent, out, x, norm=norm, **given)
+        places, more = len(x), {}
+    else:
+        choices = given["choices"] = operands.dense(work, given["choices"], dtypes.int32)
+        assert choices is not None
+        order = experts.group(work, choices, intent.experts, tile) if tile else None
+        structs = arguments.expert_linear(work, intent, out, x, **given)
+        places = choices.size if order is None else order.size
+        more = dict(norm=norm, order=order, places=places, eps=np.float32(0))
+        symbols["EXPERTS"] = True
+    for struct, segment, up in structs:
+        sides = 2 if up else 1
+        yield _Launch(
+            {**struct, **more, "fits": (_fit(segment), _fit(up or segment))},
+            {**symbols, **decoder(segment.format), "GATED": bool(up)},
+            places,
+            sides * segment.rows,
+            sides * segment.data.shape[1],
+        )
+
+
 def _linear_stream(
-    work: Encoder, intent: Linear, out: Tensor, x: Tensor, norm: Tensor | None = None, **given: Any
+    work: Encoder,
+    intent: _Product,
+    out: Tensor,
+    x: Tensor,
+    norm: Tensor | None = None,
+    **given: Any,
 ) -> None:
     x, norm = operands.rows(work, x), operands.dense(work, norm, dtypes.float32)
-    for struct, segment, up in arguments.linear(work, intent, out, x, norm=norm, **given):
-        sides = 2 if up else 1
+    for each in _launches(work, intent, out, x, norm, **given):
         launch(
             work,
             "linear_stream",
-            len(x) * tiles(sides * segment.rows, _STREAM_COLUMNS),
-            struct,
-            nbytes=len(x) * sides * segment.data.nbytes,
-            FORMAT=segment.format,
-            GATED=bool(up),
+            each.places * tiles(each.columns, _STREAM_COLUMNS),
+            each.struct,
+            nbytes=each.places * each.weight_bytes,
+            **each.symbols,
             NORMED=norm is not None,
             X_TYPE=operands.code(x),
             ALIGNED=aligned(x, norm),
@@ -104,41 +177,41 @@ def _linear_stream(
         )
 
 
-def _linear_vector(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any) -> None:
+def _linear_vector(work: Encoder, intent: _Product, out: Tensor, x: Tensor, **given: Any) -> None:
     x = operands.rows(work, x)
-    for struct, segment, up in arguments.linear(work, intent, out, x, **given):
-        groups = tiles(len(x), _VECTOR_TILE) * tiles((2 if up else 1) * segment.rows, _VECTOR_TILE)
+    for each in _launches(work, intent, out, x, tile=_VECTOR_TILE, **given):
+        groups = tiles(each.places, _VECTOR_TILE) * tiles(each.columns, _VECTOR_TILE)
         launch(
             work,
             "linear_vector",
             groups,
-            struct,
+            each.struct,
             flops=2 * groups * _VECTOR_TILE**2 * intent.in_features,
-            FORMAT=segment.format,
-            GATED=bool(up),
+            **each.symbols,
             X_TYPE=operands.code(x),
             ALIGNED=aligned(x),
         )
 
 
 def _linear_matrix(
-    work: Encoder, intent: Linear, out: Tensor, x: Tensor, norm: Tensor | None = None, **given: Any
+    work: Encoder,
+    intent: _Product,
+    out: Tensor,
+    x: Tensor,
+    norm: Tensor | None = None,
+    **given: Any,
 ) -> None:
     x, norm = operands.rows(work, x), operands.dense(work, norm, dtypes.float32)
     halves, factors = _stage(work, x[None], norm, intent.norm_eps or 0)
     tile = _MatrixTile.of(work.info)
-    for struct, segment, up in arguments.linear(
-        work, intent, out, halves[0], norm=factors, **given
-    ):
-        columns = (2 if up else 1) * segment.rows
+    for each in _launches(work, intent, out, halves[0], factors, tile.rows, **given):
         launch(
             work,
             "linear_matrix",
-            tile.groups(len(x), columns),
-            {**struct, "fits": (_fit(segment), _fit(up or segment))},
-            flops=2 * len(x) * columns * intent.in_features,
-            FORMAT=segment.format,
-            GATED=bool(up),
+            tile.groups(each.places, each.columns),
+            each.struct,
+            flops=2 * each.places * each.columns * intent.in_features,
+            **each.symbols,
             **tile._asdict(),
         )
 
@@ -150,7 +223,7 @@ def _fit(segment: Segment) -> np.float32:
     return np.float32(2.0 ** min(100, 15 - math.frexp(segment.peak)[1]))
 
 
-def _no_matrix_units(intent: GEMM | Linear, device: DeviceInfo) -> str | None:
+def _no_matrix_units(intent: GEMM | _Product, device: DeviceInfo) -> str | None:
     return None if device.matrix_size else "the device has no fp16 cooperative matrices"
 
 
@@ -160,19 +233,19 @@ def _gemm_matrix_objection(intent: GEMM, device: DeviceInfo) -> str | None:
     return "there is nothing to sum" if intent.k == 0 else _no_matrix_units(intent, device)
 
 
-def _stream_objection(intent: Linear, device: DeviceInfo) -> str | None:
+def _stream_objection(intent: _Product, device: DeviceInfo) -> str | None:
     if intent.phase != "decode":
         return "prefill has rows enough to share each weight"
     return objections.to_packed_product(intent)
 
 
-def _matrix_objection(intent: Linear, device: DeviceInfo) -> str | None:
+def _matrix_objection(intent: _Product, device: DeviceInfo) -> str | None:
     if "f32" in intent.format:
         return "float32 weights would be rounded"
     return objections.to_packed_product(intent) or _no_matrix_units(intent, device)
 
 
-def _vector_objection(intent: Linear, device: DeviceInfo) -> str | None:
+def _vector_objection(intent: _Product, device: DeviceInfo) -> str | None:
     if intent.norm_eps is not None:
         return "a norm is cheaper once a row than in every tile"
     return objections.to_packed_product(intent)
@@ -185,7 +258,13 @@ _STREAM = f"one pass over the weights, norm included; float32 operands in {_STRE
 KERNELS = [
     Kernel(GEMM, "matrix", _MATRIX, _gemm_matrix, _gemm_matrix_objection),
     Kernel(GEMM, "vector", _TILES, _gemm_vector),
-    Kernel(Linear, "fused vector", _STREAM, _linear_stream, _stream_objection),
-    Kernel(Linear, "matrix", _MATRIX, _linear_matrix, _matrix_objection),
-    Kernel(Linear, "fused vector", _TILES, _linear_vector, _vector_objection),
+    *(
+        kernel
+        for product in (Linear, ExpertLinear)
+        for kernel in (
+            Kernel(product, "fused vector", _STREAM, _linear_stream, _stream_objection),
+            Kernel(product, "matrix", _MATRIX, _linear_matrix, _matrix_objection),
+            Kernel(product, "fused vector", _TILES, _linear_vector, _vector_objection),
+        )
+    ),
 ]

@@ -1,4 +1,6 @@
 // RoPE of q and k, and the write of k and v to the cache. A thread takes one pair of one head.
+//
+// The first PAIRS of a head, INTERLEAVED or not, are turned and multiplied by SCALE.
 #include "tensors.slang"
 
 struct Arguments {
@@ -51,11 +53,11 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     }
 
     let from = source.row(token).from(head * a.dim);
-    var x = float2(from.read(pair), from.read(pairs + pair));
-    if (!isValue) {
-        let by = unitCircle(uint(((uint64_t*)a.turns)[pair] * uint64_t(int64_t(position)) >> 32));
+    let at = INTERLEAVED || pair >= PAIRS ? uint2(2 * pair, 2 * pair + 1) : uint2(pair, PAIRS + pair);
+    var x = float2(from.read(at.x), from.read(at.y));
+    if (!isValue && pair < PAIRS) {
+        let by = SCALE * unitCircle(uint(((uint64_t*)a.turns)[pair] * uint64_t(int64_t(position)) >> 32));
         x = float2(x.x * by.x - x.y * by.y, x.y * by.x + x.x * by.y);
     }
-    to.write(pair, x.x);
-    to.write(pairs + pair, x.y);
+    FOR(i, 2) to.write(at[i], x[i]);
 }

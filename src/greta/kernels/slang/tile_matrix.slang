@@ -35,9 +35,9 @@ uint4 asHalves<Format : IFormat>(Raw raw, float fit) {
     return pairs;
 }
 
-// `fits` holds the factor of even columns and that of odd ones.
-void multiplyTile<Format : IFormat, Sink : ISink>(
-    Packed<f16> left, Packed<Format> right, float2 fits, Sink sink, uint firstRow, uint firstColumn, uint t) {
+// `left` is staged. `fits` holds the factor of even columns and that of odd ones.
+void multiplyTile<Left : IRows, Format : IFormat, Sink : ISink>(
+    Left left, Packed<Format> right, float2 fits, Sink sink, uint firstRow, uint firstColumn, uint t) {
     let slot = t / EIGHTS;
     let part = t % EIGHTS;
     let subgroup = subgroupIndex();
@@ -49,7 +49,7 @@ void multiplyTile<Format : IFormat, Sink : ISink>(
     Raw a[LEFT_LOADS], b[RIGHT_LOADS];
     FOR(i, LEFT_LOADS) {
         leftRows[i] = left.row(firstRow + slot + i * SLOTS);
-        a[i] = f16.fetch(leftRows[i], 8 * part, left.groups);
+        a[i] = f16.fetch(leftRows[i], 8 * part, right.groups);
     }
     FOR(i, RIGHT_LOADS) {
         rightRows[i] = right.row(firstColumn + slot + i * SLOTS);
@@ -58,14 +58,14 @@ void multiplyTile<Format : IFormat, Sink : ISink>(
 
     SumFragment sums[TALL][WIDE];
     FOR(i, TALL) FOR(j, WIDE) sums[i][j] = SumFragment(0.0);
-    for (uint group = 0; group < left.groups; group++) {
+    for (uint group = 0; group < right.groups; group++) {
         GroupMemoryBarrierWithGroupSync();
         FOR(i, LEFT_LOADS) tileLeft[(slot + i * SLOTS) * PITCH + part] = a[i].first;
         FOR(i, RIGHT_LOADS) tileRight[(slot + i * SLOTS) * PITCH + part] = asHalves<Format>(b[i], fit);
         GroupMemoryBarrierWithGroupSync();
 
-        let next = min(group + 1, left.groups - 1) * GROUP + 8 * part;
-        FOR(i, LEFT_LOADS) a[i] = f16.fetch(leftRows[i], next, left.groups);
+        let next = min(group + 1, right.groups - 1) * GROUP + 8 * part;
+        FOR(i, LEFT_LOADS) a[i] = f16.fetch(leftRows[i], next, right.groups);
         FOR(i, RIGHT_LOADS) b[i] = Format.fetch(rightRows[i], next, right.groups);
 
         FOR(q, GROUP / SIDE) {

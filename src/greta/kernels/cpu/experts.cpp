@@ -1,0 +1,122 @@
+// The steps of a mixture of experts. A pair is one choice of one row.
+#include <numeric>
+
+#include "activations.h"
+#include "panel.h"
+#include "tensors.h"
+
+namespace greta {
+
+constexpr int kMaxExperts = 1024;
+
+struct RouteArguments {
+  Rows logits;
+  int32_t* choices;
+  float* shares;
+  uint32_t experts, top_k;
+  uint32_t rivals;  // how many of the best the softmax is over
+};
+
+// A task is a row.
+KERNEL greta_route(const RouteArguments& a, uint32_t task) {
+  const auto* given = reinterpret_cast<const float*>(a.logits[task].address);
+  float logits[kMaxExperts];
+  int32_t ranked[kMaxExperts];
+  for (size_t e = 0; e < a.experts; e++) logits[e] = std::isnan(given[e]) ? INFINITY : given[e];
+  std::iota(ranked, ranked + a.experts, 0);
+  std::partial_sort(ranked, ranked + a.rivals, ranked + a.experts, [&](int32_t i, int32_t j) {
+    return logits[i] != logits[j] ? logits[i] > logits[j] : i < j;
+  });
+
+  const auto weight = [&](size_t r) {
+    return exp(splat(logits[ranked[r]] - logits[ranked[0]]))[0];
+  };
+  float total = 0;
+  for (size_t r = 0; r < a.rivals; r++) total += weight(r);
+  for (size_t r = 0; r < a.top_k; r++) {
+    a.choices[size_t{task} * a.top_k + r] = ranked[r];
+    a.shares[size_t{task} * a.top_k + r] = weight(r) / total;
+  }
+}
+
+struct ExpertLinearArguments {
+  Rows x, out;  // Pair p reads row p / fan of x.
+  const int32_t* choices;
+  const char *weight, *up;
+  uint64_t expert_bytes;
+  uint32_t pairs, columns, depth;
+  Activation activation;
+  uint32_t fan, experts;
+};
+
+// Rows that lie anywhere.
+struct Gathered {
+  const float* const* rows;
+  size_t start;
+
+  INLINE const float* operator()(size_t row) const { return rows[row] + start; }
+  INLINE Gathered from(size_t row, size_t k) const { return {rows + row, start + k}; }
+};
+
+// A task is one panel of one expert, for all the pairs that chose it. With fewer pairs than
+// experts, the tasks count pairs instead, and the first to have chosen an expert stands for it.
+template <class Format>
+void expert_linear(const ExpertLinearArguments& a, uint32_t task) {
+  const size_t panels = tiles(a.columns, kPanel);
+  const size_t slot = task / panels, first_column = task % panels * kPanel;
+  const int32_t expert = a.pairs < a.experts ? a.choices[slot] : slot;
+  if (a.pairs < a.experts && std::count(a.choices, a.choices + slot, expert)) return;
+
+  for (size_t next = 0; next < a.pairs;) {
+    size_t pairs[kTileRows], rows = 0;
+    const float* x[kTileRows];
+    for (; next < a.pairs && rows < kTileRows; next++) {
+      if (a.choices[next] != expert) continue;
+      x[rows] = reinterpret_cast<const float*>(a.x[next / a.fan].address);
+      pairs[rows++] = next;
+    }
+    if (rows == 0) return;
+
+    const auto product = [&](const char* weight, Sums sums) {
+      const char* panel = panel_of<Format>(weight + expert * a.expert_bytes, first_column, a.depth);
+      multiply_panel<Format>(Gathered{x, 0}, rows, panel, a.depth, sums);
+    };
+    alignas(64) Sums sums, up;
+    product(a.weight, sums);
+    if (a.up) product(a.up, up);
+    for (size_t r = 0; r < rows; r++) {
+      for (size_t c = 0; c < kPanel && first_column + c < a.columns; c += kLanes) {
+        const Floats y = activate(a.activation, load(&sums[r][c]));
+        const size_t column = first_column + c;
+        a.out[pairs[r]].write(column, a.up ? y * load(&up[r][c]) : y, a.columns - column);
+      }
+    }
+  }
+}
+
+#define DEFINE(name, ...)                                                            \
+  KERNEL greta_expert_linear_##name(const ExpertLinearArguments& a, uint32_t task) { \
+    expert_linear<__VA_ARGS__>(a, task);                                             \
+  }
+FOR_EACH_FORMAT(DEFINE)
+
+struct MixArguments {
+  Rows x, out, residual;  // x has a row for each pair.
+  const float* shares;
+  uint32_t top_k, dim;
+};
+
+// A task is a row.
+KERNEL greta_mix(const MixArguments& a, uint32_t task) {
+  const size_t first = size_t{task} * a.top_k;
+  for (size_t d = 0; d < a.dim; d += kLanes) {
+    Floats sum{};
+    for (size_t pair = first; pair < first + a.top_k; pair++) {
+      sum = madd(splat(a.shares[pair]), a.x[pair].read(d, a.dim - d), sum);
+    }
+    if (a.residual.address) sum += a.residual[task].read(d, a.dim - d);
+    a.out[task].write(d, sum, a.dim - d);
+  }
+}
+
+}  // namespace greta
