@@ -4,10 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from op_cases import CASES, Packed
+from quantised import dequantise
+from weight_cases import Experts
 
 import greta
 from greta.dtypes import FLOATS
 from greta.intents import blocks, formats
+from greta.intents.products import Layer
 
 POISON = 0xFF  # a NaN in every float type
 GUARD = 256
@@ -45,15 +48,20 @@ class Guarded:
 
 def exact(value):
     if isinstance(value, Packed):
-        return np.vstack([stored(m, f) for m, f in zip(value.matrices, value.formats, strict=True)])
+        join = np.stack if isinstance(value, Experts) else np.vstack
+        return exact(join(list(map(stored, value.matrices, value.formats))))
     if isinstance(value, np.ndarray):
         return value.astype(np.float64 if value.dtype in FLOATS else value.dtype)
     return value
 
 
 def stored(matrix, format):
-    entry = formats.resolve(format)
-    return exact(blocks.split(entry, blocks.encode(entry, matrix)).decode()[:, : matrix.shape[1]])
+    """The values that a weight holds, by the `gguf` package's dequantisation."""
+    if isinstance(matrix, greta.Blocks):
+        return dequantise(matrix)
+    entry, (rows, depth) = formats.resolve(format), matrix.shape
+    padded = (rows, depth + -depth % formats.GROUP)
+    return dequantise(greta.Blocks(format, blocks.encode(entry, matrix), padded))[:, :depth]
 
 
 def assert_close(got, want, error):
@@ -76,7 +84,7 @@ def allowed_error(name, plan):
     if name.startswith(("cast", "copy", "fill", "embedding")):
         return 0
     # The matrix units, and a norm ahead of a float16 Tensor, round two operands by 2^-11 each.
-    layer = isinstance(plan.intent, greta.Linear | greta.GatedMLP)
+    layer = isinstance(plan.intent, Layer)
     if layer and ("path: matrix" in plan.explain() or name.endswith("tensor")):
         return 2**-10
     return 1e-5
@@ -94,7 +102,9 @@ def test_op(dev, name):
         key: Guarded(dev, x) for key, x in case.operands.items() if isinstance(x, np.ndarray)
     }
     operands = {
-        key: greta.Weight(x.matrices, dev, x.formats) if isinstance(x, Packed) else x
+        key: greta.Weight(x.matrices, dev, x.formats, experts=isinstance(x, Experts))
+        if isinstance(x, Packed)
+        else x
         for key, x in case.operands.items()
     } | {key: x.tensor for key, x in guarded.items()}
     template = case.out

@@ -54,12 +54,8 @@ for f in QUANTISED:
     for phase in PHASES:
         rows = 1 if phase == "decode" else 3
         linear(f"gguf-{f}", normal(rows, depth), weight(f, 35, depth), phase)
-        case(
-            f"mlp-{phase}-gguf-{f}",
-            GatedMLP(in_features=block, hidden_features=block, format=f, phase=phase),
-            x=normal(rows, block),
-            **{name: weight(f, block, block) for name in ("gate", "up", "down")},
-        )
+        gate, up = weight(f, 9, block), weight(f, 9, block)
+        linear(f"gated-gguf-{f}", normal(2, block), gate, phase, "silu", up=up)
 
 for phase in PHASES:
     linear("ragged-q4_0", normal(2, 72), weight("q4_0", 45, 72), phase)
@@ -69,9 +65,23 @@ for phase in PHASES:
     )
     linear("gguf-segments", normal(2, 256), stack, phase, bias=normal(52))
 
+    case(
+        f"mlp-{phase}-gguf",
+        GatedMLP(
+            in_features=64, hidden_features=256, format="q5_0", down_format="q6_k", phase=phase
+        ),
+        x=normal(2, 64),
+        gate=weight("q5_0", 256, 64),
+        up=weight("q5_0", 256, 64),
+        down=weight("q6_k", 64, 256),
+    )
+
     # One expert has more rows than any tile, one has a single row, and one has none.
     choices = np.int32([[3, 0]] * 3 + [[1, 3]] + [[0, 3]] * (96 if phase == "prefill" else 2))
-    for name, f, fan, rows in (("crowded", "bf16", 1, slice(None)), ("few", "q4_k", 2, slice(3, 4))):
+    for name, f, fan, rows in (
+        ("crowded", "bf16", 1, slice(None)),
+        ("few", "q4_k", 2, slice(3, 4)),
+    ):
         depth = max(FORMATS[f].block, 40)
         case(
             f"experts-{phase}-{name}",

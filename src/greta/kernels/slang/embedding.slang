@@ -12,7 +12,7 @@ struct Arguments {
 Eight read(uint row, uint d) {
 #ifdef FORMAT
     let table = Packed<FORMAT>(a.table.address, 0, a.stop - a.start, tiles(a.dim, GROUP));
-    return FORMAT.decode(FORMAT.fetch(table.row(row), d, table.groups));
+    return table.read(row, d);
 #else
     return a.table.row(row).read8(d, a.dim, false);
 #endif

@@ -3,6 +3,7 @@
 #include "tensors.slang"
 
 static const uint GROUP = 32;
+static const uint EIGHTS = GROUP / 8;  // Decoders take one such part of a group.
 
 // Eight values as they are stored. Fetching apart from decoding keeps many loads in flight.
 struct Raw {
@@ -11,25 +12,29 @@ struct Raw {
 
 interface IFormat {
     static bool isHalf() { return false; }  // whether Raw.first is eight fp16 values already
+    static bool isQuantised() { return false; }
     static uint rowBytes(uint groups);
-    static Raw fetch(Address row, uint k, uint groups);  // k is a multiple of 8
-    static Eight decode(Raw raw);
-    static float dot(Raw raw, Eight x, float sum) { return chain(decode(raw), x, sum); }
+    static Raw fetch(Address row, uint groups, uint group, uint part);
+    static Eight decode(Raw raw, uint part);
+    static float dot(Raw raw, uint part, Eight x, float sum) { return chain(decode(raw, part), x, sum); }
 };
 
 struct f32 : IFormat {
     static uint rowBytes(uint groups) { return 4 * GROUP * groups; }
-    static Raw fetch(Address row, uint k, uint groups) {
-        return { load16(row + 4 * k), load16(row + 4 * k + 16) };
+    static Raw fetch(Address row, uint groups, uint group, uint part) {
+        let at = row + 32 * (group * EIGHTS + part);
+        return { load16(at), load16(at + 16) };
     }
-    static Eight decode(Raw raw) { return eight(asfloat(raw.first), asfloat(raw.second)); }
+    static Eight decode(Raw raw, uint part) { return eight(asfloat(raw.first), asfloat(raw.second)); }
 };
 
 struct SixteenBits<let TYPE : DType> : IFormat {
     static override bool isHalf() { return TYPE == DType.f16; }
     static uint rowBytes(uint groups) { return 2 * GROUP * groups; }
-    static Raw fetch(Address row, uint k, uint groups) { return { load16(row + 2 * k), uint4(0) }; }
-    static Eight decode(Raw raw) { return eightOf16Bits(raw.first, TYPE); }
+    static Raw fetch(Address row, uint groups, uint group, uint part) {
+        return { load16(row + 16 * (group * EIGHTS + part)), uint4(0) };
+    }
+    static Eight decode(Raw raw, uint part) { return eightOf16Bits(raw.first, TYPE); }
 };
 
 typealias f16 = SixteenBits<DType.f16>;
@@ -38,37 +43,40 @@ typealias bf16 = SixteenBits<DType.bf16>;
 #ifdef LOW_BITS
 // Any quantised format. The symbols are the fields of intents.formats.Format.
 //
-// Raw.first is two words of each plane, and Raw.second the scales, the factors and k.
+// Raw.first is two words of each plane, and Raw.second the scales and the factors.
 struct quantised : IFormat {
     static const uint CODE_BYTES = 4 * (LOW_BITS + HIGH_BITS);  // of a group
     static const uint FACTOR_BYTES = FACTOR_WIDTH > 0 ? 2 : 0;
     static const uint SCALES = OFFSETS ? 2 : 1;  // of a block
+
+    static override bool isQuantised() { return true; }
 
     static uint rowBytes(uint groups) {
         let scaleBytes = 2 * SCALES * (groups / (BLOCK / GROUP));
         return tiles((CODE_BYTES + FACTOR_BYTES) * groups + scaleBytes, 16) * 16;
     }
 
-    static uint2 fetchPlane(Address plane, uint bits, uint k) {
+    static uint2 fetchPlane(Address plane, uint bits, uint group, uint part) {
         if (bits == 0) return 0;
-        if (bits == 1) return ((uint*)plane)[k / GROUP];
-        return loadAligned<8>((uint2*)(plane + (k / GROUP * 4 * bits + k % (4 * bits))));
+        if (bits == 1) return ((uint*)plane)[group];
+        return loadAligned<8>((uint2*)(plane + 4 * (group * bits + 2 * part % bits)));
     }
 
-    static Raw fetch(Address row, uint k, uint groups) {
-        let low = fetchPlane(row, LOW_BITS, k);
-        let high = fetchPlane(row + 4 * LOW_BITS * groups, HIGH_BITS, k);
+    static Raw fetch(Address row, uint groups, uint group, uint part) {
+        let low = fetchPlane(row, LOW_BITS, group, part);
+        let high = fetchPlane(row + 4 * LOW_BITS * groups, HIGH_BITS, group, part);
+        let block = group / (BLOCK / GROUP);
         let scalesAt = row + (CODE_BYTES + FACTOR_BYTES) * groups;
-        uint scales = ((uint16_t*)scalesAt)[k / BLOCK], factors = 0;
-        if (OFFSETS) scales = ((uint*)scalesAt)[k / BLOCK];
-        if (FACTOR_WIDTH > 0) factors = ((uint16_t*)(row + CODE_BYTES * groups))[k / GROUP];
-        return { uint4(low, high), uint4(scales, factors, k % GROUP, 0) };
+        uint scales = ((uint16_t*)scalesAt)[block], factors = 0;
+        if (OFFSETS) scales = ((uint*)scalesAt)[block];
+        if (FACTOR_WIDTH > 0) factors = ((uint16_t*)(row + CODE_BYTES * groups))[group];
+        return { uint4(low, high), uint4(scales, factors, 0, 0) };
     }
 
-    // A plane's bits of codes k to k + 7, one in each byte.
-    static uint2 spread(uint2 words, uint bits, uint k) {
+    // A plane's bits of the part's codes, one in each byte.
+    static uint2 spread(uint2 words, uint bits, uint part) {
         if (bits == 0) return 0;
-        let shifts = bits == 1 ? uint2(k / 4, k / 4 + 1) : uint2(k / (4 * bits) * bits);
+        let shifts = (2 * part + uint2(0, 1)) / bits * bits;
         return words >> shifts & 0x01010101u * ((1u << bits) - 1);
     }
 
@@ -78,9 +86,9 @@ struct quantised : IFormat {
     }
 
     // The small integers. ZERO is left to the offset.
-    static Eight levels(Raw raw) {
-        let k = raw.second.z;
-        let codes = spread(raw.first.xy, LOW_BITS, k) | spread(raw.first.zw, HIGH_BITS, k) << LOW_BITS;
+    static Eight levels(Raw raw, uint part) {
+        let high = spread(raw.first.zw, HIGH_BITS, part);
+        let codes = spread(raw.first.xy, LOW_BITS, part) | high << LOW_BITS;
         Eight values;
         FOR(i, 8) {
             var level = field(codes[i / 4], i % 4, 8, LOW_BITS == 8);
@@ -94,29 +102,29 @@ struct quantised : IFormat {
         return values;
     }
 
-    static float2 scaleAndOffset(Raw raw) {
+    static float2 scaleAndOffset(Raw raw, uint part) {
         var both = fromF16(raw.second.x);
 #if FACTOR_WIDTH > 0
-        let first = raw.second.z / SHARE * SCALES;
+        let first = 8 * part / SHARE * SCALES;
         FOR(i, SCALES) both[i] *= float(field(raw.second.y, first + i, FACTOR_WIDTH, !OFFSETS));
 #endif
         return float2(both.x, OFFSETS ? both.y : -ZERO * both.x);
     }
 
-    static Eight decode(Raw raw) {
-        let by = scaleAndOffset(raw);
-        var values = levels(raw);
+    static Eight decode(Raw raw, uint part) {
+        let by = scaleAndOffset(raw, part);
+        var values = levels(raw, part);
         FOR(i, 8) values[i] = OFFSETS || ZERO != 0 ? fma(values[i], by.x, by.y) : values[i] * by.x;
         return values;
     }
 
     // The scale and the offset apply once to the eight. Weight rows share x's sum.
-    static override float dot(Raw raw, Eight x, float sum) {
-        let by = scaleAndOffset(raw);
+    static override float dot(Raw raw, uint part, Eight x, float sum) {
+        let by = scaleAndOffset(raw, part);
         if (OFFSETS || ZERO != 0) {
             sum = fma(by.y, x[0] + x[1] + x[2] + x[3] + x[4] + x[5] + x[6] + x[7], sum);
         }
-        return fma(by.x, chain(levels(raw), x, 0), sum);
+        return fma(by.x, chain(levels(raw, part), x, 0), sum);
     }
 };
 #endif
@@ -134,5 +142,10 @@ struct Packed<Format : IFormat> : IRows {
     Address row(uint index) {
         let base = twin != 0 && index % 2 == 1 ? twin : own;
         return base + wide(min(twin != 0 ? index / 2 : index, rows - 1), Format.rowBytes(groups));
+    }
+
+    Eight read(uint index, uint k) {
+        let part = k / 8 % EIGHTS;
+        return Format.decode(Format.fetch(row(index), groups, k / GROUP, part), part);
     }
 };

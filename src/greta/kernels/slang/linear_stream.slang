@@ -26,17 +26,18 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     Address rows[COLUMNS];
     FOR(c, COLUMNS) rows[c] = packed.row(first + c);
 
+    let part = t % EIGHTS;
     float sums[SUMS] = {};
     for (uint k = 8 * t; k < a.depth; k += 8 * THREADS) {
         Raw raw[COLUMNS];
-        FOR(c, COLUMNS) raw[c] = FORMAT.fetch(rows[c], k, packed.groups);
+        FOR(c, COLUMNS) raw[c] = FORMAT.fetch(rows[c], packed.groups, k / GROUP, part);
         var values = x.read8(k, a.depth, ALIGNED);
         if (NORMED) {
             let gains = floats(a.norm).read8(k, a.depth, ALIGNED);
             sums[COLUMNS] = chain(values, values, sums[COLUMNS]);
             FOR(i, 8) values[i] *= gains[i];
         }
-        FOR(c, COLUMNS) sums[c] = FORMAT.dot(raw[c], values, sums[c]);
+        FOR(c, COLUMNS) sums[c] = FORMAT.dot(raw[c], part, values, sums[c]);
     }
 
     FOR(c, SUMS) partials[c][t] = sums[c];

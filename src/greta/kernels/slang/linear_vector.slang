@@ -15,7 +15,7 @@ struct Weights : ISource {
 
     Eight read(uint row, uint k) {
         if (k >= a.depth) return {};
-        return FORMAT.decode(FORMAT.fetch(packed.row(row), k, packed.groups));
+        return packed.read(row, k);
     }
 };
 

@@ -39,7 +39,8 @@ class _MatrixTile(NamedTuple):
     @classmethod
     def of(cls, device: DeviceInfo) -> "_MatrixTile":
         assert device.matrix_size
-        return cls(device.matrix_size, device.subgroup_size)
+        tile = cls(device.matrix_size, device.subgroup_size)
+        return tile._replace(WIDE=2) if device.software else tile  # It compiles twice as fast.
 
     @property
     def rows(self) -> int:
