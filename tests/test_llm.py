@@ -47,11 +47,11 @@ def test_a_stop_token_or_the_context_ends_an_answer(tiny_copy, cpu):
 
 
 def test_more_prompts_than_the_cache_holds_take_turns(tiny, cpu):
-    llm, options = greta.LLM(tiny, cpu, context=64), dict(max_tokens=9, ignore_eos=True)
+    llm, options = greta.LLM(tiny, cpu, cache_tokens=64), dict(max_tokens=9, ignore_eos=True)
     prompts = [random_ids(16) + random_ids(3 * i + 1, seed=i) for i in range(12)]
     alone = [greta.LLM(tiny, cpu).generate([p], **options)[0] for p in prompts]
     assert llm.generate(prompts, **options) == alone
-    assert llm._engine.pages.idle == 4
+    assert llm._engine.scheduler.pages.idle == 4
 
 
 def test_a_stream_that_is_dropped_gives_its_pages_back(llm):
@@ -66,15 +66,15 @@ def test_a_stream_that_is_dropped_gives_its_pages_back(llm):
 def test_ctrl_c_stops_a_generation_and_the_model_works_afterwards(runtime, tiny):
     llm = greta.LLM(tiny, runtime)
     want = llm.generate("hello", max_tokens=5)
-    accept, main = llm._engine._accept, threading.main_thread().ident
+    collect, main = llm._engine.runner.collect, threading.main_thread().ident
     taken = []
 
     def interrupt_at_the_third(*arguments):
-        taken.append(accept(*arguments))
+        taken.append(collect(*arguments))
         if len(taken) == 3:
             signal.pthread_kill(main, signal.SIGINT)
 
-    llm._engine._accept = interrupt_at_the_third
+    llm._engine.runner.collect = interrupt_at_the_third
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["hello", "there"], max_tokens=200, ignore_eos=True)
     assert len(taken) == 3

@@ -11,7 +11,7 @@ from greta.cli import options, terminal
 from greta.errors import InvalidArgument
 from greta.llm import DEFAULT_MODEL, LLM
 from greta.llm.conversation import Conversation
-from greta.llm.request import Sampling
+from greta.llm.engine import Sampling
 
 
 def run(
@@ -49,7 +49,7 @@ def run(
         raise InvalidArgument("the prompt is empty; give one as an argument or on standard input")
 
     with terminal.loading_bar():
-        llm = LLM(model, device, revision=revision, quantize=quantize, context=context)
+        llm = LLM(model, device, revision=revision, quantize=quantize, context=context, max_batch=1)
     terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name}), context {llm.context:,}")
     conversation = Conversation(llm, system, terminal.notice, **sampling)
     if chatting:

@@ -11,7 +11,7 @@ from greta.diagnostics.random_model import is_random, random_checkpoint
 from greta.intents import Checksum, Elementwise
 from greta.llm import LLM
 from greta.llm.checkpoints import open_checkpoint
-from greta.llm.request import Sampling
+from greta.llm.engine import Sampling
 from greta.ops.planner import plan
 from greta.runtime.device import Device
 
@@ -121,7 +121,6 @@ def _prefill_seconds(llm: LLM, prompt: list[int]) -> float:
 
 def _decode_seconds(llm: LLM, prompt: list[int], tokens: int) -> float:
     """From the first token, which prefill gives, to the last."""
-    request = llm._request(prompt, Sampling(max_tokens=tokens + 1, ignore_eos=True))
-    with llm._engine.serving([request]):
-        times = [time.perf_counter() for _ in llm._engine.tokens(request)]
+    job = llm._prompter.job(prompt, Sampling(max_tokens=tokens + 1, ignore_eos=True))
+    times = [time.perf_counter() for _ in llm._run([job])]
     return times[-1] - times[0]

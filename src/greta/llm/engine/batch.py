@@ -1,0 +1,89 @@
+"""A step's work as rows of one width, and the few shapes that it is padded to."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from greta.intents import Phase
+from greta.llm.engine.request import Request
+
+_NARROW, _WIDE = 32, 128  # tokens in a row of prefill
+_COLUMNS = 256  # of the smallest page table
+
+
+class Row(NamedTuple):
+    """A request's tokens from `start` up to `stop`.
+
+    A layer stores every row's keys before it attends, so one sequence may take several rows.
+    """
+
+    request: Request
+    start: int
+    stop: int
+    draws: bool = False  # whether its last logits give the request's next token
+
+
+class Shape(NamedTuple):
+    """Each shape has a graph."""
+
+    phase: Phase
+    rows: int
+    width: int
+    columns: int  # of the page table. Attention's scratch memory grows with it.
+
+
+class Batch(NamedTuple):
+    shape: Shape
+    rows: Sequence[Row]
+
+
+def bucket(count: int, most: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    power = 1 << (count - 1).bit_length()
+    return min(most, 3 * power // 4 if 4 * count <= 3 * power else power)
+
+
+class Shapes:
+    """No shape has any bearing on the bits."""
+
+    def __init__(self, sequences: int, chunk: int, context_pages: int) -> None:
+        self.sequences, self._chunk, self._context_pages = sequences, chunk, context_pages
+        self.narrow, self._wide = min(_NARROW, chunk), min(_WIDE, chunk)
+        self.prefill_rows = chunk // self.narrow
+
+    def decode(self, rows: Sequence[Row]) -> Batch:
+        size = bucket(len(rows), self.sequences)
+        return Batch(Shape("decode", size, 1, self._columns(rows)), rows)
+
+    def prefill(self, spans: Sequence[Row]) -> Batch:
+        """Wide rows suit attention, and are taken unless narrow ones save a fifth of the work."""
+
+        def cut(width: int) -> Batch:
+            rows = [
+                Row(request, at, min(at + width, stop), draws and at + width >= stop)
+                for request, start, stop, draws in spans
+                for at in range(start, stop, width)
+            ]
+            size = bucket(len(rows), self._chunk // width)
+            return Batch(Shape("prefill", size, width, self._columns(spans)), rows)
+
+        narrow, wide = cut(self.narrow), cut(self._wide)
+        thrifty = 4 * wide.shape.rows * self._wide <= 5 * narrow.shape.rows * self.narrow
+        return wide if thrifty and len(wide.rows) <= wide.shape.rows else narrow
+
+    def usual(self) -> Iterator[Shape]:
+        """Every shape with the smallest page table."""
+        kinds: list[tuple[Phase, int]] = [
+            ("decode", 1),
+            ("prefill", self.narrow),
+            ("prefill", self._wide),
+        ]
+        for phase, width in kinds:
+            most = self.sequences if phase == "decode" else self._chunk // width
+            for rows in sorted({bucket(count + 1, most) for count in range(most)}):
+                yield Shape(phase, rows, width, self._columns(()))
+
+    def _columns(self, rows: Sequence[Row]) -> int:
+        columns, needed = _COLUMNS, max((len(row.request.pages) for row in rows), default=0)
+        while columns < needed:
+            columns *= 4
+        return min(columns, self._context_pages)

@@ -1,0 +1,140 @@
+"""The engine's loop."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from greta.dtypes import Array
+from greta.errors import Error
+from greta.llm.engine.batch import Shapes
+from greta.llm.engine.grammar import Grammars
+from greta.llm.engine.job import Job, Sampling, Update
+from greta.llm.engine.pages import PAGE_SIZE, pages_for
+from greta.llm.engine.request import Request
+from greta.llm.engine.runner import Flight, Runner
+from greta.llm.engine.scheduler import Scheduler
+from greta.llm.engine.text import Text
+from greta.llm.loading import Loaded
+from greta.llm.tokenizer import Detokenizer
+from greta.ops.kv_cache import KVCache
+
+
+class Engine:
+    """Serves many requests at once, each with the bits that it would get alone.
+
+    It has no thread of its own: whoever waits for a request takes steps, for everybody. Any thread
+    may submit and cancel meanwhile.
+    """
+
+    def __init__(self, loaded: Loaded, cache_tokens: int, sequences: int, chunk: int) -> None:
+        self.model, c = loaded.model, loaded.model.config
+        self._tokenizer, self._stop_tokens = loaded.tokenizer, loaded.stop_tokens
+        self.cache = KVCache(
+            self.model.device,
+            layers=c.layers,
+            kv_heads=c.kv_heads,
+            head_dim=c.head_dim,
+            pages=pages_for(cache_tokens),
+            page_size=PAGE_SIZE,
+            dtype=self.model.dtype,
+        )
+        shapes = Shapes(sequences, chunk, pages_for(loaded.context))
+        self.scheduler = Scheduler(self.cache.pages, shapes)
+        self.runner = Runner(self.model, self.cache, shapes)
+        self._flight: Flight | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def busy(self) -> bool:
+        s = self.scheduler
+        return bool(self._flight or s.running or s.waiting or s.arrivals)
+
+    def request(self, job: Job, deliver: Callable[[Update], object]) -> Request:
+        """Compiles the job's schema, if it has one. `deliver` is called during steps."""
+        sampling, text = job.sampling, None
+        if self._tokenizer:
+            text = Text(Detokenizer(self._tokenizer, job.prompt, job.controls), sampling.stop)
+        schema = sampling.json_schema
+        grammar = None if schema is None else self._grammars.start(schema)
+        return Request(job, deliver, self._stop_tokens, text, grammar)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        self.scheduler.arrivals.extend(requests)
+
+    def cancel(self, request: Request) -> None:
+        """The next step frees its pages. This takes no lock, so a finaliser may call it."""
+        self.scheduler.cancel(request)
+
+    def step(self) -> None:
+        """Queue a batch, then deal with the one before while the device works on."""
+        with self._lock:
+            try:
+                previous, batch = self._flight, self.scheduler.plan()
+                self._flight = self.runner.launch(batch) if batch else None
+                if previous:
+                    self.runner.collect(previous)
+                if self._flight:
+                    self.runner.complete(self._flight)
+                self.scheduler.retire()
+            except BaseException as cause:
+                self._abandon(cause)
+                raise
+
+    def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Update], None, None]:
+        """Each update, with the index of its job. Closing the generator cancels the rest."""
+        inbox: deque[tuple[int, Update]] = deque()
+
+        def deliver(index: int, update: Update) -> None:
+            inbox.append((index, update))
+
+        requests = [self.request(job, partial(deliver, i)) for i, job in enumerate(jobs)]
+        return self._drive(requests, inbox)
+
+    def logits(self, ids: list[int]) -> Array:
+        inbox: deque[tuple[int, Update]] = deque()
+        job = Job(ids, Sampling(prompt_logprobs=True), limit=0)
+        request = self.request(job, lambda update: inbox.append((0, update)))
+        request.logits = np.empty((len(ids), self.model.config.vocabulary), np.float32)
+        for _ in self._drive([request], inbox):
+            pass
+        return request.logits
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        assert self._tokenizer
+        return Grammars(self._tokenizer, self.model.config.vocabulary, self._stop_tokens)
+
+    def _drive(
+        self, requests: Sequence[Request], inbox: deque[tuple[int, Update]]
+    ) -> Generator[tuple[int, Update], None, None]:
+        try:
+            self.submit(requests)
+            unfinished = len(requests)
+            while unfinished:
+                while not inbox:
+                    with self._lock:
+                        if not inbox:  # Another thread's step may have filled it.
+                            self.step()
+                index, update = inbox.popleft()
+                if isinstance(update.outcome, Error):
+                    raise update.outcome
+                unfinished -= update.outcome is not None
+                yield index, update
+        finally:
+            for request in requests:
+                self.cancel(request)
+
+    def _abandon(self, cause: BaseException) -> None:
+        """Ctrl-C can strike between any two lines, so nothing that was under way is trusted."""
+        failure = cause if isinstance(cause, Error) else Error(f"a step was cut short by {cause!r}")
+        s = self.scheduler
+        for request in [*s.running, *(request for request in s.waiting if request.drawn)]:
+            if request.outcome != "cancelled":  # It may have an outcome that it never delivered.
+                request.outcome = failure
+                request.deliver(Update(outcome=failure))
+        s.reset()
+        self._flight = None
+        self.runner.drain()

@@ -1,0 +1,152 @@
+"""Running batches on the device, one queued behind the other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from greta import telemetry
+from greta.dtypes import Array
+from greta.errors import ModelError, OutOfMemory
+from greta.intents import Score
+from greta.llm.engine.batch import Batch, Row, Shape, Shapes
+from greta.llm.engine.job import Scored, Update
+from greta.llm.engine.request import Request
+from greta.llm.engine.steering import Steering
+from greta.llm.engine.step import Step
+from greta.llm.model import Model
+from greta.ops.kv_cache import KVCache
+from greta.ops.planner import plan
+from greta.runtime.event import Event
+from greta.runtime.tensor import Tensor
+
+_NOT_FINITE = "the model's logits are not finite; its weights are damaged, or overflow their type"
+
+
+@dataclass
+class Flight:
+    """A batch on the device. `launch`, `complete` and `collect` take it in that order."""
+
+    batch: Batch
+    step: Step
+    side: int
+    done: Event | None = None
+
+
+class Runner:
+    def __init__(self, model: Model, cache: KVCache, shapes: Shapes) -> None:
+        self.eager = False  # Launching op by op gives the same bits, and is easier to debug.
+        self.stream = model.device.stream()
+        self._model, self._cache, self._shapes = model, cache, shapes
+        self._rows = max(shapes.sequences, shapes.prefill_rows)
+        self._drawn = model.device.tensor(np.zeros((self._rows + 1, 1), np.float32))
+        self._steps: dict[Shape, Step] = {}
+        self._side = 0
+        self._draining = False
+
+    def warm_up(self) -> None:
+        """Compile and capture now what would otherwise hold up the first requests."""
+        for index, shape in enumerate(self._shapes.usual()):
+            step = self._step(shape)
+            if not index:
+                step.capture_redraw(self._steering)
+
+    def launch(self, batch: Batch) -> Flight:
+        """Queue the model and a plain draw. The batch before may still be running."""
+        if self._draining:
+            self.stream.synchronize()
+            self._draining = False
+        step, self._side = self._step(batch.shape), 1 - self._side
+        step.launch(batch.rows, self._side, self.eager)
+        telemetry.count(f"llm.{batch.shape.phase}_steps")
+        return Flight(batch, step, self._side)
+
+    def complete(self, flight: Flight) -> None:
+        """Queue what had to wait until the batch before was collected."""
+        rows = flight.batch.rows
+        if any(row.draws and row.request.steered for row in rows):
+            self._steering.prepare(rows)
+            flight.step.redraw(self._steering, flight.side, self.eager)
+        if flight.batch.shape.phase == "prefill":
+            for index, row in enumerate(rows):
+                if row.request.read < row.stop and not row.request.outcome:
+                    self._read_prompt(row, flight.step.hidden[index])
+        flight.done = self.stream.record()
+
+    def collect(self, flight: Flight) -> None:
+        """Wait for the batch, and give each request its token."""
+        assert flight.done
+        flight.done.synchronize()
+        tokens, logprobs, best = flight.step.results(flight.side).values()
+        accepted = 0
+        for index, (row, token) in enumerate(zip(flight.batch.rows, tokens.tolist(), strict=False)):
+            request = row.request
+            if row.draws and token < 0:
+                request.end(ModelError(_NOT_FINITE))
+            elif row.draws and not request.outcome:
+                wanted = request.alternatives >= 0
+                request.accept(token, _scored(logprobs[index], best[index]) if wanted else None)
+                accepted += 1
+            elif not request.job.limit and row.stop == request.prompt_length:
+                request.end("length")
+        telemetry.count("llm.tokens_generated", accepted)
+
+    def drain(self) -> None:
+        """Give up on what is queued. The next launch waits until that has left the blocks."""
+        self._draining = True
+
+    @cached_property
+    def _steering(self) -> Steering:
+        model = self._model
+        return Steering(model.device, model.config.vocabulary, self._rows, self._shapes.sequences)
+
+    def _step(self, shape: Shape) -> Step:
+        if shape not in self._steps:
+            try:
+                self._steps[shape] = self._build(shape)
+            except OutOfMemory:  # Each step holds its activations, and can be captured again.
+                self._steps.clear()
+        if shape not in self._steps:
+            self.stream.synchronize()
+            self._steps[shape] = self._build(shape)
+        return self._steps[shape]
+
+    def _build(self, shape: Shape) -> Step:
+        step = Step(self._model, self._cache, self.stream, self._drawn, shape)
+        if not self.eager:
+            step.capture()
+        return step
+
+    def _read_prompt(self, row: Row, hidden: Tensor) -> None:
+        """The logits of a row's tokens, or the scores that they give the tokens after them."""
+        request, start = row.request, max(row.start, row.request.read)
+        with self.stream:
+            logits = self._model.logits(hidden[start - row.stop :], "prefill")
+            if request.logits is not None:
+                values = request.logits[start : row.stop] = logits.numpy()
+                finite = bool(np.isfinite(values).all())
+            else:
+                scores = self._score(logits, request, request.job.prompt[start + 1 : row.stop + 1])
+                finite = not any(np.isnan(score.logprob) for score in scores)
+                if finite:
+                    request.deliver(Update(prompt_scores=scores))
+        request.read = row.stop
+        if not finite:
+            request.end(ModelError(_NOT_FINITE))
+
+    def _score(self, logits: Tensor, request: Request, tokens: Sequence[int]) -> list[Scored]:
+        device, count = logits.device, request.job.sampling.top_logprobs
+        best = device.empty((len(tokens), max(count, 1)), "int32")
+        logprobs = plan(Score(vocabulary=logits.shape[1]), device)(
+            logits[: len(tokens)],
+            device.tensor(tokens, "int32"),
+            device.tensor([count] * len(tokens), "int32"),
+            best,
+        )
+        return list(map(_scored, logprobs.numpy(), best.numpy()))
+
+
+def _scored(logprobs: Array, best: Array) -> Scored:
+    own, *others = logprobs.tolist()
+    return Scored(own, {i: p for i, p in zip(best.tolist(), others, strict=True) if i >= 0})

@@ -1,4 +1,0 @@
-from greta.llm.model import Inputs
-from greta.llm.model import Model as Llama
-
-__all__ = ["Inputs", "Llama"]
