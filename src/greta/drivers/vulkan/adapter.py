@@ -135,6 +135,8 @@ def _describe(handle: int) -> Adapter:
         and all(getattr(can_1_2, name) for name in MATRIX_FEATURES_1_2)
         and all(getattr(can_1_3, name) for name in MATRIX_FEATURES_1_3)
         and about_1_3.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
+        # With AVX-512, lavapipe 26 crashes on any shader that has a matrix, even one only stored.
+        and not (basic.deviceType == vk.PHYSICAL_DEVICE_TYPE_CPU and about_1_1.subgroupSize > 8)
     )
     kinds: dict[int, Kind] = {
         vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
