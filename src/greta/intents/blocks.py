@@ -13,6 +13,8 @@ from greta.intents import formats
 from greta.intents.formats import GROUP, Encoded, Format
 from greta.runtime import layout
 
+_GROUPS = 4000  # that are quantised at a time, so that the passes stay in the cache
+
 
 class Blocks:
     """A tensor in a weight format, as a GGUF file holds it. `data` is any buffer, and not copied.
@@ -49,7 +51,10 @@ class Blocks:
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> "Blocks":
-        data = self.data[(*np.index_exp[key], ..., slice(None))]
+        keys = np.index_exp[key]
+        if len(keys) >= self.ndim or any(part is ... for part in keys):
+            raise InvalidArgument(f"Blocks of shape {self.shape} can be cut along the rows alone")
+        data = self.data[keys]
         return Blocks(self.format, data, (*data.shape[:-1], self.shape[-1]))
 
     def decode(self) -> Array:
@@ -69,12 +74,16 @@ def encode(format: Format, matrix: Array) -> Array:
         matrix = np.pad(matrix, ((0, 0), (0, spare)))
     if format.dtype is not None:
         return np.ascontiguousarray(_narrow(matrix, format.dtype, format)).view(np.uint8)
-    groups = _narrow(matrix, dtypes.float32, format).reshape(-1, GROUP)
-    # With a group's values along the first axis, every pass below runs over long rows.
-    scales, codes = QUANTISERS[format.name](np.array(groups.T, order="C"))
+    groups = matrix.reshape(-1, GROUP)
     blocks = np.empty((len(groups), format.block_bytes), np.uint8)
-    blocks[:, :2].view(np.float16)[:, 0] = _narrow(scales, dtypes.float16, format)
-    blocks[:, 2:] = codes.T
+    for first in range(0, len(groups), _GROUPS):
+        some = slice(first, first + _GROUPS)
+        # With a group's values along the first axis, every pass runs over long rows.
+        scales, codes = QUANTISERS[format.name](
+            _narrow(groups[some], dtypes.float32, format).T.copy()
+        )
+        blocks[some, :2].view(np.float16)[:, 0] = _narrow(scales, dtypes.float16, format)
+        blocks[some, 2:] = codes.T
     return blocks.reshape(len(matrix), -1)
 
 
