@@ -8,14 +8,21 @@ export GRETA_PROMPT
 unexport PROMPT
 
 NATIVE := $(wildcard src/greta/*/cpu/*.cpp src/greta/*/cpu/*.h)
+TARGET_TESTS := tests/targets tests/test_op_table.py tests/test_streams.py tests/test_memory.py
 
-.PHONY: run test lint format clean
+.PHONY: run test test-targets lint format clean
 
 run: $(VENV)/installed
 	@$(BIN)/greta run -- "$$GRETA_PROMPT" </dev/null
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 $(TESTS)
+
+test-targets: $(VENV)/installed-test $(VENV)/triton-3.6.0 $(VENV)/triton-3.9.0
+	GRETA_TEST_EMULATOR=1 GRETA_TEST_DEVICES=rocm \
+	PYTHONPATH="$(abspath $(VENV))/triton-3.6.0" \
+	GRETA_TEST_NEWEST_TRITON="$(abspath $(VENV))/triton-3.9.0" \
+	$(BIN)/pytest -n 2 --dist worksteal $(or $(TESTS),$(TARGET_TESTS))
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check
@@ -36,6 +43,11 @@ $(VENV)/installed: pyproject.toml CMakeLists.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
+
+# Each in a folder of its own, as PyTorch brings the one version that it wants.
+$(VENV)/triton-%: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@.partial triton==$*
+	@mv $@.partial $@
 
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable ".[$*]"

@@ -95,8 +95,13 @@ class Library:
                 setattr(self, name, _Symbol(self, getattr(self, name)))
 
     @property
+    def current(self):
+        """The index of the calling thread's device."""
+        return self._thread.card
+
+    @property
     def _card(self):
-        return self.cards[self._thread.card]
+        return self.cards[self.current]
 
     def _new(self, result, thing):
         handle = next(self._handles)
@@ -184,7 +189,7 @@ class Library:
         _put_text(result + 1160, 256, "gfx942:sramecc+:xnack-")
 
     def hipGetDevice(self, result):
-        _put(result, self._thread.card, c_int)
+        _put(result, self.current, c_int)
 
     def hipSetDevice(self, index):
         require(0 <= index < len(self.cards), f"there is no device {index}")

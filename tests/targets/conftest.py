@@ -1,0 +1,15 @@
+import devices
+import pytest
+
+
+@pytest.fixture(params=[name for name in devices.NAMES if name in ("cuda", "rocm")])
+def gpu(request):
+    """Emulated or real, as GRETA_TEST_EMULATOR says."""
+    with devices.open_device(request.param) as dev:
+        yield dev
+
+
+@pytest.fixture
+def hip():
+    """The stand-in for HIP's library."""
+    return devices.HIP or devices.unavailable("it needs GRETA_TEST_EMULATOR=1")

@@ -1,0 +1,48 @@
+"""Devices that plan and compile as a GPU would, and run nothing."""
+
+import ctypes
+from dataclasses import replace
+
+import greta
+from greta.drivers.commands import Program
+from greta.drivers.cpu import CpuDriver
+
+
+def _vendor(backend, units, lanes, shared_memory):
+    return dict(backend=backend, units=units, subgroup_size=lanes, shared_memory=shared_memory)
+
+
+TARGETS = {
+    "sm_90": _vendor("cuda", 132, 32, 227 << 10),  # H100
+    "gfx942": _vendor("rocm", 304, 64, 64 << 10),  # MI300X
+    "gfx1103": _vendor("rocm", 6, 32, 64 << 10),  # Radeon 780M
+    "spirv": dict(backend="vulkan", subgroup_size=32),
+}
+
+
+class _Driver(CpuDriver):
+    def __init__(self, target):
+        super().__init__(target, "portable", 1, memory_bytes=192 << 30)
+        facts = dict(target=target, threads=1024, matrix_size=16, shares_host_memory=False)
+        self.info = replace(self.info, **facts, **TARGETS[target])
+        self.binaries = []
+
+    def allocate(self, size, kind):
+        """Device memory is never touched, so it costs nothing. Results read as 0."""
+        allocation = super().allocate(size, kind)
+        if kind != "device":
+            ctypes.memset(allocation.host, 0, size)
+        return allocation
+
+    def load(self, binary):
+        self.binaries.append(binary)
+        return Program(binary.name, handle=len(self.binaries))
+
+    def record(self, stages, reusable=False):
+        return super().record([], reusable)
+
+
+def device(target):
+    """Also the list of the binaries that it has been asked to load."""
+    driver = _Driver(target)
+    return greta.Device(driver), driver.binaries

@@ -1,0 +1,168 @@
+"""The HIP driver over the stand-in library, and that the stand-in notices what it should."""
+
+import gc
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from devices import open_device
+
+import greta
+from greta.drivers.protocol import Binary
+from greta.drivers.vendor import cards
+from greta.drivers.vendor.api import Api
+from greta.drivers.vendor.queue import Queue
+from targets.fake_hip import Misuse
+from targets.gfx942 import CodeObject, StrayAccess, UnknownInstruction
+
+
+@pytest.fixture
+def dev(hip):
+    with open_device("rocm") as dev:
+        yield dev
+
+
+def test_the_cards_are_described(hip):
+    first, second = cards("rocm")
+    facts = (first.architecture, first.units, first.warp_size, first.shared_memory, first.missing)
+    assert facts == ("gfx942", 304, 64, 64 << 10, None)
+    assert first.uuid != second.uuid
+
+
+def test_closing_a_device_destroys_all_that_it_made(hip):
+    gc.collect()
+    before = set(hip.live)
+    dev = open_device("rocm")
+    stream, x, pinned = dev.stream(), dev.tensor([1]), dev.empty(1, "int64", "pinned")
+    with stream.capture() as graph:
+        greta.copy(pinned, greta.add(x, 1))
+    start = stream.record()
+    graph.launch(stream)
+    assert stream.record() - start > 0
+    graph.launch(stream)
+    kinds = {type(hip.live[handle]).__name__ for handle in hip.live.keys() - before}
+    assert kinds == {"Allocation", "Event", "Executable", "Function", "Module", "Stream"}
+    dev.close()
+    assert not hip.live.keys() - before
+
+
+def test_a_graph_is_one_native_launch(hip, dev):
+    x = dev.tensor([0])
+    with dev.stream().capture() as graph:
+        for _ in range(5):
+            greta.add(x, 1, out=x)
+    before = hip.calls.copy()
+    graph.launch()
+    made = hip.calls - before
+    assert (made["hipGraphLaunch"], made["hipModuleLaunchKernel"], x.numpy()) == (1, 0, 5)
+
+
+def test_two_devices_from_threads_whose_current_device_is_left_alone(hip):
+    def count(index, current):
+        hip.hipSetDevice(current)
+        x = devices[index].tensor([index])
+        with devices[index].stream().capture() as graph:
+            greta.add(x, 10, out=x)
+        for _ in range(20):
+            graph.launch()
+        return x.numpy().item(), hip.current, hip.live[x.memory.address].card.index
+
+    with greta.device("rocm:0") as first, greta.device("rocm:1") as second:
+        devices = first, second
+        with ThreadPoolExecutor(4) as threads:
+            got = list(threads.map(count, [0, 0, 1, 1], [0, 1, 0, 1]))
+    assert got == [(200, 0, 0), (200, 1, 0), (201, 0, 1), (201, 1, 1)]
+    with pytest.raises(greta.DeviceUnavailable, match="rocm:2"):
+        greta.device("rocm:2")
+
+
+def test_memory_that_another_process_holds_runs_out_as_an_error(hip, dev, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(hip.cards[0], "used", cards("rocm")[0].memory_bytes - 1000)
+        with pytest.raises(greta.OutOfMemory, match="hipErrorOutOfMemory"):
+            dev.alloc(1 << 20)
+    assert greta.fill(dev.empty(1 << 18), 3)[-1].numpy() == 3
+
+
+def test_a_fault_loses_the_device(hip, dev, monkeypatch):
+    x = dev.tensor([1])
+    with monkeypatch.context() as patch:
+        patch.setattr(hip, "lost", True)
+        with pytest.raises(greta.DeviceLost, match="hipErrorIllegalAddress"):
+            x.numpy()
+    assert not dev.healthy
+
+
+def test_a_refused_kernel_is_a_compile_error(dev):
+    with pytest.raises(greta.CompileError, match=r"refuses the kernel k .*hipErrorInvalidImage"):
+        dev._dispatcher.driver.load(Binary("k", b"no code object"))
+
+
+def test_negative_control_a_dropped_event_wait_gives_a_stale_value(dev, monkeypatch):
+    def handed_over():
+        first, second, x = dev.stream(), dev.stream(), dev.tensor([1])
+        greta.fill(x, 2, stream=first)
+        second.wait(first.record())
+        y = greta.add(x, 0, stream=second)
+        second.synchronize()
+        return y.numpy()
+
+    assert handed_over() == 2
+    monkeypatch.setattr(Queue, "follow", lambda *_: None)
+    assert handed_over() == 1
+
+
+def softmax(dev, monkeypatch, change):
+    """A launch of several waves that share LDS, with one thing about it changed."""
+    run = Api.run
+
+    def changed(self, function, groups, arguments, *rest):
+        launch = dict(function=function, groups=groups, arguments=arguments)
+        run(self, *(launch | change(**launch)).values(), *rest)
+
+    monkeypatch.setattr(Api, "run", changed)
+    return greta.softmax(dev.tensor(np.zeros((2, 2048), np.float32))).numpy()
+
+
+def function_with(**changes):
+    return lambda function, **_: dict(function=function._replace(**changes))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda groups, **_: dict(groups=groups + 1), StrayAccess, "softmax.*no allocation holds"),
+        (function_with(shared_bytes=4), StrayAccess, "softmax.*ds_write.*beyond 4 of LDS"),
+        (function_with(shared_bytes=65537), Misuse, "65,537 bytes of LDS"),
+        (function_with(threads=128), Misuse, "compiled for 256 threads"),
+        (function_with(handle=8), Misuse, "no live Function"),
+        (lambda arguments, **_: dict(arguments=arguments[:-8]), Misuse, "bytes of arguments"),
+    ],
+    ids=["global", "lds", "lds-size", "threads", "handle", "arguments"],
+)
+def test_a_wrong_launch_fails_loudly(dev, monkeypatch, change, error, message):
+    with pytest.raises(error, match=message):
+        softmax(dev, monkeypatch, change)
+
+
+def test_a_call_on_the_wrong_device_fails_loudly(hip, monkeypatch):
+    with greta.device("rocm:1") as second, monkeypatch.context() as patch:
+        event = second.stream().record()
+        patch.setattr(second._dispatcher.driver._api, "set_current", lambda index: 0)
+        with pytest.raises(Misuse, match="on device 1, which is not current"):
+            event.query()
+
+
+def test_the_bytes_that_are_loaded_are_what_runs(dev, monkeypatch):
+    driver, load = dev._dispatcher.driver, dev._dispatcher.driver.load
+    end, sleep = (struct.pack("<I", word) for word in (0xBF810000, 0xBF8E0001))
+
+    def patched(binary):
+        assert "s_endpgm" in CodeObject(binary.code).listing.values()
+        return load(replace(binary, code=binary.code.replace(end, sleep)))
+
+    monkeypatch.setattr(driver, "load", patched)
+    with pytest.raises(UnknownInstruction, match="s_sleep 1"):
+        greta.add(dev.tensor([1]), 1).numpy()

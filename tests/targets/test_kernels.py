@@ -1,0 +1,102 @@
+"""What the op table cannot show of the Triton kernels. These run on a real card too."""
+
+import models
+import numpy as np
+import pytest
+from devices import open_device
+
+import greta
+from greta.kernels.triton import tables
+
+random = np.random.default_rng(0)
+
+
+def test_a_tiny_llama_matches_transformers(gpu, tmp_path):
+    """In float32, so that the bound is tight, and through both phases' graphs."""
+    reference = models.save_random(tmp_path, "float32")
+    llm, prompt = greta.LLM(tmp_path, gpu, context=64), models.random_ids(32)
+    np.testing.assert_allclose(llm.logits(prompt), models.logits(reference, prompt), atol=1e-4)
+
+    (answer,) = llm.generate([prompt], max_tokens=5, logprobs=True, ignore_eos=True)
+    scores = models.log_softmax(models.logits(reference, prompt + answer.token_ids[:-1]))[-5:]
+    assert answer.token_ids == scores.argmax(axis=1).tolist()
+    np.testing.assert_allclose(answer.logprobs, scores.max(axis=1), atol=1e-4)
+
+
+def sampled(tiny, dev, others=0, **options):
+    prompts = [models.random_ids(24), *(models.random_ids(8, seed=n + 1) for n in range(others))]
+    sampling = dict(max_tokens=4, temperature=1.3, top_p=0.9, logprobs=True, ignore_eos=True)
+    with greta.LLM(tiny, dev, context=64, **options) as llm:
+        return llm.generate(prompts, **sampling)[0]
+
+
+def test_a_bfloat16_llama_is_close_to_the_cpus_and_the_same_in_any_batch_or_chunk(gpu, tiny):
+    alone, on_the_cpu = sampled(tiny, gpu), sampled(tiny, open_device("cpu"))
+    assert alone.token_ids == on_the_cpu.token_ids
+    np.testing.assert_allclose(alone.logprobs, on_the_cpu.logprobs, atol=0.05)
+    assert sampled(tiny, gpu, others=1, prefill_chunk=8) == alone
+
+
+def test_no_kernel_of_a_model_counts_on_its_waves_keeping_in_step(hip, tiny, monkeypatch):
+    with open_device("rocm") as dev:
+        in_step = sampled(tiny, dev)
+        monkeypatch.setattr(hip, "staggered", True)
+        assert sampled(tiny, dev) == in_step
+
+
+def product(dev, format, phase, monkeypatch, **forced):
+    """Ragged on every side, and deep enough for a decode step to take it in parts."""
+    same = np.random.default_rng(1)
+    x = dev.tensor(same.standard_normal((37, 1056)), "float32")
+    weight = greta.Weight(same.standard_normal((70, 1056)), dev, format)
+    with monkeypatch.context() as patch:
+        for name, choice in forced.items():
+            patch.setattr(tables, name, lambda *_, choice=choice: choice)
+        return greta.linear(x, weight, phase=phase).numpy().tobytes()
+
+
+@pytest.mark.parametrize(
+    ("weights", "format", "phase"),
+    [
+        ("float32", "f32", "prefill"),
+        ("16-bit", "bf16", "prefill"),
+        ("16-bit", "f16", "decode"),
+        ("quantised", "q4_0", "decode"),
+    ],
+)
+def test_every_tile_gives_a_product_the_same_bits(gpu, weights, format, phase, monkeypatch):
+    tiles = tables.table(gpu._info).products[weights]
+    assert len(tiles) > 1
+    assert len({product(gpu, format, phase, monkeypatch, product=tile) for tile in tiles}) == 1
+
+
+def test_negative_control_another_matrix_instruction_gives_other_bits(hip, monkeypatch):
+    with open_device("rocm") as dev:
+        tile = tables.table(dev._info).products["16-bit"][0]
+        narrow, wide = (
+            product(dev, "bf16", "prefill", monkeypatch, product=tile, product_mfma=side)
+            for side in (16, 32)
+        )
+    assert narrow != wide
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_pages_beyond_4_gib(gpu, cpu, phase):
+    """Offsets of elements overflow 31 bits here, and 32. Each wrap would land on another page."""
+    page_elements, tokens = 2 * 16 * 64, 64
+    far = [2**32 // page_elements + 1, 2**31 // page_elements + 1, 1, 2**30 // page_elements + 1]
+    q, k, v = (random.standard_normal((1, n, tokens, 64)).astype("float32") for n in (4, 2, 2))
+
+    def attend(dev, table):
+        with greta.KVCache(dev, layers=1, kv_heads=2, head_dim=64, pages=max(table) + 1) as cache:
+            pages, positions = dev.tensor([table], "int32"), dev.tensor([range(tokens)], "int32")
+            turned = greta.rope_cache(*map(dev.tensor, (q, k, v)), positions, cache, 0, pages)
+            lengths = dev.tensor([tokens], "int32")
+            out = greta.paged_attention(turned, cache, 0, pages, lengths, phase=phase).numpy()
+            pools = cache.keys + cache.values
+            return out, np.float32([pool[page].numpy() for pool in pools for page in table])
+
+    got, near, want = attend(gpu, far), attend(gpu, [0, 1, 2, 3]), attend(cpu, [0, 1, 2, 3])
+    for at_far, at_near, reference in zip(got, near, want, strict=True):
+        assert at_far.tobytes() == at_near.tobytes()
+        np.testing.assert_allclose(at_far, reference, atol=2**-7 * abs(reference).max())

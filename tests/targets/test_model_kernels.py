@@ -1,0 +1,105 @@
+"""The kernels of real models compile for each target, and on the MI300X they are fit for it."""
+
+import os
+from pathlib import Path
+
+import pytest
+from devices import unavailable
+
+import greta
+from greta.compilers import triton
+from greta.compilers.triton import pool
+from greta.diagnostics import random_model
+from targets import dry
+from targets.gfx942 import CodeObject
+
+LLAMA_8B = random_model.SHAPES["random:8b"]
+SHAPES = {
+    "8b": LLAMA_8B,
+    "70b": LLAMA_8B | dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64),
+}
+FORMATS = ["bf16", "q4_k_m"]
+MATRIX_KERNELS = {"linear", "attention"}
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The binaries with which a model takes these prompts and goes on from them."""
+
+    def compiled(target, shape, format, prompts=(512,)):
+        # Q4_K_M has two kinds of layer, and a model of two layers has both.
+        monkeypatch.setitem(
+            random_model.SHAPES, "random:two", SHAPES[shape] | dict(num_hidden_layers=2)
+        )
+        monkeypatch.setattr(greta.Weight, "_fill", lambda *_: 1.0)  # No weight is ever written.
+        dev, binaries = dry.device(target)
+        with dev, greta.LLM(random_model.random_checkpoint("random:two", format), dev) as llm:
+            for length in prompts:
+                llm.generate([[length] * length], max_tokens=2, temperature=1, ignore_eos=True)
+        assert {binary.name for binary in binaries} >= {*MATRIX_KERNELS, "merge", "sample"}
+        return binaries
+
+    return compiled
+
+
+@pytest.fixture
+def newest_triton(monkeypatch):
+    """Workers take this process's search path, so new ones find that Triton first."""
+    folder = os.environ.get("GRETA_TEST_NEWEST_TRITON", "")
+    if not Path(folder, "triton").is_dir():
+        unavailable("GRETA_TEST_NEWEST_TRITON does not name a folder with Triton 3.9 in it")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(pool, "_pool", pool._Pool())
+    triton.version.cache_clear()
+    assert triton.version().startswith("3.9.")
+    yield
+    triton.version.cache_clear()
+
+
+def faults(binary):
+    code = CodeObject(binary.code)
+    assert code.architecture == "gfx942"
+    if binary.name in MATRIX_KERNELS and not any("v_mfma" in x for x in code.listing.values()):
+        yield "has no v_mfma"
+    for counter in ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size"):
+        if code.metadata[counter]:
+            yield f"has a {counter} of {code.metadata[counter]}"
+    if code.lds_bytes + binary.shared_bytes > 64 << 10:
+        yield f"takes {code.lds_bytes + binary.shared_bytes:,} bytes of LDS"
+
+
+def assert_fit(binaries):
+    found = [
+        f"{binary.name} (launched {index}th, {binary.threads} threads) {fault}"
+        for index, binary in enumerate(binaries)
+        for fault in faults(binary)
+    ]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_on_gfx942_products_use_mfma_nothing_spills_and_lds_fits(kernels, shape, format):
+    assert triton.version() == "3.6.0"
+    assert_fit(kernels("gfx942", shape, format, prompts=(512, 128)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_gfx942_with_the_newest_triton(kernels, newest_triton, format):
+    assert_fit(kernels("gfx942", "8b", format))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_gfx1103(kernels, format):
+    for binary in kernels("gfx1103", "8b", format):
+        code = CodeObject(binary.code)
+        assert code.architecture == "gfx1103"
+        if binary.name in MATRIX_KERNELS:
+            assert any("v_wmma" in line for line in code.listing.values())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_sm_90(kernels, format):
+    for binary in kernels("sm_90", "8b", format):
+        assert binary.code.startswith(b"\x7fELF")
+        assert b"-arch sm_90a" in binary.code
