@@ -24,22 +24,29 @@ MATRIX_KERNELS = {"linear", "attention"}
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """The binaries with which a model takes these prompts and goes on from them."""
+    """The binaries with which a model takes these prompts and goes on from them, and titles."""
+    started, start = {}, triton.start
+    monkeypatch.setattr("greta.ops.weight._fill", lambda *_: 1.0)  # No weight is ever written.
+    monkeypatch.setattr(triton, "start", lambda job: started.setdefault(job, start(job)))
 
     def compiled(target, shape, format, prompts=(512,)):
         # Q4_K_M has two kinds of layer, and a model of two layers has both.
         monkeypatch.setitem(
             random_model.SHAPES, "random:two", SHAPES[shape] | dict(num_hidden_layers=2)
         )
-        monkeypatch.setattr(greta.Weight, "_fill", lambda *_: 1.0)  # No weight is ever written.
-        dev, binaries = dry.device(target)
+        dev, _ = dry.device(target)
         with dev, greta.LLM(random_model.random_checkpoint("random:two", format), dev) as llm:
             for length in prompts:
                 llm.generate([[length] * length], max_tokens=2, temperature=1, ignore_eos=True)
-        assert {binary.name for binary in binaries} >= {*MATRIX_KERNELS, "merge", "sample"}
-        return binaries
+        assert {job.function for job in started} >= {*MATRIX_KERNELS, "merge", "sample"}
+        return [(title(job), binary.result()) for job, binary in started.items()]
 
     return compiled
+
+
+def title(job):
+    constants = (f"{name}={slot.value}" for name, slot in job.slots if name.isupper())
+    return f"{job.function}({', '.join(constants)}) with {dict(job.options)}"
 
 
 @pytest.fixture
@@ -69,11 +76,7 @@ def faults(binary):
 
 
 def assert_fit(binaries):
-    found = [
-        f"{binary.name} (launched {index}th, {binary.threads} threads) {fault}"
-        for index, binary in enumerate(binaries)
-        for fault in faults(binary)
-    ]
+    found = [f"{name} {fault}" for name, binary in binaries for fault in faults(binary)]
     assert not found, "\n".join(found)
 
 
@@ -91,7 +94,7 @@ def test_gfx942_with_the_newest_triton(kernels, newest_triton, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_gfx1103(kernels, format):
-    for binary in kernels("gfx1103", "8b", format):
+    for _, binary in kernels("gfx1103", "8b", format):
         code = CodeObject(binary.code)
         assert code.architecture == "gfx1103"
         if binary.name in MATRIX_KERNELS:
@@ -100,6 +103,6 @@ def test_gfx1103(kernels, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_sm_90(kernels, format):
-    for binary in kernels("sm_90", "8b", format):
+    for _, binary in kernels("sm_90", "8b", format):
         assert binary.code.startswith(b"\x7fELF")
         assert b"-arch sm_90a" in binary.code
