@@ -8,9 +8,9 @@ from quantised import dequantise
 from weight_cases import Experts
 
 import greta
+from greta.diagnostics import bounds
 from greta.dtypes import FLOATS
 from greta.intents import blocks, formats
-from greta.intents.products import Layer
 
 POISON = 0xFF  # a NaN in every float type
 GUARD = 256
@@ -83,11 +83,9 @@ def assert_close(got, want, error):
 def allowed_error(name, plan):
     if name.startswith(("cast", "copy", "fill", "embedding")):
         return 0
-    # The matrix units, and a norm ahead of a float16 Tensor, round two operands by 2^-11 each.
-    layer = isinstance(plan.intent, Layer)
-    if layer and ("path: matrix" in plan.explain() or name.endswith("tensor")):
+    if name.startswith("linear") and name.endswith("tensor"):  # Its norm's result is float16.
         return 2**-10
-    return 1e-5
+    return bounds.allowed_error(plan)
 
 
 @pytest.mark.parametrize("name", CASES)

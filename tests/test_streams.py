@@ -12,7 +12,7 @@ import greta
 
 def test_work_is_asynchronous_and_an_event_orders_two_streams(runtime):
     first, second, x = runtime.stream(), runtime.stream(), runtime.tensor([1])
-    y = greta.mul(x, 1)
+    y = greta.add(greta.mul(x, 1), 0)  # Compiling and loading these two would wait.
     runtime.synchronize()
     with busy(first):
         greta.add(x, 1, out=x, stream=first)

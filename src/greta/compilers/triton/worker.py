@@ -65,8 +65,8 @@ def build(job: Job) -> Any:
     for stages in range(options.get("num_stages", known["num_stages"]), 0, -1):
         kernel = triton.compile(_source(job), target, {**options, "num_stages": stages})
         made = kernel.metadata
-        if getattr(made, "global_scratch_size", 0) or getattr(made, "profile_scratch_size", 0):
-            raise ValueError("it needs Triton's scratch memory, which greta does not pass")
+        if getattr(made, "global_scratch_size", 0) > job.scratch:
+            raise ValueError("it needs more of Triton's scratch memory than it is given")
         if made.shared <= job.shared_memory:
             return kernel
     raise ValueError(f"it needs {made.shared:,} bytes of shared memory, of {job.shared_memory:,}")

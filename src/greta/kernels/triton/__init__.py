@@ -14,7 +14,8 @@ from greta.kernels.arguments import Struct
 from greta.kernels.operands import dense, tiles
 from greta.kernels.table import Encoder, Family, Kernel
 from greta.kernels.triton import attention, layout, logits, products
-from greta.kernels.triton.launch import Options, Varying, ceiling, launch, retyped, stride
+from greta.kernels.triton.launch import Options, Varying, launch, retyped, stride
+from greta.kernels.triton.tables import ceiling
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 

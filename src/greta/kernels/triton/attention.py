@@ -7,7 +7,8 @@ from greta.kernels import arguments
 from greta.kernels.operands import tiles
 from greta.kernels.table import Encoder, Kernel
 from greta.kernels.triton import tables
-from greta.kernels.triton.launch import Options, Varying, ceiling, launch
+from greta.kernels.triton.launch import Options, Varying, launch
+from greta.kernels.triton.tables import ceiling
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
@@ -53,6 +54,7 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
         ROWS=tile.rows,
         KEYS=tile.keys,
         CHAINS=tile.chains,
+        WINDOWED=intent.window is not None,
     )
     if statistics is not None:
         launch(

@@ -12,9 +12,11 @@ from greta.compilers import triton
 from greta.compilers.programs import promised
 from greta.compilers.triton.job import Constant, Job, Parameter, Slot
 from greta.drivers.protocol import DeviceInfo
+from greta.kernels.triton import tables
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Argument, Out, Work
 
+_DESCRIPTOR_BYTES = 128
 _POINTERS = {
     dtypes.float32: "*fp32",
     dtypes.float16: "*fp16",
@@ -32,6 +34,7 @@ class Options(NamedTuple):
     stages: int = 1  # of a loop's software pipeline
     mfma: int = 0  # the side of AMD's matrix instruction
     aligned: bool = True  # whether to tell the compiler what is a multiple of 16
+    descriptors: int = 0  # how many the kernel makes for TMA
 
 
 PLAIN = Options()
@@ -47,16 +50,6 @@ def retyped(x: Tensor, dtype: dtypes.DType) -> Tensor:
     if x.dtype.itemsize == dtype.itemsize:
         return Tensor(x.memory, x.shape, x.strides, dtype, x.offset)
     return Tensor(x.memory, (x.nbytes // dtype.itemsize,), (1,), dtype, x.offset)
-
-
-def ceiling(count: int, least: int = 1, most: int = 2**30) -> int:
-    """The power of two that holds `count`, within bounds."""
-    return min(max(1 << max(count - 1, 0).bit_length(), least), most)
-
-
-def overlaps(device: DeviceInfo) -> bool:
-    """Whether a kernel can start while the last one ends: NVIDIA's dependent launch."""
-    return device.backend == "cuda" and int(device.target[3:]) >= 90
 
 
 def launch(
@@ -75,6 +68,7 @@ def launch(
         (name, Constant(value) if name.isupper() else _slot(value, passed[name], options.aligned))
         for name, value in arguments.items()
     )
+    slots += (("OVERLAP", Constant(tables.extras(work.info))),)
     program = promised(
         work.device,
         (kernel, slots, options),
@@ -82,7 +76,9 @@ def launch(
         lambda: triton.start(_job(work.info, kernel, slots, options)),
     )
     struct = {name: tuple(values) for name, values in passed.items() if values}
-    work.launch(program, groups, {**struct, "scratch": (None, None)}, flops, nbytes)
+    size = groups * options.descriptors * _DESCRIPTOR_BYTES
+    struct["scratch"] = (Out(work.empty((size,), dtypes.uint8)) if size else None, None)
+    work.launch(program, groups, struct, flops, nbytes)
 
 
 def _slot(value: Any, passed: list[Argument], aligned: bool) -> Slot:
@@ -122,10 +118,11 @@ def _job(
         function=function,
         digest=_sources(),
         architecture=device.target,
-        slots=(*slots, ("OVERLAP", Constant(overlaps(device)))),
+        slots=slots,
         options=tuple(settings.items()),
         shared_memory=device.shared_memory,
-        overlaps=overlaps(device),
+        overlaps=tables.extras(device),
+        scratch=options.descriptors * _DESCRIPTOR_BYTES,
     )
 
 

@@ -5,10 +5,9 @@ values. A step holds, for the 16 rows one after the other, the low plane, then t
 the side words: four of factors and one with the block's scale and offset, or else each group's own.
 
 A step's values are reordered, and rows of x are staged to match. Value 32 (4h + g) + 8s + 2r + e
-stands at place 64s + 32h + 8r + 2g + e. The 64 places of one s are a slice, the depth of one dot.
-A thread of a matrix unit holds pairs of places that are eight apart, so it needs two groups' scales
-and not all eight. In a plane of b bits, place p is in the 16-bit word p % 16b, from bit
-b (p // 16b) on.
+stands at place 64s + 32h + 8r + 2g + e. A thread of a matrix unit holds pairs of places that are
+eight apart, so it needs two groups' scales and not all eight. In a plane of b bits, place p is in
+the 16-bit word p % 16b, from bit b (p // 16b) on.
 """
 
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from greta.intents import formats
 from greta.intents.formats import GROUP, Encoded
 from greta.kernels import layouts
 
-PANEL, STEP, SLICE = 16, 256, 64
+PANEL, STEP = 16, 256
 
 
 @dataclass(frozen=True)

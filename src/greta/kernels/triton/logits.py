@@ -8,7 +8,8 @@ from greta.intents.sample import SETTINGS
 from greta.kernels import arguments, operands
 from greta.kernels.operands import dense, tiles
 from greta.kernels.table import Encoder, Kernel
-from greta.kernels.triton.launch import Options, ceiling, launch
+from greta.kernels.triton.launch import Options, launch
+from greta.kernels.triton.tables import ceiling
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 

@@ -14,7 +14,8 @@ from greta.kernels import arguments, objections, operands
 from greta.kernels.operands import dense, tiles
 from greta.kernels.table import Encoder, Kernel
 from greta.kernels.triton import layout, tables
-from greta.kernels.triton.launch import Options, Varying, ceiling, launch, retyped, stride
+from greta.kernels.triton.launch import Options, Varying, launch, retyped, stride
+from greta.kernels.triton.tables import ceiling
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
@@ -43,6 +44,19 @@ def _gemm(
     out, a, b = arguments.matrices(work, out, a, b)
     batch, rows, columns = out.shape
     tile = tables.product(work.info, _weights(intent.dtype), rows, batch * columns)
+    plain = batch == 1 and not beta and a.strides[2] == b.strides[2] == 1
+    if plain and b._span().start % 16 == 0 and _copyable(work.info, tile, a[0], b.strides[1]):
+        ending = (
+            Out(out),
+            columns,
+            None,
+            None,
+            None,
+            None if alpha == 1 else alpha + 0.0,
+            None,
+            None,
+        )
+        return _persistent(work, tile, a[0], (b,), b.strides[1], columns, ending, None)
     mfma = tables.product_mfma(work.info, intent.dtype, intent.phase, columns)
     launch(
         work,
@@ -168,7 +182,14 @@ def _multiply(
     tile = tables.product(device, weights, tiles(results, busy), busy * parts * sides * columns)
     mfma = tables.product_mfma(device, _operand(format), intent.phase, intent.out_features)
 
+    if codec and tile.rows < 64:  # See formats._plane.
+        tile = tile._replace(depth=min(tile.depth, 16 * (codec.high or codec.low)))
+    ragged = codec is None and depth % tile.depth != 0
     data = tuple(word_view(segment) for segment in segments)
+    if parts == 1 and not experts and _copyable(device, tile, x, row_stride(segments[0])):
+        return _persistent(
+            work, tile, x, data, row_stride(segments[0]), columns, ending, intent.activation
+        )
     expert_stride = data[0].size // grids
     partial = work.empty((results, parts, sides, columns), dtypes.float32) if parts > 1 else None
     launch(
@@ -194,9 +215,9 @@ def _multiply(
         ROWS=tile.rows,
         COLUMNS=tile.columns // sides,
         DEPTH=tile.depth,
-        RAGGED=codec is None and depth % tile.depth != 0,
+        RAGGED=ragged,
         PARTS=parts,
-        AHEAD=0 if experts else tile.ahead,
+        AHEAD=tile.ahead if tables.extras(device) and not experts and not ragged else 0,
         DIES=tables.table(device).dies,
     )
     if partial is not None:
@@ -213,6 +234,49 @@ def _multiply(
             PARTS=parts,
             BLOCK=_FINISH_BLOCK,
         )
+
+
+def _copyable(device: DeviceInfo, tile: tables.Tile, x: Tensor, row_stride: int) -> bool:
+    """Whether the tile wants TMA, and rows of 16-bit values start where it can read them."""
+    aligned = x._span().start % 16 == x.strides[0] % 8 == row_stride % 8 == 0
+    whole = x.strides[0] >= x.shape[1] > 0 and row_stride >= x.shape[1]
+    return bool(tile.persistent) and tables.extras(device) and aligned and whole
+
+
+def _persistent(
+    work: Encoder,
+    tile: tables.Tile,
+    x: Tensor,
+    weights: tuple[Tensor, ...],
+    row_stride: int,
+    columns: int,
+    ending: tuple[Any, ...],
+    activation: str | None,
+) -> None:
+    (rows, depth), sides = x.shape, len(weights)
+    count = tiles(rows, tile.rows) * tiles(sides * columns, tile.columns)
+    groups = min(count, tile.persistent * work.info.units)
+    launch(
+        work,
+        "hopper.persistent",
+        groups,
+        Options(tile.warps, tile.stages, descriptors=1 + sides),
+        2 * rows * sides * columns * depth,
+        x=x,
+        x_stride=Varying(x.strides[0]),
+        weights=weights,
+        row_stride=Varying(row_stride),
+        ending=ending,
+        rows=Varying(rows),
+        columns=columns,
+        depth=Varying(depth),
+        groups=Varying(groups),
+        ACTIVATION=activation,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns // sides,
+        DEPTH=tile.depth,
+        FLATTEN=tile.flatten,
+    )
 
 
 def word_view(segment: Segment) -> Tensor:

@@ -5,7 +5,8 @@ number of rows. What decides bits (the matrix instruction, the parts of the dept
 attention's tile) follows only the intent and the device.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -14,7 +15,6 @@ from greta.drivers.protocol import DeviceInfo
 from greta.dtypes import DType
 from greta.intents import Attention, Phase
 from greta.kernels.operands import tiles
-from greta.kernels.triton.launch import ceiling
 from greta.kernels.triton.layout import STEP
 
 Weights: TypeAlias = Literal["float32", "16-bit", "quantised"]
@@ -27,6 +27,8 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     ahead: int = 0  # steps of the depth to fetch into L2 while the last kernel ends
+    persistent: int = 0  # if set, that many groups a unit walk through the tiles, fed by TMA
+    flatten: bool = False
 
 
 class AttentionTile(NamedTuple):
@@ -61,9 +63,9 @@ _HOPPER = Table(
             Tile(16, 32, 256, 4, 4, ahead=8),
         ),
         "quantised": (
-            Tile(128, 128, STEP, 4, 2),
-            Tile(64, 128, STEP, 4, 3),
-            Tile(16, 64, STEP, 4, 3),
+            Tile(128, 128, 64, 4, 2),
+            Tile(64, 128, 64, 4, 3),
+            Tile(16, 64, 64, 4, 3),
         ),
     },
     fill={"quantised": 3},
@@ -82,7 +84,7 @@ _CDNA = Table(
             Tile(64, 64, 128, 4, 2),
             Tile(16, 64, 256, 4, 2),
         ),
-        "quantised": (Tile(64, 128, STEP, 4, 2), Tile(16, 64, STEP, 4, 2)),
+        "quantised": (Tile(64, 128, 64, 4, 2), Tile(16, 64, 64, 4, 2)),
     },
     fill={"16-bit": 2, "quantised": 3},
     prefill=AttentionTile(128, 64, 4, 1),
@@ -95,12 +97,35 @@ _MODEST = Table(
     products={
         "float32": _FLOAT32,
         "16-bit": (Tile(128, 32, 64, 4, 2), Tile(16, 32, 128, 2, 3)),
-        "quantised": (Tile(64, 32, STEP, 4, 1), Tile(16, 32, STEP, 2, 2)),
+        "quantised": (Tile(64, 32, 64, 4, 1), Tile(16, 32, 64, 2, 2)),
     },
     fill={"16-bit": 2, "quantised": 3},
     prefill=AttentionTile(64, 32, 4, 1),
     decode=AttentionTile(16, 32, 2, 1, chains=16),
 )
+
+
+def ceiling(count: int, least: int = 1, most: int = 2**30) -> int:
+    """The power of two that holds `count`, within bounds."""
+    return min(max(1 << max(count - 1, 0).bit_length(), least), most)
+
+
+_restraints: list[None] = []
+
+
+@contextmanager
+def shared_only() -> Iterator[None]:
+    """Inside, NVIDIA's cards get only the code that AMD's do. The bits are the same."""
+    _restraints.append(None)
+    try:
+        yield
+    finally:
+        _restraints.pop()
+
+
+def extras(device: DeviceInfo) -> bool:
+    """Whether kernels use dependent launch, TMA and inline PTX."""
+    return device.backend == "cuda" and int(device.target[3:]) >= 90 and not _restraints
 
 
 def table(device: DeviceInfo) -> Table:

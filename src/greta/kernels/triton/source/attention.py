@@ -14,6 +14,7 @@ from greta.kernels.triton.source.common import (
     Pointer,
     Scalar,
     Several,
+    Tile,
     begin,
     excess,
     nan,
@@ -44,6 +45,7 @@ def attention(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     CHAINS: tl.constexpr,
+    WINDOWED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A `window` makes it causal. With several CHAINS, blocks are dealt to them in turn; `out` gets
@@ -60,54 +62,48 @@ def attention(
     inside = (token < tokens)[:, None] & (d < DIM)
     q += batch * q_strides[0] + (wide(head) * q_strides[1] + wide(token) * q_strides[2])[:, None]
     queries = tl.load(q + d, inside, 0.0)
-    scale *= LOG2_E
+    # With a positive scale, the largest score is that of the largest product.
+    queries = tl.where(scale < 0, -queries, queries)
+    scale = tl.full((ROWS,), tl.maximum(tl.abs(scale) * LOG2_E, 1e-30), tl.float32)
     if k.dtype.element_ty == tl.float16 and queries.dtype != tl.float16:
-        exponent = excess(tl.max(tl.abs(queries.to(tl.float32)), 1))[:, None]
-        queries, scale = queries * power_of_two(-exponent), scale * power_of_two(exponent)
+        exponent = tl.maximum(excess(tl.max(tl.abs(queries.to(tl.float32)), 1)), -20)
+        queries, scale = queries * power_of_two(-exponent)[:, None], scale * power_of_two(exponent)
     queries = queries.to(k.dtype.element_ty)
 
-    if paging is not None:
+    at = wide(kv_head) * kv_strides[1]
+    if paging is None:
+        at += batch * kv_strides[0]
+        pool = (k + at, v + at, kv_strides, None, None)
+    else:
         table, lengths, table_width, pages = paging
-        table += batch * table_width
+        pool = (k + at, v + at, kv_strides, table + batch * table_width, pages)
         keys = tl.minimum(tl.maximum(tl.load(lengths + batch), 0), keys)
-    start, stop = 0, keys
+
+    # Some row sees each key from `start` to `stop`, and every row those from `low` to `high`.
+    start, low, high, stop = 0, 0, keys, keys
     if window is not None:
-        start = tl.maximum(keys - tokens + top // SHARING - window + 1, 0)
-        stop = tl.minimum(keys - tokens + (top + ROWS - 1) // SHARING + 1, keys)
-    first = start // KEYS + (chain - start // KEYS % CHAINS + CHAINS) % CHAINS
-
-    peak = tl.full((ROWS,), -INFINITY, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    sums = tl.zeros((ROWS, WIDTH), tl.float32)
-    unmapped = tl.zeros((KEYS,), tl.int32)
-    for block in range(first * KEYS, stop, CHAINS * KEYS):
-        key = block + tl.arange(0, KEYS)
-        wanted = (key >= start) & (key < stop)  # The other slots may hold anything.
-        if paging is None:
-            at = batch * kv_strides[0] + wide(key) * kv_strides[2]
-        else:
-            page = tl.load(table + key // PAGE, wanted, 0)
-            mapped = (page >= 0) & (page < pages)
-            unmapped |= ~mapped
-            wanted &= mapped
-            at = wide(page) * kv_strides[0] + wide(key % PAGE) * kv_strides[2]
-        at = (at + wide(kv_head) * kv_strides[1])[:, None] + d
-        held = wanted[:, None] & (d < DIM)
-
-        scores = tl.dot(queries, tl.load(k + at, held, 0.0).T, input_precision="ieee") * scale
-        visible = key[None, :] < keys
-        if window is not None:
-            age = (keys - tokens + token)[:, None] - key[None, :]
-            visible = age.to(tl.uint32) < window
-        scores = tl.where(visible, scores, -INFINITY)
-
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        base = tl.where(higher == -INFINITY, 0.0, higher)
-        weights, fade = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
-        peak, total = higher, total * fade + tl.sum(weights, 1)
-        values = tl.load(v + at, held, 0.0)
-        sums *= fade[:, None]
-        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+        earliest, latest = top // SHARING, (top + ROWS - 1) // SHARING
+        start = tl.maximum(keys - tokens + earliest - window + 1, 0)
+        low = tl.maximum(keys - tokens + latest - window + 1, 0)
+        high = tl.maximum(keys - tokens + earliest + 1, 0)
+        stop = tl.minimum(keys - tokens + latest + 1, keys)
+    view = (queries, scale, start, stop, keys - tokens + token, window)
+    state = (
+        tl.full((ROWS,), -INFINITY, tl.float32),
+        tl.zeros((ROWS,), tl.float32),
+        tl.zeros((ROWS, WIDTH), tl.float32),
+        tl.zeros((KEYS,), tl.int32),
+    )
+    first = (start // KEYS + (chain - start // KEYS % CHAINS + CHAINS) % CHAINS) * KEYS
+    if CHAINS == 1:
+        low = tl.cdiv(low, KEYS) * KEYS
+        high = tl.maximum(high // KEYS * KEYS, low)
+        if WINDOWED:
+            state = _blocks(state, view, pool, first, low, KEYS, DIM, PAGE, True)
+        state = _blocks(state, view, pool, low, high, KEYS, DIM, PAGE, False)
+        first = high
+    state = _blocks(state, view, pool, first, stop, CHAINS * KEYS, DIM, PAGE, True)
+    peak, total, sums, unmapped = state
 
     if paging is not None:
         total = tl.where(tl.max(unmapped, 0) != 0, nan(), total)
@@ -119,6 +115,55 @@ def attention(
         tl.store(statistics + 2 * slot + 1, total, token < tokens)
         inside &= total[:, None] != 0
     tl.store(out + slot[:, None] * DIM + d, sums, inside)
+
+
+@triton.jit
+def _blocks(
+    state: Several,
+    view: Several,
+    pool: Several,
+    first: Scalar,
+    last: Scalar,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[Tile, Tile, Tile, Tile]:
+    """Take in the blocks of keys that begin from `first` up to `last`."""
+    peak, total, sums, unmapped = state
+    queries, scale, start, stop, positions, window = view
+    k, v, strides, table, pages = pool
+    within, d = tl.arange(0, unmapped.shape[0]), tl.arange(0, sums.shape[1])[None, :]
+    for block in range(first, last, STRIDE):
+        key = block + within
+        wanted = (key >= start) & (key < stop) if MASKED else within >= 0  # Others may be NaN.
+        if table is None:
+            at = wide(block) * strides[2] + (wide(within) * strides[2])[:, None] + d
+        else:
+            page = tl.load(table + key // PAGE, wanted, 0)
+            mapped = (page >= 0) & (page < pages)
+            unmapped |= ~mapped
+            wanted &= mapped
+            at = (wide(page) * strides[0] + wide(key % PAGE) * strides[2])[:, None] + d
+        held = wanted[:, None] & (d < DIM)
+
+        scores = tl.dot(queries, tl.load(k + at, held, 0.0).T, input_precision="ieee")
+        if MASKED:
+            if window is None:
+                visible = key[None, :] < stop
+            else:
+                visible = (positions[:, None] - key[None, :]).to(tl.uint32) < window
+            scores = tl.where(visible, scores, -INFINITY)
+
+        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+        base = tl.where(higher == -INFINITY, 0.0, higher)
+        weights = tl.exp2(tl.fma(scores, scale[:, None], -base[:, None]))
+        fade = tl.exp2(peak - base)
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+        values = tl.load(v + at, held, 0.0)
+        sums *= fade[:, None]
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+    return peak, total, sums, unmapped
 
 
 @triton.jit

@@ -69,4 +69,7 @@ def activate(x: Tile, ACTIVATION: tl.constexpr) -> Tile:
 
 @triton.jit
 def _sigmoid(x: Tile) -> Tile:
-    return 1 / (1 + tl.exp(tl.minimum(-x, 87.0)))
+    root = tl.rsqrt(
+        1 + tl.exp2(tl.minimum(-LOG2_E * x, 126.0))
+    )  # A division takes ten times as long.
+    return root * root

@@ -8,14 +8,13 @@ from greta.kernels.triton.source.common import Pointer, Scalar, Tile, wide
 
 PANEL = tl.constexpr(layout.PANEL)
 STEP = tl.constexpr(layout.STEP)
-SLICE = tl.constexpr(layout.SLICE)
 
 
 @triton.jit
 def value_at(place: Tile) -> Tile:
     """Which value of a row stands at this place of the packed order."""
-    slice, half, run, group = place >> 6 & 3, place >> 5 & 1, place >> 3 & 3, place >> 1 & 3
-    return (place & -256) + (4 * half + group) * 32 + 8 * slice + 2 * run + (place & 1)
+    quarter, half, run, group = place >> 6 & 3, place >> 5 & 1, place >> 3 & 3, place >> 1 & 3
+    return (place & -256) + (4 * half + group) * 32 + 8 * quarter + 2 * run + (place & 1)
 
 
 @triton.jit
@@ -24,17 +23,19 @@ def panels(data: Pointer, rows: Tile, row_words: Scalar) -> Tile:
 
 
 @triton.jit
-def scales(step: Tile, rows: Tile, CODEC: tl.constexpr, HALF: tl.constexpr) -> tuple[Tile, Tile]:
-    """The float32 scale and offset [rows, 8] of each group's first or second sixteen values.
+def scales(
+    step: Tile, rows: Tile, CODEC: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """The float32 scales and offsets of COUNT places from FIRST, [rows, 4 or 8 groups].
 
     `step` points to each row's panel, at the step.
     """
     side = step[:, None] + (PANEL * CODEC.code_words + rows % PANEL * CODEC.side_words)[:, None]
-    groups = tl.arange(0, 8)[None, :]
+    groups = FIRST // 32 % 2 * 4 + tl.arange(0, 8 if COUNT == 64 else 4)[None, :]
     if CODEC.factor_width:
         block = tl.load(side + 4 + groups * 0)
         factors = tl.load(side + groups // 2) >> groups % 2 * 16
-        FIELD: tl.constexpr = HALF * (1 + CODEC.offsets) if CODEC.share == 16 else 0
+        FIELD: tl.constexpr = FIRST // 128 * (1 + CODEC.offsets) if CODEC.share == 16 else 0
         scale = _half(block) * _factor(factors, FIELD, CODEC)
         offset = _half(block >> 16) * _factor(factors, FIELD + 1, CODEC) if CODEC.offsets else 0.0
     elif CODEC.offsets:
@@ -61,40 +62,108 @@ def _factor(factors: Tile, FIELD: tl.constexpr, CODEC: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def spread(x: Tile) -> Tile:
-    """From [rows, 8 groups] to the [rows, SLICE] places of any slice."""
+def spread(x: Tile, COUNT: tl.constexpr) -> Tile:
+    """From [rows, groups] to [rows, COUNT places]."""
     ROWS: tl.constexpr = x.shape[0]
-    x = tl.broadcast_to(tl.reshape(x, (ROWS, 2, 1, 4, 1)), (ROWS, 2, 4, 4, 2))
-    return tl.reshape(x, (ROWS, SLICE))
+    HALVES: tl.constexpr = x.shape[1] // 4
+    x = tl.reshape(x, (ROWS, HALVES, 1, 4, 1))
+    return tl.reshape(tl.broadcast_to(x, (ROWS, HALVES, COUNT // HALVES // 8, 4, 2)), (ROWS, COUNT))
 
 
 @triton.jit
-def levels(step: Tile, rows: Tile, CODEC: tl.constexpr, INDEX: tl.constexpr) -> Tile:
-    """One slice's levels, less CODEC.middle, as float16 [rows, SLICE]. They are exact."""
-    pairs = _plane(step, rows, CODEC.low, INDEX)
-    if CODEC.high:
-        pairs |= _plane(step + PANEL * 8 * CODEC.low, rows, CODEC.high, INDEX) << CODEC.low
+def levels(
+    step: Tile,
+    rows: Tile,
+    CODEC: tl.constexpr,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    PTX: tl.constexpr,
+) -> Tile:
+    """The levels of COUNT places from FIRST, less CODEC.middle, as float16. They are exact.
+
+    Under an exponent of 2^10, a float16's mantissa counts in ones from its lowest bit, and under
+    2^6 from its fifth, which saves the upper half of a byte its shift.
+    """
+    UP: tl.constexpr = 4 * (CODEC.low == 4 and not CODEC.tabled and FIRST // 64 % 2 == 1)
+    EXPONENT: tl.constexpr = 25 - UP << 10
+    step = step.to(tl.pointer_type(tl.int16))
     if CODEC.tabled:
-        pairs = _look_up(pairs & 15, CODEC) | _look_up(pairs >> 16, CODEC) << 16
-    pairs |= 0x64006400  # Under an exponent of 2^10, a float16's mantissa counts in ones.
-    halves = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-    return halves.to(tl.float16, bitcast=True) - (1024.0 + CODEC.bias)
+        bits = _look_up(_plane(step, rows, CODEC.low, FIRST, COUNT, 0, 0, PTX), CODEC) | EXPONENT
+    else:
+        bits = _plane(step, rows, CODEC.low, FIRST, COUNT, UP, EXPONENT, PTX)
+    if CODEC.high:
+        step += PANEL * 16 * CODEC.low
+        bits = _plane(step, rows, CODEC.high, FIRST, COUNT, UP + CODEC.low, bits, PTX)
+    return bits.to(tl.float16, bitcast=True) - float((1024 >> UP) + CODEC.bias)
 
 
 @triton.jit
-def _plane(start: Tile, rows: Tile, BITS: tl.constexpr, INDEX: tl.constexpr) -> Tile:
-    """A slice's fields, [rows, SLICE / 2]. Each half of a word has one, so all work is on two."""
-    WORDS: tl.constexpr = 8 * BITS
-    PAIRS: tl.constexpr = SLICE // 2
-    word, field = tl.arange(0, PAIRS)[None, :], INDEX * PAIRS // WORDS
-    if WORDS < PAIRS:
-        word, field = word % WORDS, word // WORDS + field
-    words = tl.load((start + rows % PANEL * WORDS)[:, None] + INDEX * PAIRS % WORDS + word)
-    return words >> BITS * field & ((1 << BITS) - 1) * 0x10001
+def _plane(
+    start: Tile,
+    rows: Tile,
+    BITS: tl.constexpr,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    UP: tl.constexpr,
+    others: Tile,
+    PTX: tl.constexpr,
+) -> Tile:
+    """The fields of those places, moved to bit UP of an int16 that also has `others`.
+
+    While all have one shift, Triton decodes in the matrix unit's own layout. Otherwise the result
+    takes a detour through shared memory.
+    """
+    WORDS: tl.constexpr = 16 * BITS
+    word = tl.arange(0, COUNT)[None, :]
+    down = tl.full((rows.shape[0], COUNT), BITS * (FIRST // WORDS) - UP, tl.int16)
+    if WORDS < COUNT:
+        word, down = word % WORDS, down + (BITS * (word // WORDS)).to(tl.int16)
+    words = tl.load((start + rows % PANEL * WORDS)[:, None] + FIRST % WORDS + word)
+    mask = tl.full(words.shape, (1 << BITS) - 1 << UP, tl.int16)
+    others = tl.cast(others, tl.int16)
+    if PTX:  # Two at a time, which the compiler would not do.
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 t; shf.r.wrap.b32 t, $1, $1, $2; lop3.b32 $0, t, $3, $4, 0xEA; }",
+            "=r,r,r,r,r",
+            [words, down, mask, others],
+            tl.int16,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        return tl.where(down < 0, words << -down, words >> down) & mask | others
 
 
 @triton.jit
 def _look_up(codes: Tile, CODEC: tl.constexpr) -> Tile:
     lower = tl.where(codes < 4, CODEC.word(0), CODEC.word(1))
     upper = tl.where(codes < 12, CODEC.word(2), CODEC.word(3))
-    return tl.where(codes < 8, lower, upper) >> (codes & 3) * 8 & 255
+    return (tl.where(codes < 8, lower, upper) >> (codes.to(tl.int32) & 3) * 8 & 255).to(tl.int16)
+
+
+@triton.jit
+def halves(
+    step: Tile,
+    rows: Tile,
+    fit: Scalar,
+    CODEC: tl.constexpr,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    PTX: tl.constexpr,
+) -> Tile:
+    """Weights in float16, times `fit`. Levels are centred, or rounding the offset would hurt."""
+    scale, offset = scales(step, rows, CODEC, FIRST, COUNT)
+    values = levels(step, rows, CODEC, FIRST, COUNT, PTX)
+    times = spread((scale * fit).to(tl.float16), COUNT)
+    if CODEC.offsets:
+        plus = spread((tl.fma(scale, CODEC.middle, offset) * fit).to(tl.float16), COUNT)
+        if PTX:  # tl.fma takes one value at a time.
+            FMA: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;"
+            values = tl.inline_asm_elementwise(
+                FMA, "=r,r,r,r", [values, times, plus], tl.float16, True, 2
+            )
+        else:
+            values = tl.fma(values, times, plus)
+    else:
+        values *= times
+    return values

@@ -20,13 +20,13 @@ from greta.kernels.triton.source.common import (
     tree_sum,
     wide,
 )
-from greta.kernels.triton.source.formats import SLICE, STEP
+from greta.kernels.triton.source.formats import PANEL, STEP
 
 BAND = tl.constexpr(8)  # row tiles that walk the columns together, to share the weights in cache
 
 
 @triton.jit
-def _place(tile: Scalar, down: Scalar, across: Scalar, DIES: tl.constexpr) -> tuple[Scalar, Scalar]:
+def place(tile: Scalar, down: Scalar, across: Scalar, DIES: tl.constexpr) -> tuple[Scalar, Scalar]:
     """A tile's index down the rows and across the columns."""
     if DIES > 1:  # Groups are dealt to the dies in turn, and each die has a cache of its own.
         die, count = tile % DIES, down * across
@@ -68,7 +68,7 @@ def gemm(
     begin(OVERLAP)
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     batch = wide(tl.program_id(0) // (down * across))
-    row, column = _place(tl.program_id(0) % (down * across), down, across, DIES)
+    row, column = place(tl.program_id(0) % (down * across), down, across, DIES)
     m = (row * ROWS + tl.arange(0, ROWS))[None, :]
     n = (column * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     k = tl.arange(0, DEPTH)
@@ -174,12 +174,13 @@ def linear(
     """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     grid, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    row, column = _place(tile, down, across, DIES)
+    row, column = place(tile, down, across, DIES)
     m = row * ROWS + tl.arange(0, ROWS)
     n = column * COLUMNS + tl.arange(0, COLUMNS)
     part, whole = grid % PARTS, tl.cdiv(depth, STEP)
-    first = part * whole // PARTS * (STEP // DEPTH)
-    last = tl.minimum((part + 1) * whole // PARTS * (STEP // DEPTH), tl.cdiv(depth, DEPTH))
+    TURN: tl.constexpr = DEPTH if CODEC is None else STEP  # the depth of one turn of the loop
+    first = part * whole // PARTS * (STEP // TURN)
+    last = tl.minimum((part + 1) * whole // PARTS * (STEP // TURN), tl.cdiv(depth, TURN))
 
     # Columns past the end are not stored, so any weights will do for them.
     held = tl.minimum(n, columns - 1)
@@ -187,9 +188,15 @@ def linear(
         starts = wide(held) * row_stride + first * DEPTH
     else:
         starts = formats.panels(first * CODEC.panel_words, held, row_stride)
-    if AHEAD:
+    if AHEAD:  # No kernel writes weights, so they need not wait for the last one.
+        ahead = tl.minimum(last - first, AHEAD)
         for index in tl.static_range(len(weights)):
-            _prefetch(weights[index], starts, last - first, DEPTH, AHEAD)
+            if CODEC is None:
+                _prefetch(weights[index] + starts, ahead * DEPTH * 2)
+            else:
+                share = ahead * CODEC.panel_words // PANEL // 32 * 32
+                if share > 0:
+                    _prefetch(weights[index] + starts + n % PANEL * share, share * 4)
     begin(OVERLAP)
 
     inside, sharing = m < rows, 1
@@ -203,16 +210,18 @@ def linear(
         m = tl.load(members + expert * rows + m, inside, 0)
         starts += expert * expert_stride
 
-    x += wide(m // sharing)[None, :] * x_stride + first * DEPTH
+    x += wide(m // sharing)[None, :] * x_stride + first * TURN
     if CODEC is None:
         left = depth - first * DEPTH
         sums, ups = _plain(x, inside, weights, starts, last - first, left, DEPTH, RAGGED)
     else:
-        sums, ups = _quantised(x, inside, weights, fits, starts, held, last - first, CODEC)
+        sums, ups = _quantised(
+            x, inside, weights, fits, starts, held, last - first, CODEC, DEPTH, OVERLAP
+        )
 
     m, n, inside = m[None, :], n[:, None], inside[None, :]
     if PARTS == 1:
-        _end(sums, ups, ending, m, m // sharing, n, inside, columns, len(weights) > 1, ACTIVATION)
+        end(sums, ups, ending, m, m // sharing, n, inside, columns, len(weights) > 1, ACTIVATION)
     else:
         partial += ((wide(m) * PARTS + part) * len(weights)) * columns + n
         tl.store(partial, sums, inside & (n < columns))
@@ -221,16 +230,13 @@ def linear(
 
 
 @triton.jit
-def _prefetch(
-    weight: Pointer, starts: Tile, steps: Scalar, DEPTH: tl.constexpr, AHEAD: tl.constexpr
-) -> None:
-    """Bring each row's first AHEAD steps to L2. No kernel writes weights, so it need not wait."""
+def _prefetch(runs: Tile, length: Scalar) -> None:
+    """Bring `length` bytes of each run to L2, in eight pieces of a multiple of 16."""
     pieces = tl.arange(0, 8)[None, :]
-    length = tl.minimum(steps - 1, AHEAD) * (DEPTH // 8)
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "cp.async.bulk.prefetch.L2.global [$1], $2;",
         "=r,l,r",
-        [weight + starts[:, None] + pieces * length, length * 2 + pieces * 0],
+        [runs.to(tl.int64)[:, None] + pieces * (length // 8), length // 8 + pieces * 0],
         tl.int32,
         is_pure=False,
         pack=1,
@@ -279,31 +285,22 @@ def _quantised(
     n: Tile,
     steps: Scalar,
     CODEC: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tuple[Tile, Tile]:
     sums = tl.zeros((starts.shape[0], inside.shape[0]), tl.float32)
     ups = tl.zeros_like(sums)
-    x += tl.arange(0, SLICE)[:, None]
+    x += tl.arange(0, DEPTH)[:, None]
     for step in range(steps):
         at = starts + step * CODEC.panel_words
-        for index in tl.static_range(STEP // SLICE):
-            rows = tl.load(x + step * STEP + index * SLICE, inside[None, :], 0.0)
-            sums = tl.dot(_slice(weights[0] + at, n, fits[0], CODEC, index), rows, sums)
+        for first in tl.static_range(0, STEP, DEPTH):
+            rows = tl.load(x + step * STEP + first, inside[None, :], 0.0)
+            tile = formats.halves(weights[0] + at, n, fits[0], CODEC, first, DEPTH, PTX)
+            sums = tl.dot(tile, rows, sums)
             if len(weights) > 1:
-                ups = tl.dot(_slice(weights[1] + at, n, fits[1], CODEC, index), rows, ups)
-    return sums / fits[0], ups / fits[len(weights) - 1]
-
-
-@triton.jit
-def _slice(step: Tile, n: Tile, fit: Scalar, CODEC: tl.constexpr, INDEX: tl.constexpr) -> Tile:
-    """Weights in float16, times `fit`. Levels are centred, or rounding the offset would hurt."""
-    scale, offset = formats.scales(step, n, CODEC, INDEX // 2)
-    levels = formats.levels(step, n, CODEC, INDEX)
-    times = formats.spread((scale * fit).to(tl.float16))
-    if CODEC.offsets:
-        plus = formats.spread((tl.fma(scale, CODEC.middle, offset) * fit).to(tl.float16))
-        return tl.fma(levels, times, plus)
-    else:
-        return levels * times
+                tile = formats.halves(weights[1] + at, n, fits[1], CODEC, first, DEPTH, PTX)
+                ups = tl.dot(tile, rows, ups)
+    return sums * (1 / fits[0]), ups * (1 / fits[len(weights) - 1])
 
 
 @triton.jit
@@ -330,11 +327,11 @@ def finish(
         sums += tl.load(partial + part * (1 + GATED) * columns, n < columns)
         if GATED:
             ups += tl.load(partial + (2 * part + 1) * columns, n < columns)
-    _end(sums, ups, ending, m, m // sharing, n, True, columns, GATED, ACTIVATION)
+    end(sums, ups, ending, m, m // sharing, n, True, columns, GATED, ACTIVATION)
 
 
 @triton.jit
-def _end(
+def end(
     sums: Tile,
     ups: Tile,
     ending: Several,

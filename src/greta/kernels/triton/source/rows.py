@@ -14,7 +14,7 @@ from greta.kernels.triton.source.common import (
     tree_sum,
     wide,
 )
-from greta.kernels.triton.source.formats import SLICE, STEP
+from greta.kernels.triton.source.formats import STEP
 
 
 @triton.jit
@@ -117,13 +117,15 @@ def embedding(
         else:
             row = tl.full((1,), id - start, tl.int32)
             step = formats.panels(table, row, row_stride) + block * CODEC.panel_words
-            for index in tl.static_range(STEP // SLICE):
-                scale, offset = formats.scales(step, row, CODEC, index // 2)
-                levels = formats.levels(step, row, CODEC, index).to(tl.float32) + CODEC.middle
-                values = levels * formats.spread(scale)
+            for first in tl.static_range(0, STEP, 64):
+                scale, offset = formats.scales(step, row, CODEC, first, 64)
+                levels = (
+                    formats.levels(step, row, CODEC, first, 64, False).to(tl.float32) + CODEC.middle
+                )
+                values = levels * formats.spread(scale, 64)
                 if CODEC.offsets:
-                    values += formats.spread(offset)
-                at = formats.value_at(block * STEP + index * SLICE + tl.arange(0, SLICE))[None, :]
+                    values += formats.spread(offset, 64)
+                at = formats.value_at(block * STEP + first + tl.arange(0, 64))[None, :]
                 tl.store(out + at, values, at < dim)
 
 

@@ -1,0 +1,57 @@
+"""Products of many rows on Hopper, where the copy engine (TMA) fetches the tiles."""
+
+import triton
+import triton.language as tl
+
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, begin
+from greta.kernels.triton.source.products import end, place
+
+
+@triton.jit
+def persistent(
+    x: Pointer,
+    x_stride: Scalar,
+    weights: Several,
+    row_stride: Scalar,
+    ending: Several,
+    rows: Scalar,
+    columns: Scalar,
+    depth: Scalar,
+    groups: Scalar,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FLATTEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """`products.linear` of 16-bit weights, with its bits. Each group walks through many tiles."""
+    begin(OVERLAP)
+    GATED: tl.constexpr = len(weights) > 1
+    left = tl.make_tensor_descriptor(x, [rows, depth], [x_stride, 1], [ROWS, DEPTH])
+    gate = tl.make_tensor_descriptor(
+        weights[0], [columns, depth], [row_stride, 1], [COLUMNS, DEPTH]
+    )
+    if GATED:
+        up = tl.make_tensor_descriptor(
+            weights[1], [columns, depth], [row_stride, 1], [COLUMNS, DEPTH]
+        )
+
+    down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
+    for tile in tl.range(tl.program_id(0), down * across, groups, flatten=FLATTEN):
+        row, column = place(tile, down, across, 1)
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        ups = tl.zeros_like(sums)
+        for done in range(0, depth, DEPTH):
+            operand = left.load([row * ROWS, done])
+            sums = tl.dot(operand, gate.load([column * COLUMNS, done]).T, sums)
+            if GATED:
+                ups = tl.dot(operand, up.load([column * COLUMNS, done]).T, ups)
+
+        # In halves, which need half the registers and half the shared memory to turn round.
+        m = (row * ROWS + tl.arange(0, ROWS))[:, None]
+        sums = tl.split(tl.permute(tl.reshape(sums, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+        ups = tl.split(tl.permute(tl.reshape(ups, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+        for half in tl.static_range(2):
+            n = column * COLUMNS + half * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
+            end(sums[half], ups[half], ending, m, m, n, m < rows, columns, GATED, ACTIVATION)
