@@ -27,6 +27,11 @@ def normal(*shape, dtype="float32", scale=1):
     return (random.standard_normal(shape) * scale).astype(dtype)
 
 
+def short(*shape):
+    """Inputs that no operand type rounds, so that the weights' error is what shows."""
+    return normal(*shape, dtype="bfloat16").astype(np.float32)
+
+
 def matrix(format, rows, depth):
     """Blocks where the depth allows, and otherwise floats for the Weight to convert."""
     if format in QUANTISED and depth % FORMATS[format].block == 0:
@@ -53,9 +58,11 @@ for f in QUANTISED:
     )
     for phase in PHASES:
         rows = 1 if phase == "decode" else 3
-        linear(f"gguf-{f}", normal(rows, depth), weight(f, 35, depth), phase)
-        gate, up = weight(f, 9, block), weight(f, 9, block)
-        linear(f"gated-gguf-{f}", normal(2, block), gate, phase, "silu", up=up)
+        linear(f"gguf-{f}", short(rows, depth), weight(f, 35, depth), phase)
+        # Bounds follow a row's largest value. The bias keeps that from being a small product of
+        # two sums that each cancel.
+        gate, up, bias = weight(f, 40, block), weight(f, 40, block), np.full(40, 4, np.float32)
+        linear(f"gated-gguf-{f}", short(rows, block), gate, phase, "silu", up=up, bias=bias)
 
 for phase in PHASES:
     linear("ragged-q4_0", normal(2, 72), weight("q4_0", 45, 72), phase)
@@ -63,14 +70,14 @@ for phase in PHASES:
         [matrix("q4_k", 39, 256), matrix("q6_k", 8, 256), matrix("q5_0", 5, 256)],
         ["q4_k", "q6_k", "q5_0"],
     )
-    linear("gguf-segments", normal(2, 256), stack, phase, bias=normal(52))
+    linear("gguf-segments", short(2, 256), stack, phase, bias=normal(52))
 
     case(
         f"mlp-{phase}-gguf",
         GatedMLP(
             in_features=64, hidden_features=256, format="q5_0", down_format="q6_k", phase=phase
         ),
-        x=normal(2, 64),
+        x=short(2, 64),
         gate=weight("q5_0", 256, 64),
         up=weight("q5_0", 256, 64),
         down=weight("q6_k", 64, 256),

@@ -1,7 +1,7 @@
 // What the three linear kernels share:
 // out = activation(alpha * scale * x @ weight.T + bias) * (x @ up.T) + residual
 //
-// With GATED, the product's columns alternate between `weight` and `up`. With EXPERTS, a row of out
+// With `up`, the product's columns alternate between `weight` and `up`. With EXPERTS, a row of out
 // is a pair: one choice of one token. The product's rows are then places, which group.slang fills
 // with pairs so that a tile has one expert.
 #pragma once
@@ -46,9 +46,11 @@ uint inputOf(uint row) { return min(row, a.rows - 1); }
 uint64_t expertOf(uint row) { return 0; }  // how far into the weight it starts
 #endif
 
+bool gated() { return a.up != 0; }
+
 Packed<FORMAT> weightsOf(uint row) {
     let skip = expertOf(row);
-    return { a.weight + skip, GATED ? a.up + skip : 0, a.columns, tiles(a.depth, GROUP) };
+    return { a.weight + skip, gated() ? a.up + skip : 0, a.columns, tiles(a.depth, GROUP) };
 }
 
 void finish(uint row, uint column, float sum, float up) {
@@ -68,7 +70,7 @@ void finish(uint row, uint column, float sum, float up) {
 struct Epilogue : ISink {
     void put(uint place, uint column, float2 sums) {
         let row = rowIn(place);
-        if (GATED) finish(row, column / 2, sums.x, sums.y);
-        else FOR(i, 2) finish(row, column + i, sums[i], 1);
+        finish(row, gated() ? column / 2 : column, sums.x, gated() ? sums.y : 1);
+        if (!gated()) finish(row, column + 1, sums.y, 1);
     }
 };

@@ -48,9 +48,10 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         gathered[t / FAN][t % FAN] = sum;
     }
     GroupMemoryBarrierWithGroupSync();
-    if (t < (GATED ? COLUMNS / 2 : COLUMNS)) {
+    let sides = gated() ? 2 : 1;
+    if (t < COLUMNS / sides) {
         let shrink = NORMED ? rsqrt(total(COLUMNS) / a.depth + a.eps) : 1;
-        if (GATED) finish(row, first / 2 + t, total(2 * t) * shrink, total(2 * t + 1) * shrink);
-        else finish(row, first + t, total(t) * shrink, 1);
+        let up = gated() ? total(2 * t + 1) * shrink : 1;
+        finish(row, first / sides + t, total(sides * t) * shrink, up);
     }
 }

@@ -146,7 +146,7 @@ def _launches(
         sides = 2 if up else 1
         yield _Launch(
             {**struct, **more, "fits": (_fit(segment), _fit(up or segment))},
-            {**symbols, **decoder(segment.format), "GATED": bool(up)},
+            symbols | decoder(segment.format),
             places,
             sides * segment.rows,
             sides * segment.data.shape[1],
