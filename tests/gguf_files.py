@@ -134,7 +134,9 @@ def _tensors(folder, config, architecture):
     found = {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
     for first in [name for name in found if ".experts.0." in name]:
         each = (first.replace(".experts.0.", f".experts.{e}.") for e in range(config.num_experts))
-        stacked = first.replace(".experts.0.", ".experts.").replace("model.", "", "moe" in first)
+        stacked = first.replace(".experts.0.", ".experts.")
+        if "block_sparse_moe" in first:  # The table knows Mixtral's by their first names.
+            stacked = stacked.removeprefix("model.").replace("block_sparse_moe", "feed_forward")
         found[stacked] = np.stack([found.pop(name) for name in each])
     tensors = {}
     for name, values in found.items():

@@ -4,10 +4,11 @@ import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gguf_files
 import numpy as np
 import pytest
 from devices import open_device, public_name
-from models import random_ids
+from models import random_ids, save_random
 
 import greta
 from greta.llm.model import Model
@@ -75,6 +76,41 @@ def test_warm_or_cold_prefix_cache(dev, tiny):
     warm = llm.generate([longer], **SAMPLED)
     assert greta.telemetry.counters()["llm.prefix_tokens_reused"] == reused + 2 * 80
     assert warm == load(tiny, dev).generate([longer], **SAMPLED)
+
+
+@pytest.fixture(scope="module", params=["Q4_K_M", "experts", "experts-Q4_0", "gemma3-Q8_0"])
+def other(request, tmp_path_factory):
+    """A GGUF file with quantised weights, experts, or windows."""
+    folder, kind = tmp_path_factory.mktemp("other"), request.param
+    options = dict(hidden_size=256, intermediate_size=256, initializer_range=0.05)
+    if "experts" in kind:
+        options = dict(family="qwen3_moe", moe_intermediate_size=64, num_experts=6)
+        options |= dict(num_experts_per_tok=3)
+    elif "gemma3" in kind:
+        options = dict(family="gemma3_text", intermediate_size=64, sliding_window=24)
+    save_random(folder, **options)
+    format = kind.partition("-")[2] or "F16"
+    path = gguf_files.write(folder / "a.gguf", *gguf_files.convert(folder), lambda name: format)
+    return gguf_files.quantize(path, kind) if kind == "Q4_K_M" else path
+
+
+def test_quantised_weights_and_experts_keep_the_contract(dev, other):
+    base = load(other, dev)
+    want, logits = answer(base), base.logits(PROMPT)
+    reused = greta.telemetry.counters()["llm.prefix_tokens_reused"]
+    assert answer(base) == want
+    assert greta.telemetry.counters()["llm.prefix_tokens_reused"] > reused
+
+    chunked = load(other, dev, prefill_chunk=7, context=95)
+    assert answer(chunked) == want
+    assert same_bits(chunked.logits(PROMPT[:41]), logits[:41])
+
+    crowd = [random_ids(3 + 11 * i, seed=i + 1) for i in range(4)]
+    assert load(other, dev).generate([*crowd[:2], PROMPT, *crowd[2:]], **SAMPLED)[2] == want
+
+    eager = load(other, dev)
+    eager._engine.runner.eager = True
+    assert answer(eager) == want
 
 
 def test_any_thread_count(tiny):

@@ -127,4 +127,6 @@ def _sequence(format: Format) -> Array:
         offset = -values(1, 0).mean() / values(0, 1).mean() if format.offsets else 0
         scale = _DEVIATION / values(1, offset).std()
         values(scale, scale * offset)
+        if not format.offsets:
+            scales[::2] *= -1  # The levels reach one further below zero than above.
     return np.resize(blocks.view(np.uint8), (_BLOCKS, format.block_bytes))

@@ -65,8 +65,10 @@ class Needs:
         )
         row = 2 * (mlp + c.hidden + (c.heads + c.kv_heads) * c.head_dim)
         # Decoding keeps a partial result for each head and block of keys.
-        sequence = 2 * c.vocabulary + c.heads * (c.head_dim + 2) * -(-context // 64)
-        graph = 4 * (row * min(context, self.prefill_chunk) + sequence * self.sequences)
+        partials = c.heads * (c.head_dim + 2) * -(-context // 64)
+        graph = 4 * (
+            row * min(context, self.prefill_chunk) + partials + c.vocabulary * self.sequences
+        )
         return self.weights + context * self.per_token + 2 * graph
 
     def longest(self, free: int, max_allocation: int) -> int:

@@ -1,6 +1,7 @@
 """A repository's files, from the Hugging Face hub or from the cache of earlier downloads."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,14 +19,17 @@ def repository(name: str) -> str | None:
     return bare if _NAME.fullmatch(bare) and not bare.endswith(".gguf") else None
 
 
-def cached(repo: str, revision: str | None) -> Path | None:
-    """The snapshot of an earlier download, which may be partial.
+def cached(repo: str, revision: str | None) -> list[Path]:
+    """The snapshots of earlier downloads, which may be partial. That of the revision comes first.
 
+    With no revision any will do, as fetching one quantisation moves `main` away from the others.
     The cache's layout is documented, and importing the client would take much of the start-up.
     """
     from huggingface_hub import constants
 
-    return snapshot(Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--")), revision)
+    folder = Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    others = [] if revision else sorted(folder.glob("snapshots/*"), key=os.path.getmtime)[::-1]
+    return list(dict.fromkeys(filter(None, [snapshot(folder, revision), *others])))
 
 
 def snapshot(folder: Path, revision: str | None) -> Path | None:
@@ -39,10 +43,10 @@ def snapshot(folder: Path, revision: str | None) -> Path | None:
 
 
 def list_files(repo: str, revision: str | None) -> list[str]:
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import HfApi
 
     with _explained(repo, revision):
-        return list_repo_files(repo, revision=revision)
+        return HfApi().list_repo_files(repo, revision=revision)
 
 
 def download(repo: str, revision: str | None, names: list[str]) -> Path:

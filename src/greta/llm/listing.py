@@ -17,7 +17,7 @@ DESCRIPTION = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_USUAL_QUANT = "Q4_K_M"
+USUAL_QUANT = "Q4_K_M"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
 # What GGUF repositories hold beside their models: vision towers, and statistics for quantising.
 _COMPANION = re.compile("mmproj|^imatrix", re.I)
@@ -29,7 +29,7 @@ def choose(where: str, listed: Collection[str], quant: str | None) -> list[str]:
     The files that a set of numbered parts calls for are in the result, whether listed or not.
     """
     # Hidden files include the ._name twins that macOS leaves on other systems' disks.
-    names = sorted(n for n in listed if not any(part[0] == "." for part in n.split("/")))
+    names = sorted(n for n in listed if "/." not in f"/{n}")
     ggufs = [name for name in names if _is_gguf_model(name)]
     shards = [name for name in names if name.endswith(".safetensors") and "/" not in name]
     if quant is None and "config.json" in names and shards:
@@ -59,7 +59,7 @@ def _one_gguf(where: str, ggufs: list[str], quant: str | None) -> str:
     models = {_PART.sub(r"\1\4", name): name for name in sorted(ggufs, key=len, reverse=True)}
     if quant is None and len(models) == 1:
         return next(iter(models.values()))
-    wanted = quant or _USUAL_QUANT
+    wanted = quant or USUAL_QUANT
     tagged = re.compile(rf"(^|[-_./]){re.escape(wanted)}([-.]|$)", re.I)
     found = [name for name in ggufs if name == wanted] or [
         name for model, name in models.items() if tagged.search(model)

@@ -73,7 +73,7 @@ def load(
     if quantize and is_quantised:
         raise InvalidArgument(f"{checkpoint.name} is quantised already; leave out quantize")
 
-    dtype = parameters.cache_dtype
+    dtype = parameters.cache_dtype(quantize)
     sizes = _sizes(parameters, device, [quantize, *([] if is_quantised else QUANTISERS)])
     context, cache_tokens = budget.fit(
         budget.Needs(config, sizes.pop(quantize), dtype, int(prefill_chunk), sequences),
@@ -133,9 +133,9 @@ class _Upload:
     def _weight(self, matrix: Matrix) -> Weight:
         formats = matrix.formats(self._quantize)
         try:
-            weight = Weight(matrix.parts, self._device, formats, experts=matrix.experts)
-            self._advance(_values(matrix))
-            return weight
+            return Weight(
+                matrix.parts, self._device, formats, experts=matrix.experts, progress=self._advance
+            )
         except InvalidArgument as error:
             model = self._checkpoint.name
             raise ModelError(f"cannot load {matrix.name} of {model}: {error}") from None

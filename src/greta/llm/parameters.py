@@ -57,10 +57,9 @@ class Parameters:
             matrix for group in (self.outer, *self.layers) for matrix in group.matrices.values()
         )
 
-    @property
-    def cache_dtype(self) -> DType:
+    def cache_dtype(self, quantize: str | None) -> DType:
         """That of the weights which make the keys, or float16 if they are quantised."""
-        dtype = FORMATS[self.layers[0].matrices["attn_qkv"].formats()[1]].dtype
+        dtype = FORMATS[self.layers[0].matrices["attn_qkv"].formats(quantize)[1]].dtype
         return dtypes.float16 if dtype is None else dtype
 
     def _outer(self) -> Group[Matrix, Array]:
@@ -142,7 +141,7 @@ class Parameters:
         """Tensors that a file holds apart, or as the rows of one that is called `fused`."""
         bounds = [0, *accumulate(rows.values())]
         stored = self._checkpoint.tensors.get(f"{at}{fused}.{kind}")
-        if stored is None or (fused in rows and len(stored.values) != bounds[-1]):
+        if stored is None or (fused in rows and stored.values.shape[:1] != (bounds[-1],)):
             return [self._take(f"{at}{name}.{kind}", size, *rest) for name, size in rows.items()]
         whole = self._take(f"{at}{fused}.{kind}", bounds[-1], *rest)
         return [whole[first:last] for first, last in pairwise(bounds)]

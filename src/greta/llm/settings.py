@@ -75,7 +75,9 @@ class Settings:
     def wrong(self, key: str, wanted: str) -> ModelError:
         name, value = self.spellings.get(key, key), self.get(key)
         found = f"lacks {name}" if value is None else f"has {name} = {value!r:.100}"
-        return ModelError(f"{self.where} {found}, which must be {wanted}")
+        return ModelError(
+            f"{self.where} {found}, which must be {wanted}; correct it, or use another model"
+        )
 
 
 def _is_positive(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """From what a user calls a model to its files on this machine."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +41,8 @@ def locate(
             raise InvalidArgument(f"{name} is not from the hub, so it has no revision {revision!r}")
         return Source(name, None, _local(Path(place), quant))
     if (repo := hub.repository(place)) is None:
-        raise ModelError(f"cannot get {name}: there is no such folder or file")
+        hint = "; a file on the hub is named owner/name:FILE" if "://" in name else ""
+        raise ModelError(f"cannot get {name}: there is no such folder or file{hint}")
     snapshot, files = _from_hub(repo, revision, quant, check)
     return Source(name, snapshot.name, files)
 
@@ -95,15 +96,11 @@ def _from_hub(
     repo: str, revision: str | None, quant: str | None, check: Callable[[Path], object]
 ) -> tuple[Path, tuple[Path, ...]]:
     """The snapshot and the files in it."""
-    earlier = None
-    with suppress(ModelError):
-        if snapshot := hub.cached(repo, revision):
-            files = _in_folder(snapshot, quant)
-            earlier = snapshot, files
-            # Another program may have fetched the weights without the tokenizer.
-            if snapshot / "config.json" not in files or snapshot / "tokenizer.json" in files:
-                return earlier
+    earlier = next(_downloaded(repo, revision, quant), None)
+    if earlier and _is_final(earlier[1], quant):
+        return earlier
     try:
+        revision = earlier[0].name if earlier else revision
         names = listing.choose(repo, hub.list_files(repo, revision), quant)
     except ModelError:
         if earlier is None:
@@ -115,3 +112,19 @@ def _from_hub(
     if description:
         return snapshot, _in_folder(snapshot, None)
     return snapshot, _present([snapshot / name for name in names])
+
+
+def _downloaded(
+    repo: str, revision: str | None, quant: str | None
+) -> Iterator[tuple[Path, tuple[Path, ...]]]:
+    for snapshot in hub.cached(repo, revision):
+        with suppress(ModelError):
+            yield snapshot, _in_folder(snapshot, quant)
+
+
+def _is_final(files: tuple[Path, ...], quant: str | None) -> bool:
+    """Another program may have fetched weights without their tokenizer, or another quantisation."""
+    names = [file.name for file in files]
+    if "config.json" in names:
+        return {"tokenizer.json", "tokenizer_config.json"} <= {*names}
+    return quant is not None or listing.USUAL_QUANT in names[0].upper()

@@ -23,7 +23,8 @@ class _Renderer:
 
     def __init__(self) -> None:
         self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._forget)
         atexit.register(self._stop)
 
     def _forget(self) -> None:
@@ -37,7 +38,7 @@ class _Renderer:
                 script = Path(__file__).with_name("template_process.py")
                 try:
                     self._process = subprocess.Popen(
-                        [sys.executable, "-S", script, *map(str, sys.path)],
+                        [sys.executable, "-S", script, *map(str, filter(None, sys.path))],
                         stdin=subprocess.PIPE,
                         stdout=subprocess.PIPE,
                         stderr=subprocess.DEVNULL,

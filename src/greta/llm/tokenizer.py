@@ -51,8 +51,10 @@ class Tokenizer:
         return self.template_source is not None
 
     def token_id(self, spelling: str) -> int | None:
-        found: int | None = self._core.token_to_id(spelling) if spelling else None
-        return found
+        try:
+            return int(self._core.token_to_id(spelling))
+        except (TypeError, UnicodeError):
+            return None
 
     def is_control(self, token: int) -> bool:
         return token in self._controls
