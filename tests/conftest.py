@@ -13,6 +13,9 @@ from pathlib import Path
 
 import pytest
 from devices import NAMES, open_device
+from machines import Machine
+
+import greta
 
 VALIDATION_LOG = Path(tempfile.mkdtemp(prefix="greta-validation-"), "log")
 if os.environ.get("GRETA_TEST_VALIDATION"):
@@ -59,6 +62,14 @@ def backend(request):
 @pytest.fixture
 def cpu():
     return shared_device("cpu")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A made-up machine in place of this one, for detection to look at."""
+    (folder := tmp_path / "machine").mkdir()
+    yield Machine(folder, monkeypatch)
+    greta.hardware.clear_cache()
 
 
 @pytest.fixture(scope="session")

@@ -165,5 +165,5 @@ def test_device_names():
     assert greta.device(["cuda:99", "CPU"]).id == "cpu:0"
     with pytest.raises(greta.InvalidArgument, match="no device called 'vulcan'"):
         greta.device("vulcan")
-    with pytest.raises(greta.DeviceUnavailable, match="Vulkan"):
+    with pytest.raises(greta.DeviceUnavailable, match="cannot use vulkan:99"):
         greta.device("vulkan:99")

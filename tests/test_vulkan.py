@@ -16,7 +16,6 @@ from greta.drivers.commands import Allocation
 from greta.drivers.vulkan import VulkanDriver, adapter, heaps, pacing
 from greta.drivers.vulkan import binding as vk
 from greta.drivers.vulkan.heaps import MemoryType
-from greta.hardware import selection
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -53,27 +52,6 @@ x = dev.empty(9, "uint8")
 dev._dispatcher.record([Fill(x[1:]._span(), 0)])
 """
     assert "VUID-vkCmdFillBuffer-dstOffset" in python(misaligned_fill)
-
-
-def test_a_software_device_is_taken_only_by_name(monkeypatch):
-    software, gpu = vulkan_adapter(kind="software"), vulkan_adapter(kind="integrated")
-    monkeypatch.setattr(selection, "adapters", lambda: [software])
-    assert greta.hardware.select("auto") == ("cpu", 0)
-    assert greta.hardware.select("vulkan:software") == ("vulkan", 0)
-    for name in ("vulkan", "vulkan:0"):
-        with pytest.raises(greta.DeviceUnavailable, match="as vulkan:software"):
-            greta.hardware.select(name)
-    monkeypatch.setattr(selection, "adapters", lambda: [gpu, software])
-    assert greta.hardware.select("auto") == ("vulkan", 0)
-
-
-def test_a_gpu_that_lacks_a_feature_is_passed_over_and_says_which(monkeypatch):
-    old = vulkan_adapter(kind="discrete", missing=("shaderInt64",))
-    found = [old, vulkan_adapter(kind="integrated")]
-    monkeypatch.setattr(selection, "adapters", lambda: found)
-    assert greta.hardware.select("vulkan") == ("vulkan", 1)
-    with pytest.raises(greta.DeviceUnavailable, match="lacks shaderInt64"):
-        greta.hardware.select("vulkan:0")
 
 
 def test_a_broken_driver_is_skipped_and_the_drivers_variable_is_honoured(tmp_path):

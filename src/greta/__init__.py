@@ -1,98 +1,32 @@
-"""A GPU compute runtime for language models: CUDA's model on any hardware, with repeatable bits."""
+"""A GPU compute runtime for language models: CUDA's model on any hardware, with repeatable bits.
 
-from greta import hardware, telemetry
-from greta.errors import (
-    CaptureError,
-    Closed,
-    CompileError,
-    DeviceLost,
-    DeviceUnavailable,
-    Error,
-    InvalidArgument,
-    ModelError,
-    OutOfMemory,
-    Unsupported,
-)
-from greta.intents import GEMM, Attention, GatedMLP, Linear, MixtureOfExperts, Norm
-from greta.intents.blocks import Blocks
-from greta.llm import LLM, Completion
-from greta.ops.attention import attention, paged_attention, rope, rope_cache
-from greta.ops.elementwise import add, cast, copy, fill, mul
-from greta.ops.kv_cache import KVCache
-from greta.ops.planner import Plan, plan
-from greta.ops.products import gated_mlp, gemm, linear, mixture_of_experts
-from greta.ops.rows import embedding, layer_norm, rms_norm, sample, softmax
-from greta.ops.weight import Weight
-from greta.runtime.device import Device, device
-from greta.runtime.event import Event
-from greta.runtime.graph import Graph
-from greta.runtime.memory import Memory
-from greta.runtime.stream import Stream
-from greta.runtime.tensor import Tensor
+The names are listed in `public.py`, and loaded on first use: the libraries beneath them take a
+second to import, which a program that only asks about the hardware should not pay.
+"""
 
-# The programming model's own names.
-GretaAttention = Attention
-GretaGEMM = GEMM
-GretaGraph = Graph
-GretaMemory = Memory
-GretaNorm = Norm
-GretaStream = Stream
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "GEMM",
-    "LLM",
-    "Attention",
-    "Blocks",
-    "CaptureError",
-    "Closed",
-    "CompileError",
-    "Completion",
-    "Device",
-    "DeviceLost",
-    "DeviceUnavailable",
-    "Error",
-    "Event",
-    "GatedMLP",
-    "Graph",
-    "GretaAttention",
-    "GretaGEMM",
-    "GretaGraph",
-    "GretaMemory",
-    "GretaNorm",
-    "GretaStream",
-    "InvalidArgument",
-    "KVCache",
-    "Linear",
-    "Memory",
-    "MixtureOfExperts",
-    "ModelError",
-    "Norm",
-    "OutOfMemory",
-    "Plan",
-    "Stream",
-    "Tensor",
-    "Unsupported",
-    "Weight",
-    "add",
-    "attention",
-    "cast",
-    "copy",
-    "device",
-    "embedding",
-    "fill",
-    "gated_mlp",
-    "gemm",
-    "hardware",
-    "layer_norm",
-    "linear",
-    "mixture_of_experts",
-    "mul",
-    "paged_attention",
-    "plan",
-    "rms_norm",
-    "rope",
-    "rope_cache",
-    "sample",
-    "softmax",
-    "telemetry",
-]
+from greta import config
+from greta.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from greta.public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and (not name.startswith("_") or name == "__all__"):
+            if find_spec(f"greta.{name}"):
+                return import_module(f"greta.{name}")
+            public = import_module("greta.public")
+            if name in (*public.__all__, "__all__"):
+                return globals().setdefault(name, getattr(public, name))
+        raise AttributeError(f"module 'greta' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")
+
+
+if config.lenient_settings({})[0].detect_on_startup:
+    import_module("greta.hardware").detect()

@@ -4,7 +4,12 @@ from typing import Annotated
 
 from typer import Option
 
-Device = Annotated[str, Option(help="auto, cpu, vulkan, vulkan:N or vulkan:software.")]
+from greta.config import DEVICE_NAMES
+
+Device = Annotated[str, Option(help=f"One of {DEVICE_NAMES}.")]
+Locked = Annotated[
+    bool, Option("--locked", help="Refuse to start unless all is as greta.lock records it.")
+]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
 Model = Annotated[
     str, Option(help="A GGUF file, a folder, or a name on the Hugging Face hub, as in name:Q4_K_M.")

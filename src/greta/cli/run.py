@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from greta import lock
 from greta.cli import options, terminal
 from greta.errors import InvalidArgument
 from greta.llm import DEFAULT_MODEL, LLM
@@ -30,6 +31,7 @@ def run(
     top_p: Annotated[float, Option(help="Draw from this much of the probability.")] = 1,
     min_p: Annotated[float, Option(help="Skip tokens this much less likely than the best.")] = 0,
     seed: Annotated[int, Option(help="The same seed gives the same answer.")] = 0,
+    locked: options.Locked = False,
 ) -> None:
     """Answer a prompt, or with none, chat."""
     sampling: dict[str, Any] = vars(
@@ -48,6 +50,8 @@ def run(
     if not chatting and not question.strip():
         raise InvalidArgument("the prompt is empty; give one as an argument or on standard input")
 
+    if locked:
+        lock.enforce(model, revision, device, quantize=quantize)
     with terminal.loading_bar():
         llm = LLM(model, device, revision=revision, quantize=quantize, context=context, max_batch=1)
     terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name}), context {llm.context:,}")

@@ -1,86 +1,146 @@
-"""From a device's name to a back end and an index, and from those to a driver."""
+"""From a device's name to a back end and an index. The choice is reported; nothing is opened."""
 
+import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from greta import config
-from greta.drivers.cpu import CpuDriver, instruction_sets
-from greta.drivers.protocol import Driver
-from greta.drivers.vendor import VendorDriver, cards
-from greta.drivers.vulkan import VulkanDriver, adapters
+from greta import config, telemetry
+from greta.config import DEVICE_NAMES, Arguments, Settings
 from greta.errors import DeviceUnavailable, InvalidArgument
-from greta.hardware import cpu
+from greta.hardware import choice, detection
+from greta.hardware.records import Backend, Gpu
 
-_NAMES = 'use "auto", "cpu", "vulkan", "vulkan:N" or "vulkan:software"'
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-
-def select(preference: str = "auto") -> tuple[str, int]:
-    """The (kind, index) that a name such as "auto", "cpu" or "vulkan:1" means. Opens nothing."""
-    if not isinstance(preference, str):
-        raise InvalidArgument(f"a device is named by a string, not {preference!r}; {_NAMES}")
-    kind, colon, which = preference.strip().lower().partition(":")
-    if kind == "auto" and not colon:
-        return select_with_fallback(["vulkan", "cpu"])
-    if kind == "cpu" and (not colon or which == "0"):
-        return "cpu", 0
-    if kind == "vulkan" and (not colon or which == "software" or which.isdecimal()):
-        return "vulkan", _vulkan_index(which)
-    if kind in ("cuda", "rocm") and (not colon or which.isdecimal()):
-        found, index = cards(kind), int(which or 0)
-        if index >= len(found):
-            raise DeviceUnavailable(f"there is no {kind}:{index}; {len(found)} GPU(s) are visible")
-        if found[index].missing:
-            raise DeviceUnavailable(f"cannot use {found[index].name}: {found[index].missing}")
-        return kind, index
-    if kind == "mps":
-        raise DeviceUnavailable(f'greta has no {kind} back end; "vulkan" reaches the same GPU')
-    raise InvalidArgument(f"there is no device called {preference!r}; {_NAMES}")
+# Starting CUDA on eight idle cards can outlast detection's deadline. Whoever names it will wait.
+_PATIENCE_SECONDS = 30
 
 
-def select_with_fallback(preferences: Sequence[str]) -> tuple[str, int]:
+class Selected(NamedTuple):
+    gpu: Gpu | None  # None for the CPU
+    reason: str
+    passed_over: dict[str, str]  # what would have come first, and why it is not to be had
+
+    @property
+    def id(self) -> str:
+        return str(self.gpu.id) if self.gpu else choice.CPU
+
+
+def select(preference: str = "auto", **arguments: "Unpack[Arguments]") -> tuple[str, int]:
+    """The (kind, index) that a name such as "auto", "cpu" or "cuda:1" means.
+
+    Raises DeviceUnavailable with the reason, except that "auto" degrades to the CPU. Keywords
+    override the settings of the same names.
+    """
+    return select_with_fallback(preference, **arguments)
+
+
+def select_with_fallback(
+    preferences: Sequence[str], **arguments: "Unpack[Arguments]"
+) -> tuple[str, int]:
     """The first of several names that is available."""
-    reasons = []
-    for preference in preferences:
+    names, settings = _names(preferences), config.settings(arguments)
+    try:
+        selected = resolve(names, settings)
+    except DeviceUnavailable as error:
+        for name in names:
+            _unavailable(name, None, str(error))
+        raise
+    passed = selected.passed_over
+    for name, why in passed.items():
+        _unavailable(name, selected.id, why)
+    if unasked := [why for name, why in passed.items() if name not in (*names, "auto")]:
+        _say_once(f"greta: using {selected.id} instead of {unasked[0]}")
+    telemetry.emit("hardware.device_selected", device=selected.id, reason=selected.reason)
+    gpu = selected.gpu
+    return (gpu.backend, gpu.index or 0) if gpu else ("cpu", 0)
+
+
+def resolve(preference: str | Sequence[str], settings: Settings) -> Selected:
+    """Only the back ends that the names call for are probed."""
+    refused: dict[str, str] = {}
+    for name in _names(preference):
         try:
-            return select(preference)
+            selected = _automatic(settings) if name == "auto" else _named(name, settings)
         except DeviceUnavailable as error:
-            reasons.append(f"{preference}: {error}")
-    raise DeviceUnavailable("; ".join(reasons) or f"the list of devices is empty; {_NAMES}")
+            refused[name] = str(error)
+        else:
+            return selected._replace(passed_over=refused | selected.passed_over)
+    raise DeviceUnavailable("; ".join(f"cannot use {why}" for why in refused.values()))
 
 
-def _vulkan_index(which: str) -> int:
-    found = adapters()
-    named = [
-        (index, adapter)
-        for index, adapter in enumerate(found)
-        if (adapter.kind == "software") == (which == "software")
-        and (not which.isdecimal() or index == int(which))
-    ]
-    for index, adapter in named:
-        if not adapter.missing:
-            return index
-    if named:
-        adapter = named[0][1]
-        raise DeviceUnavailable(
-            f"{adapter.name} lacks {', '.join(adapter.missing)}; update its driver"
-        )
-    listed = ", ".join(
-        f"{adapter.name} as vulkan:{'software' if adapter.kind == 'software' else index}"
-        for index, adapter in enumerate(found)
+def expand(devices: str | Sequence[str]) -> list[str]:
+    """The ids that "rocm:all", "cuda:0,cuda:1" or a list of names stand for."""
+    settings = config.settings()
+    ids = []
+    for name in devices.split(",") if isinstance(devices, str) else devices:
+        kind, _, which = str(name).strip().lower().partition(":")
+        first = resolve(kind if which == "all" else name, settings)
+        if which == "all" and first.gpu and not first.gpu.software:
+            gpus = _backend(first.gpu.backend, settings).devices
+            ids += [str(gpu.id) for gpu in gpus if gpu.usable and not gpu.software]
+        else:
+            ids.append(first.id)
+    return ids
+
+
+def numa_node(name: str) -> int | None:
+    """That of a GPU, where the system tells."""
+    gpu = resolve(name, config.settings()).gpu
+    return gpu.numa_node if gpu else None
+
+
+def _names(preference: str | Sequence[str]) -> list[str]:
+    listed = preference if isinstance(preference, list | tuple) else [preference]
+    if not listed:
+        raise InvalidArgument(f"the list of devices is empty; use {DEVICE_NAMES}")
+    names = []
+    for name in listed:
+        if not isinstance(name, str):
+            raise InvalidArgument(
+                f"a device is named by a string, not {name!r}; use {DEVICE_NAMES}"
+            )
+        if (spelt := config.device_name(name)) is None:
+            raise InvalidArgument(f"there is no device called {name!r}; use {DEVICE_NAMES}")
+        names.append(spelt)
+    return names
+
+
+def _backend(kind: str, settings: Settings) -> Backend:
+    """A name is not refused on an old answer that the driver was slow or absent."""
+    backend = detection.backends([kind], settings)[kind]
+    if backend.timed_out or type(backend) is Backend:
+        return detection.backends([kind], settings, _PATIENCE_SECONDS)[kind]
+    return backend
+
+
+def _named(name: str, settings: Settings) -> Selected:
+    kind, reason = name.partition(":")[0], f"{name} was asked for"
+    if kind == "cpu":
+        return Selected(None, reason, {})
+    gpu = choice.named(name, _backend(kind, settings), settings.min_gpu_memory_mb)
+    return Selected(gpu, reason, {})
+
+
+def _automatic(settings: Settings) -> Selected:
+    if settings.prefer and settings.prefer[0].startswith("cpu"):  # No driver needs starting.
+        return Selected(None, choice.automatic({}, settings).reason, {})
+    found = detection.survey(settings)
+    gpu, passed = found.find(found.selected), found.passed_over
+    if gpu is None and not any(name.startswith("cpu") for name in settings.prefer):
+        passed = passed | {"auto": found.reason}
+    return Selected(gpu, found.reason, passed)
+
+
+def _unavailable(requested: str, fallback: str | None, reason: str) -> None:
+    telemetry.emit(
+        "hardware.device_unavailable", requested=requested, fallback=fallback, reason=reason
     )
-    wanted = "software device" if which == "software" else f"GPU {which}".strip()
-    raise DeviceUnavailable(f"Vulkan has no {wanted}; it offers {listed or 'nothing'}")
 
 
-def open_driver(kind: str, index: int) -> Driver:
-    if kind == "vulkan":
-        return VulkanDriver(adapters()[index])
-    if kind in ("cuda", "rocm"):
-        return VendorDriver(cards(kind)[index])
-    available = instruction_sets()
-    chosen = config.cpu_instruction_set() or available[0]
-    if chosen not in available:
-        raise DeviceUnavailable(
-            f"GRETA_CPU_ISA is {chosen!r}, but this processor runs {' and '.join(available)}"
-        )
-    threads = config.cpu_threads() or cpu.usable_cores()
-    return CpuDriver(cpu.model_name(), chosen, threads, cpu.usable_memory())
+def _say_once(line: str) -> None:
+    """A program that runs on a lesser device than it could must not do so in silence."""
+    if line not in detection.said and sys.stderr:
+        detection.said.add(line)
+        print(line, file=sys.stderr, flush=True)

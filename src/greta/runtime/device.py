@@ -3,15 +3,15 @@
 import math
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from greta import dtypes, telemetry
+from greta import config, dtypes, telemetry
 from greta.drivers.protocol import Driver, MemoryKind
 from greta.errors import CaptureError, InvalidArgument
-from greta.hardware import selection
+from greta.hardware import opening, selection
 from greta.runtime import layout, transfer
 from greta.runtime.capture import Capture
 from greta.runtime.closing import Closing
@@ -21,6 +21,9 @@ from greta.runtime.pool import MemoryStats, Pool
 from greta.runtime.stream import Stream, entered
 from greta.runtime.tensor import Tensor
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 
 class Device(Closing):
     """Made by `greta.device()`. It may be used from any thread."""
@@ -29,6 +32,7 @@ class Device(Closing):
         self.kind = driver.info.backend
         self.id = f"{self.kind}:{'software' if driver.info.software else index}"
         self.name = driver.info.name
+        self._index = index
         self._info = driver.info
         self._dispatcher = Dispatcher(driver, self.id)
         self._pool = Pool(self._dispatcher)
@@ -42,6 +46,11 @@ class Device(Closing):
     def healthy(self) -> bool:
         """False once the device is closed or lost."""
         return self._dispatcher.usable
+
+    @property
+    def torch_device(self) -> str:
+        """PyTorch's name for the same hardware, or "cpu" if PyTorch cannot reach it."""
+        return opening.torch_device(self._info, self._index)
 
     def alloc(self, nbytes: int, memory: MemoryKind = "device") -> Memory:
         """Uninitialised memory. Kernels can use every kind; NumPy sees pinned and unified."""
@@ -98,6 +107,10 @@ class Device(Closing):
     def __repr__(self) -> str:
         return f"Device({self.id}, {self.name})"
 
+    def _shared_bytes_left(self) -> int | None:
+        """What the system could still give a device that shares the host's memory."""
+        return opening.shared_bytes_left(self._info, self._index)
+
     def _stream(self, stream: Stream | None) -> Stream:
         """The stream that was named, else that of the innermost `with`, else the device's own."""
         if stream is None:
@@ -123,21 +136,22 @@ _lock = threading.Lock()
 _opened: dict[tuple[str, int], Device] = {}
 
 
-def device(preference: str | Sequence[str] | Device = "auto") -> Device:
+def device(
+    preference: str | Sequence[str] | Device = "auto", **settings: "Unpack[config.Arguments]"
+) -> Device:
     """The device of that name, or the first available of a list. A process opens each once.
 
-    "auto" takes a Vulkan GPU, else the CPU. A software driver is only "vulkan:software".
+    "auto" takes the best usable GPU, else the CPU. A software driver is only "vulkan:software".
+    Keywords override the settings of the same names.
     """
     if isinstance(preference, Device):
         return preference
-    if isinstance(preference, list | tuple):
-        kind, index = selection.select_with_fallback(preference)
-    else:
-        kind, index = selection.select(preference)  # type: ignore[arg-type]
+    kind, index = selection.select_with_fallback(preference, **settings)
+    kind = "vulkan" if kind == "mps" else kind  # MoltenVK's adapter has the same index.
     with _lock:
         opened = _opened.get((kind, index))
         if opened and opened.healthy:
             return opened
-        opened = _opened[kind, index] = Device(selection.open_driver(kind, index), index)
+        opened = _opened[kind, index] = Device(opening.open_driver(kind, index), index)
     telemetry.emit("runtime.device_opened", device=opened.id, model=opened.name)
     return opened

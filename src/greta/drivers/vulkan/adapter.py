@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from greta.drivers.vulkan import binding as vk
-from greta.drivers.vulkan.heaps import MemoryType
+from greta.drivers.vulkan.heaps import MemoryType, candidates
 from greta.drivers.vulkan.loader import enumerate_all, instance, version
 from greta.errors import Error
 
@@ -37,7 +37,11 @@ class Adapter:
     name: str
     kind: Kind
     uuid: bytes
+    pci_address: str | None
+    vendor_id: int
+    device_id: int
     driver_id: int
+    driver: str  # its name and version
     target: str
     extensions: frozenset[str]
     missing: tuple[str, ...]  # what it lacks of greta's needs
@@ -84,13 +88,30 @@ def distinct(found: Iterable[Adapter]) -> list[Adapter]:
 
 def heap_budgets(adapter: Adapter) -> list[int]:
     """The bytes that this process may take from each heap, given what others hold now."""
-    if "VK_EXT_memory_budget" not in adapter.extensions:
+    if (budget := _budget(adapter)) is None:
         return list(adapter.heap_sizes)
+    return [min(pair) for pair in zip(adapter.heap_sizes, budget.heapBudget, strict=False)]
+
+
+def device_memory(adapter: Adapter) -> tuple[int, int | None]:
+    """The bytes of the heaps that hold device memory, and how many are free if the driver tells."""
+    sizes, discrete = adapter.heap_sizes, adapter.kind == "discrete"
+    heaps = {t.heap for t in candidates(adapter.memory_types, sizes, "device", discrete)}
+    total = sum(sizes[heap] for heap in heaps)
+    if (budget := _budget(adapter)) is None:
+        return total, None
+    left = (min(sizes[heap], budget.heapBudget[heap]) - budget.heapUsage[heap] for heap in heaps)
+    return total, sum(max(size, 0) for size in left)
+
+
+def _budget(adapter: Adapter) -> vk.PhysicalDeviceMemoryBudgetPropertiesEXT | None:
+    if "VK_EXT_memory_budget" not in adapter.extensions:
+        return None
     api = instance().api
     budget = vk.PhysicalDeviceMemoryBudgetPropertiesEXT()
     memory = vk.PhysicalDeviceMemoryProperties2(pNext=budget)
     api.vkGetPhysicalDeviceMemoryProperties2(adapter.handle, byref(memory))
-    return [min(pair) for pair in zip(adapter.heap_sizes, budget.heapBudget, strict=False)]
+    return budget
 
 
 def _describe(handle: int) -> Adapter:
@@ -149,7 +170,13 @@ def _describe(handle: int) -> Adapter:
         name=basic.deviceName.decode(errors="replace"),
         kind=kinds.get(basic.deviceType, "integrated"),
         uuid=bytes(about_1_1.deviceUUID),
+        pci_address=_pci_address(handle) if "VK_EXT_pci_bus_info" in extensions else None,
+        vendor_id=basic.vendorID,
+        device_id=basic.deviceID,
         driver_id=about_1_2.driverID,
+        driver=(about_1_2.driverName + b" " + about_1_2.driverInfo)
+        .decode(errors="replace")
+        .strip(),
         target=f"{basic.vendorID:x}-{basic.deviceID:x}-{basic.driverVersion:x}-"
         f"{about_1_1.subgroupSize}-{bytes(basic.pipelineCacheUUID).hex()}",
         extensions=extensions,
@@ -165,6 +192,12 @@ def _describe(handle: int) -> Adapter:
         subgroup_size=about_1_1.subgroupSize,
         matrix_size=_matrix_size(handle) if multiplies else None,
     )
+
+
+def _pci_address(handle: int) -> str:
+    api, bus = instance().api, vk.PhysicalDevicePCIBusInfoPropertiesEXT()
+    api.vkGetPhysicalDeviceProperties2(handle, byref(vk.PhysicalDeviceProperties2(pNext=bus)))
+    return f"{bus.pciDomain:04x}:{bus.pciBus:02x}:{bus.pciDevice:02x}.{bus.pciFunction:x}"
 
 
 def _compute_family(handle: int) -> tuple[int, int]:

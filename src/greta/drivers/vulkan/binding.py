@@ -376,6 +376,18 @@ class PhysicalDeviceMemoryProperties2(Structure):
     )
 
 
+class PhysicalDevicePCIBusInfoPropertiesEXT(Structure):
+    structure_type = 1000212000
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("pciDomain", c.c_uint32),
+        ("pciBus", c.c_uint32),
+        ("pciDevice", c.c_uint32),
+        ("pciFunction", c.c_uint32),
+    )
+
+
 class PhysicalDeviceLimits(Structure):
     _fields_ = (
         ("maxImageDimension1D", c.c_uint32),

@@ -6,7 +6,9 @@ those that do not load.
 
 import ctypes
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import byref
 from functools import cache
 from typing import Any
@@ -15,8 +17,19 @@ from greta.drivers.vulkan import binding as vk
 from greta.drivers.vulkan.structure import strings
 from greta.errors import DeviceLost, DeviceUnavailable, Error, OutOfMemory
 
-_LIBRARIES = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
-_INSTALL = "on Debian or Ubuntu: sudo apt install libvulkan1 mesa-vulkan-drivers"
+# A Mac's linker does not look where Homebrew installs, and MoltenVK also works with no loader.
+_ON_MACOS = [
+    folder + name
+    for name in ("libvulkan.1.dylib", "libMoltenVK.dylib")
+    for folder in ("", "/opt/homebrew/lib/", "/usr/local/lib/")
+]
+_LIBRARIES, _INSTALL = {
+    "darwin": (_ON_MACOS, "run `brew install molten-vk vulkan-loader`"),
+    "win32": (["vulkan-1.dll"], "install the latest driver of the GPU's maker"),
+}.get(
+    sys.platform,
+    (["libvulkan.so.1"], "on Debian or Ubuntu: sudo apt install libvulkan1 mesa-vulkan-drivers"),
+)
 _PORTABILITY = "VK_KHR_portability_enumeration"
 
 
@@ -66,13 +79,16 @@ def enumerate_all(command: Callable[..., int], element: Any, *arguments: Any) ->
     return list(items[: count.value])
 
 
+def _entry_point() -> Any:
+    for name in _LIBRARIES:
+        with suppress(OSError, AttributeError):
+            return ctypes.CDLL(name).vkGetInstanceProcAddr
+    raise DeviceUnavailable(f"the Vulkan loader {_LIBRARIES[0]} is missing; {_INSTALL}")
+
+
 class Instance:
     def __init__(self) -> None:
-        name = _LIBRARIES.get(sys.platform, "libvulkan.so.1")
-        try:
-            find = ctypes.CDLL(name).vkGetInstanceProcAddr
-        except OSError:
-            raise DeviceUnavailable(f"the Vulkan loader {name} is missing; {_INSTALL}") from None
+        find = _entry_point()
         find.restype, find.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_char_p)
         self.handle = ctypes.c_void_p()
         self.api = api = Api(lambda command: find(self.handle, command))
@@ -103,6 +119,10 @@ class Instance:
         return Api(lambda command: self._find_on_device(device, command))
 
 
-@cache
+_lock = threading.Lock()
+_only_instance = cache(Instance)
+
+
 def instance() -> Instance:
-    return Instance()
+    with _lock:  # An adapter's handle is good for the instance that listed it, and no other.
+        return _only_instance()

@@ -1,0 +1,183 @@
+"""`greta.lock`: a record of what decides a run's bits, to hold later runs to."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from greta import config, hardware
+from greta.errors import Error, InvalidArgument, ModelError
+from greta.intents.base import check_numerics
+from greta.llm import sources
+
+PATH = Path("greta.lock")
+_VERSION = 1
+
+
+class Run(NamedTuple):
+    """What is to be locked or checked. With no model, a check takes the one in the file."""
+
+    device: str | Sequence[str] = "auto"
+    model: str | None = None
+    revision: str | None = None
+    numerics: str = "invariant"
+    quantize: str | None = None
+
+
+def write(path: Path, run: Run) -> None:
+    """The file's other keys stay, and so does its model if the run names none."""
+    _check(run)
+    document = _read(path) if os.path.exists(path) else {}
+    document = {"version": _VERSION} | document
+    environment = document.setdefault("environment", {})
+    environment["hardware"] = hardware.identity(run.device)
+    if run.model is not None:
+        environment["model"] = _model(run)
+    _replace(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+
+
+def differences(path: Path, run: Run) -> list[str]:
+    """A line for each thing that is not as the file has it."""
+    _check(run)
+    if not os.path.exists(path):
+        raise InvalidArgument(f"there is no {path.absolute()}; `greta lock` writes it")
+    environment = _read(path).get("environment", {})
+    machine, model = environment.get("hardware"), environment.get("model")
+    if not isinstance(machine, dict):
+        raise InvalidArgument(f"{path} has no object environment.hardware; `greta lock` writes it")
+    if not isinstance(model, dict | None):
+        raise InvalidArgument(f"environment.model of {path} must be an object; lock it again")
+    lines = list(_compare("hardware", _lowered(machine), hardware.identity(run.device)))
+    if model is not None:
+        lines += _model_differences(_lowered(model), run)
+    return lines
+
+
+def enforce(
+    model: str,
+    revision: str | None,
+    device: str | Sequence[str],
+    numerics: str = "invariant",
+    quantize: str | None = None,
+) -> None:
+    """What `--locked` does: raise unless this run is the one that `greta.lock` records."""
+    if found := differences(PATH, Run(device, model, revision, numerics, quantize)):
+        listed = "".join(f"  {line}\n" for line in found)
+        raise Error(
+            f"this run differs from {PATH}:\n{listed}run `greta lock` to accept the changes"
+        )
+
+
+def _check(run: Run) -> None:
+    config.settings()  # Detection would go on without settings that are wrong. A lock must not.
+    check_numerics(run.numerics)
+    if run.model is None and run != Run(run.device):
+        raise InvalidArgument("--revision, --numerics and --quantize describe a model; add --model")
+
+
+def _model(run: Run) -> dict[str, Any]:
+    source = sources.locate(run.model or "", run.revision)
+    with ThreadPoolExecutor(4) as pool:
+        digests = list(pool.map(_digest, source.files))
+    files = {file.name: digest for file, digest in zip(source.files, digests, strict=True)}
+    return {
+        "name": run.model,
+        "revision": source.revision,
+        "numerics": run.numerics,
+        "quantize": _plain(run.quantize),
+        "files": files,
+    }
+
+
+def _digest(file: Path) -> str:
+    digest = hashlib.sha256()
+    try:
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 22):
+                digest.update(block)
+    except OSError as error:
+        raise ModelError(f"cannot read {file}: {error.strerror}") from None
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _model_differences(locked: Mapping[str, Any], run: Run) -> list[str]:
+    """The name is no difference by itself, as a model may be moved or copied."""
+    if run.model is None:
+        details = (_plain(locked.get(key)) for key in ("revision", "numerics", "quantize"))
+        run = Run(run.device, str(locked.get("name")).strip() or ".", *details)
+    try:
+        found = _model(run)
+    except ModelError as error:
+        return [f"model: {error}"]
+    files = locked.get("files")
+    before, now = _lowered(files if isinstance(files, dict) else {}), _lowered(found.pop("files"))
+    lines = list(_compare("model.files", before, dict.fromkeys(before) | now))
+    if not lines:
+        del found["name"]
+        if not (found["revision"] and locked.get("revision")):
+            del found["revision"]  # A copy in a folder has none.
+    return [*_compare("model", locked, found), *lines]
+
+
+def _compare(section: str, locked: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[str]:
+    for key, now in found.items():
+        before = locked.get(key)
+        if isinstance(before, list) and isinstance(now, list):
+            had, has = ({str(_plain(item)) for item in items} for items in (before, now))
+            changes = {"lost": sorted(had - has), "gained": sorted(has - had)}
+            if text := "; ".join(f"{how} {', '.join(v)}" for how, v in changes.items() if v):
+                yield f"{section}.{key}: {text}"
+        elif _plain(before) != _plain(now):
+            yield f"{section}.{key}: locked {json.dumps(before)}, found {json.dumps(now)}"
+
+
+def _plain(value: object) -> Any:
+    """Without what an editor or another program may change: case, spaces, quotes round a number."""
+    return None if value is None else str(value).strip().lower().removesuffix(".0") or None
+
+
+def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in table.items()}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    text = config.read_text(path)
+    try:
+        document = json.loads(text) if text.strip() else {}
+    except (ValueError, RecursionError) as error:
+        cause = "holds a merge conflict" if "\n=======" in text else f"is not valid JSON ({error})"
+        raise InvalidArgument(
+            f"{path} {cause}; repair it, or delete it and run `greta lock`"
+        ) from None
+    if not isinstance(document, dict) or not isinstance(document.get("environment", {}), dict):
+        raise InvalidArgument(f"{path} and its key environment must each hold a JSON object")
+    if _plain(version := document.get("version", _VERSION)) != str(_VERSION):
+        raise InvalidArgument(
+            f"{path} has version {version!r}, but this greta knows version {_VERSION}; "
+            "update greta, or delete the file and run `greta lock`"
+        )
+    return document
+
+
+def _replace(path: Path, text: str) -> None:
+    """A crash or a full disk leaves the old file whole."""
+    target = Path(os.path.realpath(path))  # A link stays a link.
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
