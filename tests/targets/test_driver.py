@@ -110,7 +110,7 @@ def test_negative_control_a_dropped_event_wait_gives_a_stale_value(dev, monkeypa
         return y.numpy()
 
     assert handed_over() == 2
-    monkeypatch.setattr(Queue, "follow", lambda *_: None)
+    monkeypatch.setattr(Queue, "hold", lambda *_: None)
     assert handed_over() == 1
 
 

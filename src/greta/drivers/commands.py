@@ -45,6 +45,14 @@ class Program:
         return self._handle
 
 
+class Geometry(NamedTuple):
+    """How a user's kernel is launched. Ours need only a count of groups."""
+
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Launch:
     """Run `program` once for each of `groups` independent groups, in any order."""
@@ -56,6 +64,7 @@ class Launch:
     writes: tuple[Span, ...]  # A kernel may also read what it writes.
     flops: int
     nbytes: int
+    geometry: Geometry | None = None  # If given, the launch is never cut into several.
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from greta.drivers.commands import Allocation, Program, Stages
+from greta.drivers.commands import Allocation, Command, Program, Stages
 
 MemoryKind: TypeAlias = Literal["device", "pinned", "unified"]
 ALIGNMENT = 256  # of every allocation's address and size
@@ -29,6 +29,7 @@ class DeviceInfo:
     subgroup_size: int = 1  # the width that matrix kernels are pinned to
     matrix_size: int | None = None  # the side of the matrix unit's fp16 tile, if there is one
     units: int = 1  # multiprocessors or compute units, where the driver tells
+    max_grid: int = 2**31 - 1  # the most groups along the first axis of a user's launch
     shared_memory: int = 0  # the bytes of it that one group may use, where kernels adapt to that
 
 
@@ -80,11 +81,11 @@ class Driver(Protocol):
     def record(self, stages: Stages, reusable: bool = False) -> Recording:
         """Prepare commands for submission: once, or any number of times if `reusable`."""
 
-    def record_clock(self) -> Recording:
-        """A recording that notes the time at which it runs. It is submitted once."""
+    def record_clock(self, commands: Sequence[Command] = ()) -> Recording:
+        """Note the time, then run the commands one by one and note it after each. Used once."""
 
-    def elapsed(self, start: Recording, end: Recording) -> float:
-        """The milliseconds between two clock recordings that have run."""
+    def elapsed(self, start: Recording, end: Recording) -> list[float]:
+        """The milliseconds from the first time that `start` noted to each that `end` did."""
 
     def release(self, recording: Recording) -> None: ...
 
@@ -101,3 +102,26 @@ class Driver(Protocol):
 
     def close(self) -> None:
         """Finish or abandon what is queued, and free everything."""
+
+
+class SharingDriver(Driver, Protocol):
+    """CUDA and HIP, whose memory and streams other libraries in the process can use.
+
+    A `stream` is a native handle. So is a queue's attribute of that name.
+    """
+
+    def create_queue(self, stream: int | None = None) -> Queue:
+        """On another library's stream if one is given, which stays that library's."""
+
+    def idle(self, stream: int) -> bool: ...
+
+    def capturing(self, stream: int) -> bool: ...
+
+    def hold(self, stream: int, after: Sequence[tuple[Queue, int]]) -> None:
+        """Make a stream wait until the queues have reached their tickets."""
+
+    def issue(self, commands: Sequence[Command], stream: int) -> None:
+        """Queue commands and keep no track of them, so the stream may be capturing."""
+
+    def drain(self) -> None:
+        """Wait for the work of every library on the device."""

@@ -106,7 +106,7 @@ class Checksum(Intent):
 
     def result(self, x: Tensor) -> Result:
         self._tensor("x", x, ("rows", self.WORDS), [self.dtype])
-        if not x.is_contiguous() or x.offset % 16:
+        if not x.is_contiguous() or x._span().start % 16:
             raise self._fail("x must be contiguous, and aligned to 16 bytes")
         return Result(x.shape[:1], self.dtype, [self.dtype])
 

@@ -26,7 +26,7 @@ def kernels(launch: Callable[[Encoder, Struct], None]) -> list[Kernel]:
         pattern = intent.bits(value).to_bytes(size, "little") * (8 // size)
         if (
             out.is_contiguous()
-            and out.offset % 4 == out.nbytes % 4 == 0
+            and out._span().start % 4 == out.nbytes % 4 == 0
             and pattern[:4] == pattern[4:]
         ):
             work.fill(out, int.from_bytes(pattern[:4], "little"))

@@ -16,6 +16,7 @@ from greta.runtime import layout, transfer
 from greta.runtime.capture import Capture
 from greta.runtime.closing import Closing
 from greta.runtime.dispatcher import Block, Dispatcher
+from greta.runtime.foreign import ForeignStream
 from greta.runtime.memory import Memory
 from greta.runtime.pool import MemoryStats, Pool
 from greta.runtime.stream import Stream, entered
@@ -85,8 +86,9 @@ class Device(Closing):
         transfer.initialise(tensor, array)
         return tensor
 
-    def stream(self) -> Stream:
-        return Stream(self)
+    def stream(self, foreign: object = None) -> Stream:
+        """A new stream, or another library's: an object with `__cuda_stream__`, or a handle."""
+        return Stream(self) if foreign is None else ForeignStream(self, foreign)
 
     def synchronize(self) -> None:
         """Wait for the work of every stream."""

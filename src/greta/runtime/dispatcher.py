@@ -3,15 +3,16 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple, cast
 
 from greta import telemetry
 from greta.drivers.commands import Allocation, Command, Launch, Program, into_stages
-from greta.drivers.protocol import Driver, Queue, Recording
-from greta.errors import Closed, DeviceLost
+from greta.drivers.protocol import Driver, Queue, Recording, SharingDriver
+from greta.errors import Closed, DeviceLost, Error, Unsupported
 from greta.runtime.reaper import Reaper
 
 # A host that runs further ahead than this waits, which bounds the memory of queued temporaries.
@@ -28,6 +29,12 @@ class Block:
     """
 
     allocation: Allocation
+    owner: object = None  # of another library's memory, which lasts as long as this does
+    read_only: bool = False
+
+    def overlaps(self, other: "Block") -> bool:
+        a, b = self.allocation, other.allocation
+        return a.address < b.address + b.size and b.address < a.address + a.size
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +43,19 @@ class Batch:
 
     recording: Recording
     blocks: frozenset[Block] = frozenset()
+    commands: Sequence[Command] = ()
     launches: int = 0
+    reusable: bool = False
+    finished: Callable[[], None] | None = None  # called once it is known to have run
+
+    def touches(self, block: Block) -> bool:
+        """Memory that came from another library may be known under several blocks."""
+        aliases = self._foreign if block.owner is None else self.blocks
+        return block in self.blocks or any(map(block.overlaps, aliases))
+
+    @cached_property
+    def _foreign(self) -> list[Block]:
+        return [block for block in self.blocks if block.owner is not None]
 
 
 @dataclass(eq=False)
@@ -55,6 +74,10 @@ class Point(NamedTuple):
     ticket: int
 
 
+# The profile that is being taken, if any. It gives a timed batch to submit in each one's place.
+observers: list[Callable[["Dispatcher", Timeline, Batch], Batch]] = []
+
+
 class Lease:
     """The driver stays open, and its memory mapped, for as long as this object lives."""
 
@@ -66,9 +89,11 @@ class Dispatcher:
         self.reaper = Reaper()
         self.programs: dict[Hashable, Program] = {}
         self.lease: Lease | None = Lease()
+        self.shares = driver.info.backend in ("cuda", "rocm")
+        self.loans: weakref.WeakSet[object] = weakref.WeakSet()  # Each holds the lease.
         self._driver = driver
         self._busy: set[Timeline] = set()
-        weakref.finalize(self.lease, _shut_down, driver, self.reaper)
+        weakref.finalize(self.lease, _shut_down, driver, self.reaper, self.loans, self._busy)
 
     @property
     def usable(self) -> bool:
@@ -82,28 +107,40 @@ class Dispatcher:
             raise DeviceLost(f"device {self.name} was lost; open it again with greta.device()")
         return self._driver
 
-    def timeline(self) -> Timeline:
+    @property
+    def sharing(self) -> SharingDriver:
+        if not self.shares:
+            raise Unsupported(f"{self.name} has no streams in common with other libraries")
+        return cast(SharingDriver, self.driver)
+
+    def timeline(self, foreign: int | None = None) -> Timeline:
         with self.lock:
             self.collect()
-            timeline = Timeline(self.driver.create_queue())
+            own = foreign is None
+            queue = self.driver.create_queue() if own else self.sharing.create_queue(foreign)
+            timeline = Timeline(queue)
             self.reaper.watch(timeline, partial(self._driver.destroy_queue, timeline.queue))
             return timeline
 
     def record(
         self, commands: Sequence[Command], blocks: Iterable[Block] = (), reusable: bool = False
     ) -> Batch:
-        stages = into_stages(commands)
-        launches = [command for command in commands if isinstance(command, Launch)]
-        for launch in launches:
-            launch.program.ready()
+        stages, launches = into_stages(commands), _ready(commands)
         telemetry.count("runtime.barriers", max(0, len(stages) - 1))
         with self.lock:
             recording = self.driver.record(stages, reusable)
-            return self._owned(Batch(recording, frozenset(blocks), len(launches)))
+            return self._owned(Batch(recording, frozenset(blocks), commands, launches, reusable))
 
-    def record_clock(self) -> Batch:
+    def record_clock(self, commands: Sequence[Command] = ()) -> Batch:
         with self.lock:
-            return self._owned(Batch(self.driver.record_clock()))
+            return self._owned(Batch(self.driver.record_clock(commands)))
+
+    def issue(self, commands: Sequence[Command], stream: int) -> None:
+        """Queue commands on another library's stream. Their memory is that library's to keep."""
+        launches = _ready(commands)
+        with self.lock:
+            self.sharing.issue(commands, stream)
+        telemetry.count("runtime.launches", launches)
 
     def _owned(self, batch: Batch) -> Batch:
         self.reaper.watch(batch, partial(self._driver.release, batch.recording))
@@ -114,6 +151,8 @@ class Dispatcher:
             self.wait(Point(timeline, timeline.last - _MAX_IN_FLIGHT // 2))
         with self.lock:
             self.collect()
+            if observers and batch.commands:
+                batch = observers[0](self, timeline, batch)
             try:
                 point = self._submit(timeline, batch, after)
             except BaseException:
@@ -144,17 +183,20 @@ class Dispatcher:
             pass
         del lease
 
-    def synchronize(self, touching: Block | None = None) -> None:
-        """Wait for all submitted work, or for that which touches one block."""
+    def pending(self, touching: Block | None = None) -> list[Point]:
+        """Where all submitted work ends, or that which touches one block."""
         with self.lock:
-            pending = {
+            ends = {
                 timeline: ticket
                 for timeline in self._busy
                 for ticket, batch, _ in timeline.in_flight
-                if touching is None or touching in batch.blocks
+                if touching is None or batch.touches(touching)
             }
-        for timeline, ticket in pending.items():
-            self.wait(Point(timeline, ticket))
+        return [Point(*end) for end in ends.items()]
+
+    def synchronize(self, touching: Block | None = None) -> None:
+        for point in self.pending(touching):
+            self.wait(point)
         self.collect()
 
     def collect(self) -> None:
@@ -164,7 +206,8 @@ class Dispatcher:
             for timeline in list(self._busy):
                 reached, in_flight = driver.completed(timeline.queue), timeline.in_flight
                 while in_flight and in_flight[0][0] <= reached:
-                    in_flight.popleft()
+                    if finished := in_flight.popleft()[1].finished:
+                        finished()
                 if not in_flight:
                     self._busy.remove(timeline)
             self.reaper.collect()
@@ -176,6 +219,26 @@ class Dispatcher:
             self.lease = None
 
 
-def _shut_down(driver: Driver, recordings: Reaper) -> None:
-    """`recordings` is here to outlive the call: work that is still running reads them."""
-    driver.close()
+def _ready(commands: Sequence[Command]) -> int:
+    """Wait for the programs to load, and count the launches."""
+    launches = [command for command in commands if isinstance(command, Launch)]
+    for launch in launches:
+        launch.program.ready()
+    return len(launches)
+
+
+def _shut_down(
+    driver: Driver, recordings: Reaper, loans: "weakref.WeakSet[object]", busy: set[Timeline]
+) -> None:
+    """`recordings` is here to outlive the call: work that is still running reads them.
+
+    With memory still on loan, the interpreter is exiting. Its later handlers may read that memory,
+    so the work is finished and the rest is left to the system.
+    """
+    if not loans:
+        driver.close()
+        return
+    with suppress(Error):
+        for timeline in list(busy):
+            while not driver.wait(timeline.queue, timeline.last, _WAIT_SECONDS):
+                pass

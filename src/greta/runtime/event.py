@@ -51,7 +51,7 @@ class Event:
         dispatcher = self.device._dispatcher
         with dispatcher.lock:
             start, end = (event._submitted().clock.recording for event in (earlier, self))
-            return dispatcher.driver.elapsed(start, end)
+            return dispatcher.driver.elapsed(start, end)[0]
 
     def _submitted(self) -> Submitted:
         if isinstance(self._mark, Captured):

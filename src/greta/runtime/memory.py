@@ -28,6 +28,7 @@ class Memory(Closing):
         self.nbytes = nbytes
         self.kind = kind
         self._held: Block | None = block
+        self._loan: object = None  # for a library that holds a tensor and knows only its address
 
     @property
     def address(self) -> int:

@@ -14,6 +14,7 @@ from greta.errors import OutOfMemory
 from greta.runtime.dispatcher import Block, Dispatcher
 
 _size = attrgetter("size")
+_MOST_RESTING = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,16 @@ class Pool:
         self._cache: defaultdict[MemoryKind, list[Allocation]] = defaultdict(list)  # by size
         self._cache_limit = self._info.memory_bytes // 8
         self._allocated = self._cached = self._peak = self._count = 0
+        self._lent: set[Allocation] = set()
+        self._resting: list[tuple[Allocation, MemoryKind]] = []
+
+    def lend(self, block: Block) -> None:
+        """Another library will use the block, and may drop it with work still queued on it.
+
+        So once it is free it rests, until one wait for the whole GPU clears many such blocks.
+        """
+        if block.owner is None:
+            self._lent.add(block.allocation)
 
     def allocate(self, nbytes: int, kind: MemoryKind) -> Block:
         size = max(ALIGNMENT, nbytes + -nbytes % ALIGNMENT)
@@ -67,6 +78,8 @@ class Pool:
         dispatcher = self._dispatcher
         with dispatcher.lock:
             dispatcher.collect()
+            if len(self._resting) >= _MOST_RESTING or self._cached > self._cache_limit:
+                self._wake()
             cache = self._cache[kind]
             best = bisect_left(cache, size, key=_size)
             if best < len(cache) and fits(cache[best], size):
@@ -86,6 +99,22 @@ class Pool:
     def _give_back(self, allocation: Allocation, kind: MemoryKind) -> None:
         self._allocated -= allocation.size
         self._count -= 1
+        if allocation in self._lent:
+            self._lent.remove(allocation)
+            self._cached += allocation.size
+            self._resting.append((allocation, kind))
+        else:
+            self._keep(allocation, kind)
+
+    def _wake(self) -> None:
+        if self._resting:
+            self._dispatcher.sharing.drain()
+        while self._resting:
+            allocation, kind = self._resting.pop()
+            self._cached -= allocation.size
+            self._keep(allocation, kind)
+
+    def _keep(self, allocation: Allocation, kind: MemoryKind) -> None:
         if self._cached + allocation.size > self._cache_limit:
             self._dispatcher.driver.free(allocation)
         else:
@@ -95,6 +124,7 @@ class Pool:
     def empty_cache(self) -> None:
         with self._dispatcher.lock:
             self._dispatcher.collect()
+            self._wake()
             for cache in self._cache.values():
                 while cache:
                     self._dispatcher.driver.free(cache.pop())

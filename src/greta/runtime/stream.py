@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -28,10 +28,19 @@ class Stream:
     Inside `with stream:`, ops on its device use it by default.
     """
 
+    _open: Timeline | None = None
+    _capture: Capture | None = None
+
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._open: Timeline | None = device._dispatcher.timeline()
-        self._capture: Capture | None = None
+        self._open = device._dispatcher.timeline()
+
+    @property
+    def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
+        """The protocol's version and the native handle. Only CUDA and HIP streams have it."""
+        if not self.device._dispatcher.shares:
+            raise AttributeError(f"a stream of {self.device.id} is no CUDA or HIP stream")
+        return lambda: (0, self._timeline().queue.stream)
 
     def record(self) -> Event:
         """An event that completes when the work queued so far has."""
@@ -121,6 +130,9 @@ class Stream:
             raise CaptureError(f"cannot {action} a stream while it is capturing a graph")
         timeline = self._timeline()
         return Point(timeline, timeline.last)
+
+    def _allocate(self, nbytes: int) -> Block:
+        return self.device._pool.allocate(nbytes, "device")
 
     def _enqueue(self, commands: list[Command], blocks: frozenset[Block]) -> None:
         self._timeline()

@@ -6,12 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from greta.drivers.commands import Span
 from greta.dtypes import Array, DType
 from greta.errors import InvalidArgument
-from greta.runtime import layout, transfer
+from greta.runtime import export, layout, transfer
 from greta.runtime.layout import Shape
 
 if TYPE_CHECKING:
@@ -111,7 +109,28 @@ class Tensor:
         return transfer.read(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy or None)
+        return export.array(self, dtype, copy)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return export.array_interface(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return export.cuda_array_interface(self)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return export.place(self)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return export.capsule(self, stream, max_version, dl_device, copy)
 
     def close(self) -> None:
         """Close the memory, for every view of it."""

@@ -18,31 +18,39 @@ if TYPE_CHECKING:
 _STAGING_BYTES = 32 << 20
 
 
-class _Mapping:
-    """The owner of a NumPy view. It keeps the block out of the pool and the driver open."""
+class Mapping:
+    """The owner of a NumPy view. It keeps the block out of the pool and the driver open.
+
+    If the host cannot map the memory, the view has the device's address and must never be read.
+    """
 
     def __init__(self, device: Device, block: Block, span: Span) -> None:
         allocation = span.allocation
-        assert allocation.host is not None
         self._alive = block, device._dispatcher.lease
-        address = allocation.host + span.start - allocation.address
+        address = (allocation.host or allocation.address) + span.start - allocation.address
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
             "shape": (span.size,),
-            "data": (address, False),
+            "data": (address, block.read_only),
         }
+
+
+def settle(tensor: Tensor) -> None:
+    """Wait for the work that touches the tensor's memory."""
+    device, block = tensor.device, tensor.memory._block()
+    device._refuse_during_capture("reading a tensor on the host", block)
+    device._dispatcher.synchronize(touching=block)
 
 
 def read(tensor: Tensor) -> Array:
     device, block, span = tensor.device, tensor.memory._block(), tensor._span()
-    device._refuse_during_capture("reading a tensor on the host", block)
-    device._dispatcher.synchronize(touching=block)
+    settle(tensor)
     if span.allocation.host is None:
         data = np.empty(span.size, np.uint8)
         _stage(device, block, span, data, upload=False)
     else:
-        data = np.asarray(_Mapping(device, block, span))
+        data = np.asarray(Mapping(device, block, span))
     strides = [stride * tensor.dtype.itemsize for stride in tensor.strides]
     array: Array = np.ndarray(tensor.shape, tensor.dtype, data, strides=strides)
     if tensor.memory.kind != "device" or (data.flags.owndata and array.flags.c_contiguous):
@@ -58,7 +66,7 @@ def initialise(tensor: Tensor, array: Array) -> None:
             device, block, span, np.ascontiguousarray(array).reshape(-1).view(np.uint8), upload=True
         )
     else:
-        np.ndarray(tensor.shape, tensor.dtype, np.asarray(_Mapping(device, block, span)))[...] = (
+        np.ndarray(tensor.shape, tensor.dtype, np.asarray(Mapping(device, block, span)))[...] = (
             array
         )
 
@@ -71,7 +79,7 @@ def _stage(device: Device, block: Block, span: Span, data: Array, *, upload: boo
         there = Span(span.allocation, span.start + done, span.start + done + piece.size)
         staging = device.empty(piece.size, "uint8", memory="pinned")
         here, buffer = staging._span(), staging.memory._block()
-        mapped = np.asarray(_Mapping(device, buffer, here))
+        mapped = np.asarray(Mapping(device, buffer, here))
         if upload:
             mapped[:] = piece
         batch = dispatcher.record(

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from greta.drivers.commands import Command, Copy, Fill, Launch, Program, Span
+from greta.drivers.commands import Command, Copy, Fill, Geometry, Launch, Program, Span
 from greta.dtypes import Array, DType
-from greta.errors import Unsupported
+from greta.errors import InvalidArgument, Unsupported
 from greta.runtime.dispatcher import Block
 from greta.runtime.layout import Shape
 from greta.runtime.memory import Memory
@@ -26,8 +26,10 @@ class Out:
 
 
 # In a kernel's argument struct, a tensor or None is a pointer, an int is a uint32, a NumPy
-# scalar is itself, and a tuple is an array or a nested struct. Each has C's alignment.
-Argument: TypeAlias = "Tensor | Out | int | np.uint64 | np.float32 | tuple[Argument, ...] | None"
+# scalar is itself, as are the bytes of any other scalar, and a tuple is an array or a nested
+# struct. Each has C's alignment.
+Scalar: TypeAlias = int | np.uint64 | np.float32 | bytes
+Argument: TypeAlias = "Tensor | Out | Scalar | tuple[Argument, ...] | None"
 Arguments: TypeAlias = Mapping[str, Argument]
 
 
@@ -44,7 +46,7 @@ class Work:
     def empty(self, shape: Shape, dtype: DType) -> Tensor:
         """Device memory for a result or a temporary."""
         nbytes, capture = math.prod(shape) * dtype.itemsize, self._stream._capture
-        block = (capture and capture.spare(nbytes)) or self.device._pool.allocate(nbytes, "device")
+        block = (capture and capture.spare(nbytes)) or self._stream._allocate(nbytes)
         memory = Memory(self.device, block, nbytes, "device")
         if capture:
             capture.lend(block, memory)
@@ -58,7 +60,13 @@ class Work:
         return constants[key]
 
     def launch(
-        self, program: Program, groups: int, arguments: Arguments, flops: int = 0, nbytes: int = 0
+        self,
+        program: Program,
+        groups: int,
+        arguments: Arguments,
+        flops: int = 0,
+        nbytes: int = 0,
+        geometry: Geometry | None = None,
     ) -> None:
         """`nbytes` estimates the memory traffic. By default each tensor moves once."""
         packer = _Packer(self)
@@ -67,30 +75,35 @@ class Work:
                 packer.add(value)
             except struct.error:
                 raise Unsupported(
-                    f"{program.name} counts in 32 bits, and its {name} ({value}) is too large; "
+                    f"{program.name} counts in 32 bits, and its {name} ({value!r}) is too large; "
                     "split the tensors"
                 ) from None
         if groups:
             reads, writes, packed = tuple(packer.reads), tuple(packer.writes), bytes(packer.packed)
-            self._commands.append(
-                Launch(program, groups, packed, reads, writes, flops, nbytes or packer.nbytes)
-            )
+            cost = (flops, nbytes or packer.nbytes)
+            self._commands.append(Launch(program, groups, packed, reads, writes, *cost, geometry))
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         """Between contiguous tensors of one size that do not overlap."""
         if destination.size:
-            self._commands.append(Copy(self._use(destination), self._use(source)))
+            self._commands.append(Copy(self._use(destination, writing=True), self._use(source)))
 
     def fill(self, destination: Tensor, word: int) -> None:
         """Of a contiguous tensor that starts and ends on a multiple of four bytes."""
         if destination.size:
-            self._commands.append(Fill(self._use(destination), word))
+            self._commands.append(Fill(self._use(destination, writing=True), word))
 
     def submit(self) -> None:
         self._stream._enqueue(self._commands, frozenset(self._blocks))
 
-    def _use(self, tensor: Tensor) -> Span:
-        self._blocks.add(tensor.memory._block())
+    def _use(self, tensor: Tensor, writing: bool = False) -> Span:
+        block = tensor.memory._block()
+        if writing and block.read_only:
+            raise InvalidArgument(
+                f"cannot write {tensor!r}: the array that it came from is read-only; "
+                "greta.from_dlpack(array, copy=True) gives a tensor of its own"
+            )
+        self._blocks.add(block)
         return tensor._span()
 
 
@@ -113,13 +126,15 @@ class _Packer:
             case tuple():
                 for item in value:
                     self.add(item)
+            case bytes():
+                self.packed += bytes(-len(self.packed) % len(value)) + value
             case np.floating():
                 self.packed += value.tobytes()
             case _:
                 self._wide(int(value or 0))
 
     def _pointer(self, tensor: Tensor, spans: list[Span]) -> None:
-        spans.append(self._work._use(tensor))
+        spans.append(self._work._use(tensor, writing=spans is self.writes))
         self.nbytes += tensor.nbytes
         self._wide(spans[-1].start)
 

@@ -38,6 +38,9 @@ _ATTRIBUTES = {16: 0, 63: 304, 74: LDS_BYTES, 87: 64}  # integrated, units, LDS,
 # A thread that asks this often, and queues nothing in between, is waiting. Only then does work run.
 _PATIENCE = 20
 
+# What a capture in the global mode, as PyTorch makes them, forbids a thread that is not relaxed.
+_UNSAFE = ("Malloc", "Free", "Query", "Synchronize", "ModuleLoadData")
+
 _code_object = cache(CodeObject)
 
 
@@ -61,6 +64,8 @@ class _Symbol:
             if library.lost and not name.startswith(("hipGet", "hipSetDevice")):
                 return 700
             try:
+                if library.strict_captures and name.endswith(_UNSAFE):
+                    require(library._thread.capture_mode == 2, "it spoils a capture under way")
                 return self._method(*values) or 0
             except Misuse as error:
                 raise Misuse(f"{name}: {error}") from None
@@ -68,7 +73,7 @@ class _Symbol:
 
 class _Thread(threading.local):
     def __init__(self):
-        self.card, self.polls = 0, Counter()
+        self.card, self.polls, self.capture_mode = 0, Counter(), 0
 
 
 def _put(address, value, kind=c_void_p):
@@ -86,6 +91,7 @@ class Library:
         self.calls = Counter()
         self.lost = False  # A test sets it to play a GPU's fault.
         self.staggered = False  # See `dispatch`.
+        self.strict_captures = set()  # A test adds a stream to play such a capture.
         self.lock = threading.RLock()
         self._thread = _Thread()
         self._memory = AddressSpace()  # what copies see
@@ -226,6 +232,13 @@ class Library:
         _put(free, MEMORY_BYTES - self._card.used, c_size_t)
         _put(total, MEMORY_BYTES, c_size_t)
 
+    def hipPointerGetAttribute(self, result, attribute, address):
+        require(attribute == 9, "only the device's ordinal is implemented")
+        for start, thing in self.live.items():
+            if isinstance(thing, Allocation) and 0 <= address - start < len(thing.data):
+                return _put(result, thing.card.index, c_int)
+        raise Misuse(f"{address:#x} is in no allocation")
+
     def hipMalloc(self, result, size):
         if self._card.used + size > MEMORY_BYTES:
             return 2
@@ -362,11 +375,19 @@ class Library:
         require(mode == 2, "any mode but relaxed would break what other threads do meanwhile")
         self._outside_capture(stream).captured = []
 
+    def hipStreamIsCapturing(self, stream, result):
+        _put(result, self._get(stream, Stream).captured is not None, c_int)
+
+    def hipThreadExchangeStreamCaptureMode(self, address):
+        mode, thread = c_int.from_address(address), self._thread
+        mode.value, thread.capture_mode = thread.capture_mode, mode.value
+
     def hipStreamEndCapture(self, handle, result):
         stream = self._get(handle, Stream)
         require(stream.captured is not None, "the stream is not being captured")
         self._new(result, Graph(stream.card, stream.captured))
         stream.captured = None
+        self.strict_captures.discard(handle)
 
     def hipGraphInstantiateWithFlags(self, result, graph, flags):
         require(not flags, "no flag is implemented")

@@ -104,14 +104,15 @@ class CpuDriver:
             struct.pack("4Q", span.start, source, span.size, _PIECE),
         )
 
-    def record_clock(self) -> _Recording:
-        nanoseconds = ctypes.create_string_buffer(32)
-        command = native.Command(self._clock, ctypes.addressof(nanoseconds), 1, 0)
-        return _Recording((native.Command * 1)(command), [nanoseconds])
+    def record_clock(self, commands: Sequence[Command] = ()) -> _Recording:
+        """The clock is a kernel that writes the time into its own arguments."""
+        clock = Launch(Program("clock", self._clock), 1, b"", (), (), 0, 0)
+        return self.record([[clock], *([step] for one in commands for step in (one, clock))])
 
-    def elapsed(self, start: _Recording, end: _Recording) -> float:
-        first, last = (ctypes.c_int64.from_buffer(r.arguments[0]).value for r in (start, end))
-        return (last - first) / 1e6
+    def elapsed(self, start: _Recording, end: _Recording) -> list[float]:
+        notes = (start.arguments[0], *end.arguments[::2])
+        first, *later = (ctypes.c_int64.from_buffer(note).value for note in notes)
+        return [(nanoseconds - first) / 1e6 for nanoseconds in later]
 
     def release(self, recording: _Recording) -> None:
         """Nothing to do: a recording's memory is Python's."""

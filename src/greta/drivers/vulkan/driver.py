@@ -11,7 +11,7 @@ from ctypes import byref, c_uint32, c_uint64
 from dataclasses import replace
 from functools import cache, partial
 
-from greta.drivers.commands import Allocation, Program, Stages
+from greta.drivers.commands import Allocation, Command, Program, Stages
 from greta.drivers.protocol import Binary, DeviceInfo, MemoryKind
 from greta.drivers.vulkan import binding as vk
 from greta.drivers.vulkan import heaps
@@ -45,6 +45,7 @@ class VulkanDriver:
             software=adapter.kind == "software",
             subgroup_size=adapter.subgroup_size,
             matrix_size=adapter.matrix_size,
+            max_grid=adapter.max_groups,
         )
         self._context = context = Context(adapter)
         self._allocator = heaps.SubAllocator(
@@ -90,10 +91,10 @@ class VulkanDriver:
     def record(self, stages: Stages, reusable: bool = False) -> Recording:
         return self._recorder.record(stages)
 
-    def record_clock(self) -> Recording:
-        return self._recorder.record_clock()
+    def record_clock(self, commands: Sequence[Command] = ()) -> Recording:
+        return self._recorder.record_clock(commands)
 
-    def elapsed(self, start: Recording, end: Recording) -> float:
+    def elapsed(self, start: Recording, end: Recording) -> list[float]:
         return self._recorder.elapsed(start, end)
 
     def release(self, recording: Recording) -> None:

@@ -35,6 +35,11 @@ class Piece(NamedTuple):
     groups: int
     barrier: bool  # whether earlier pieces of the submission must finish first
 
+    @property
+    def last(self) -> bool:
+        command = self.command
+        return not isinstance(command, Launch) or self.first + self.groups == command.groups
+
 
 def into_submissions(stages: Stages, pace: Pace, max_groups: int) -> list[list[Piece]]:
     submissions: list[list[Piece]] = [[]]
@@ -45,6 +50,8 @@ def into_submissions(stages: Stages, pace: Pace, max_groups: int) -> list[list[P
             groups = command.groups if isinstance(command, Launch) else 1
             each = max(pace.seconds(command) / groups, 1e-12)
             step = min(max_groups, max(1, int(SUBMISSION_SECONDS / each)))
+            if isinstance(command, Launch) and command.geometry:
+                step = groups
             for first in range(0, groups, step):
                 count = min(step, groups - first)
                 if submissions[-1] and spent + count * each > SUBMISSION_SECONDS:

@@ -1,13 +1,14 @@
 """Commands to reusable command buffers."""
 
 import ctypes
+import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref
 from typing import NamedTuple
 
-from greta.drivers.commands import Copy, Fill, Launch, Stages
+from greta.drivers.commands import Command, Copy, Fill, Launch, Stages
 from greta.drivers.vulkan import binding as vk
 from greta.drivers.vulkan import pacing
 from greta.drivers.vulkan.buffers import locate
@@ -31,6 +32,7 @@ _CONSTANTS = struct.Struct(f"<{PUSH_CONSTANT_BYTES - 4}sI")
 class Recording(NamedTuple):
     buffers: list[ctypes.c_void_p]  # one a submission
     clock: int = 0  # a query pool
+    notes: int = 0  # the times that it holds
 
 
 class Recorder:
@@ -48,14 +50,19 @@ class Recorder:
         self._spare: list[ctypes.c_void_p] = []
         self._clocks: set[int] = set()
 
-    def record(self, stages: Stages) -> Recording:
-        recording = Recording([])
+    def record(self, stages: Stages, clock: int = 0, notes: int = 0) -> Recording:
+        recording, noted = Recording([], clock, notes), itertools.count()
         for pieces in pacing.into_submissions(stages, self._pace, self._context.adapter.max_groups):
             with self._command_buffer(recording) as buffer:
+                if clock and not recording.buffers:
+                    self._context.api.vkCmdResetQueryPool(buffer, clock, 0, notes)
+                    self._note_time(buffer, clock, next(noted))
                 for piece in pieces:
                     if piece.barrier:
                         self._barrier(buffer, _WORK, _BETWEEN_STAGES)
                     self._encode(buffer, piece)
+                    if clock and piece.last:
+                        self._note_time(buffer, clock, next(noted))
                 # This one barrier orders the buffer before all later work, and before the host.
                 self._barrier(buffer, _WORK | vk.PIPELINE_STAGE_HOST_BIT, _AT_THE_END)
         return recording
@@ -63,14 +70,14 @@ class Recorder:
     def _encode(self, buffer: ctypes.c_void_p, piece: pacing.Piece) -> None:
         api = self._context.api
         match piece.command:
-            case Launch(program=program, arguments=arguments):
+            case Launch(program=program, arguments=arguments, geometry=geometry):
                 assert len(arguments) < _CONSTANTS.size, program.name
                 constants = _CONSTANTS.pack(arguments, piece.first)
                 api.vkCmdBindPipeline(buffer, vk.PIPELINE_BIND_POINT_COMPUTE, program.handle.handle)
                 api.vkCmdPushConstants(
                     buffer, self._layout, vk.SHADER_STAGE_COMPUTE_BIT, 0, len(constants), constants
                 )
-                api.vkCmdDispatch(buffer, piece.groups, 1, 1)
+                api.vkCmdDispatch(buffer, *(geometry.grid if geometry else (piece.groups, 1, 1)))
             case Copy(destination=destination, source=source):
                 to, to_offset = locate(destination.allocation, destination.start)
                 origin, offset = locate(source.allocation, source.start)
@@ -84,35 +91,35 @@ class Recorder:
         api = self._context.api
         api.vkCmdPipelineBarrier(buffer, _WORK, before, 0, 1, byref(memory), 0, None, 0, None)
 
-    def record_clock(self) -> Recording:
-        context, api = self._context, self._context.api
+    def record_clock(self, commands: Sequence[Command]) -> Recording:
+        context, stages, notes = self._context, [[c] for c in commands], len(commands) + 1
         if not context.adapter.timestamp_bits:
-            return self.record([])
-        query = vk.QueryPoolCreateInfo(queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=1)
-        recording = Recording([], context.create(api.vkCreateQueryPool, query))
-        self._clocks.add(recording.clock)
-        with self._command_buffer(recording) as buffer:
-            api.vkCmdResetQueryPool(buffer, recording.clock, 0, 1)
-            api.vkCmdWriteTimestamp(
-                buffer, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, recording.clock, 0
-            )
-        return recording
+            return self.record(stages)
+        query = vk.QueryPoolCreateInfo(queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=notes)
+        clock = context.create(context.api.vkCreateQueryPool, query)
+        self._clocks.add(clock)
+        return self.record(stages, clock, notes)
 
-    def elapsed(self, start: Recording, end: Recording) -> float:
+    def _note_time(self, buffer: ctypes.c_void_p, clock: int, index: int) -> None:
+        api = self._context.api
+        api.vkCmdWriteTimestamp(buffer, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, clock, index)
+
+    def elapsed(self, start: Recording, end: Recording) -> list[float]:
         adapter = self._context.adapter
         if not adapter.timestamp_bits:
             raise Unsupported(f"{adapter.name} has no timestamps; time it with the host's clock")
-        period = 1 << adapter.timestamp_bits  # The counter wraps around.
-        ticks = (self._ticks(end) - self._ticks(start) + period // 2) % period - period // 2
-        return ticks * adapter.timestamp_nanoseconds / 1e6
+        period, first = 1 << adapter.timestamp_bits, self._ticks(start)[0]  # The counter wraps.
+        ticks = ((note - first + period // 2) % period - period // 2 for note in self._ticks(end))
+        return [count * adapter.timestamp_nanoseconds / 1e6 for count in ticks]
 
-    def _ticks(self, recording: Recording) -> int:
-        api, ticks = self._context.api, ctypes.c_uint64()
+    def _ticks(self, recording: Recording) -> list[int]:
+        api, notes = self._context.api, recording.notes
+        ticks = (ctypes.c_uint64 * notes)()
         flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
         api.vkGetQueryPoolResults(
-            self._context.device, recording.clock, 0, 1, 8, byref(ticks), 8, flags
+            self._context.device, recording.clock, 0, notes, 8 * notes, byref(ticks), 8, flags
         )
-        return ticks.value
+        return list(ticks)
 
     @contextmanager
     def _command_buffer(self, recording: Recording) -> Iterator[ctypes.c_void_p]:

@@ -1,0 +1,97 @@
+"""Memory and streams that belong to another library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from greta.drivers.commands import Allocation, Command
+from greta.errors import CaptureError, InvalidArgument
+from greta.runtime import layout
+from greta.runtime.dispatcher import Batch, Block, Point
+from greta.runtime.dlpack import Description
+from greta.runtime.memory import Memory
+from greta.runtime.stream import Stream
+from greta.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from greta.runtime.device import Device
+
+
+def adopt(device: Device, array: Description, owner: object) -> Tensor:
+    """A tensor over memory that lasts as long as `owner`, which work and graphs then keep."""
+    nbytes = layout.extent(array.shape, array.strides) * array.dtype.itemsize
+    allocation = Allocation(array.address, nbytes, array.address if device.kind == "cpu" else None)
+    memory = Memory(device, Block(allocation, owner, array.read_only), nbytes, "device")
+    return Tensor(memory, array.shape, array.strides, array.dtype, 0)
+
+
+class ForeignStream(Stream):
+    """A stream of ours on the native stream of another library, whose work it sees too."""
+
+    def __init__(self, device: Device, source: object) -> None:
+        self.device = device
+        self._source = source  # which may destroy the stream when it dies
+        self._handle = _handle_of(source)
+        self._refuse_foreign_capture()
+        self._open = device._dispatcher.timeline(self._handle)
+
+    def query(self) -> bool:
+        self._end("query")
+        self._refuse_foreign_capture()
+        return self.device._dispatcher.sharing.idle(self._handle)
+
+    def synchronize(self) -> None:
+        self._end("synchronize")
+        self.record().synchronize()
+
+    def _allocate(self, nbytes: int) -> Block:
+        self._refuse_foreign_capture()
+        return super()._allocate(nbytes)
+
+    def _submit(self, batch: Batch, after: Sequence[Point] = ()) -> Point:
+        self._refuse_foreign_capture()
+        return super()._submit(batch, after)
+
+    def _refuse_foreign_capture(self) -> None:
+        if self.device._dispatcher.sharing.capturing(self._handle):
+            raise CaptureError(
+                "another library is capturing this stream, and greta cannot tell how long its "
+                "graph will need memory; use the ops of greta.interop.torch, or stream.capture()"
+            )
+
+
+class GuestStream(Stream):
+    """Only for ops, on the stream and with the allocator of a library that orders memory by stream.
+
+    It records no event and waits for nothing, so that library may be capturing a graph.
+    `allocate` gives an address, and an object that owns it.
+    """
+
+    def __init__(
+        self, device: Device, handle: int, allocate: Callable[[int], tuple[int, object]]
+    ) -> None:
+        self.device = device
+        self._handle = handle
+        self._allocator = allocate
+
+    def _allocate(self, nbytes: int) -> Block:
+        address, owner = self._allocator(nbytes)
+        return Block(Allocation(address, nbytes, None), owner)
+
+    def _enqueue(self, commands: list[Command], blocks: frozenset[Block]) -> None:
+        self.device._dispatcher.issue(commands, self._handle)
+
+
+def _handle_of(source: Any) -> int:
+    """From `__cuda_stream__`, from the attribute of an older PyTorch or CuPy, or as it is."""
+    handle = source
+    if protocol := getattr(source, "__cuda_stream__", None):
+        _, handle = protocol() if callable(protocol) else protocol
+    for name in ("cuda_stream", "ptr"):
+        handle = getattr(handle, name, handle)
+    if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:
+        raise InvalidArgument(
+            f"{source!r} is no CUDA or HIP stream; pass an object with __cuda_stream__, or a handle"
+        )
+    return handle
