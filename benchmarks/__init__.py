@@ -1,0 +1,1 @@
+"""greta beside its peers, in one run on one device."""

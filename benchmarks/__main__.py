@@ -1,0 +1,136 @@
+"""Time greta beside its peers. Results go out as JSON, and as a table on standard error."""
+
+import argparse
+import json
+import shutil
+import signal
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import greta
+from benchmarks import report, results, schedule
+from benchmarks.rows import SUITES, Row
+from benchmarks.sides.base import BANDWIDTH, OURS, Setup
+from greta.hardware.cpu import usable_cores
+
+_MEMORY_FOLDER, _ROOMY_BYTES = Path("/dev/shm"), 50 << 30  # All the model files take 43 GiB.
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--device", default="auto")
+    add("--out", type=Path, help="the JSON file, rewritten after each timing; else standard output")
+    add("--only", nargs="+", default=["*"], metavar="ROW", help="such as gemm, or '*/8b-bf16'")
+    add("--skip", nargs="+", default=[], metavar="ROW")
+    add("--list", action="store_true", help="name the rows, and time nothing")
+    add("--no-peers", action="store_true", help="time only greta and the bandwidth")
+    add("--llama-bench", metavar="PATH", help="by default, the package llama-cpp-python is used")
+    add("--repeats", type=_count, default=5)
+    add("--processes", type=_count, default=2 * usable_cores(), help="how many prepare at once")
+    add("--patience", type=_count, default=900, help="seconds that a process may prepare, or time")
+    add("--scratch", type=Path, help="a folder with room for the model files")
+    add("--suite", choices=SUITES, help="the rows of another back end")
+    add("--tiny", action="store_true", help="shrink all the work, to test the benchmark itself")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def _describe(name: str) -> dict[str, Any]:
+    device = greta.device(name)
+    facts = {"id": device.id, "kind": device.kind, "name": device.name}
+    return facts | {"memory_bytes": device._info.memory_bytes, "host_cores": usable_cores()}
+
+
+def _matches(row: Row, patterns: list[str]) -> bool:
+    return any(fnmatchcase(f"{row.name}/", f"{pattern.rstrip('/')}/*") for pattern in patterns)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"PyTorch": torch.__version__}
+    for name in ("greta-core", "triton", "nvidia-cublas"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _scratch() -> Path | None:
+    roomy = _MEMORY_FOLDER.is_dir() and shutil.disk_usage(_MEMORY_FOLDER).free >= _ROOMY_BYTES
+    return _MEMORY_FOLDER if roomy else None
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    try:
+        with ProcessPoolExecutor(1, schedule.FORK) as process:
+            device = process.submit(_describe, options.device).result()
+    except greta.Error as error:
+        parser.error(str(error))
+    suite = SUITES[options.suite or device["kind"]]
+    for pattern in options.only + options.skip:
+        if not any(_matches(row, [pattern]) for row in suite):
+            parser.error(f"no row matches {pattern}; --list names them")
+    if options.llama_bench and not shutil.which(options.llama_bench):
+        parser.error(f"--llama-bench: {options.llama_bench} is not a program")
+    for folder in options.scratch, options.out and options.out.parent:
+        if folder and not folder.is_dir():
+            parser.error(f"there is no folder {folder}")
+    rows = [row for row in suite if _matches(row, options.only) and not _matches(row, options.skip)]
+    if options.list:
+        print(*(row.name for row in rows), sep="\n")
+        return 0
+    return _run([row.tiny() for row in rows] if options.tiny else rows, device, options)
+
+
+def _run(rows: list[Row], device: dict[str, Any], options: argparse.Namespace) -> int:
+    trials = [trial for row in rows for trial in row.trials]
+    if options.no_peers:
+        trials = [trial for trial in trials if trial.side in (*OURS, BANDWIDTH)]
+    outcomes, versions = {}, _versions()
+    run = {"device": device, "versions": versions, "repeats": options.repeats, "tiny": options.tiny}
+
+    def save() -> None:
+        run["rows"] = [results.summary(row, outcomes) for row in rows]
+        if options.out:
+            partial = options.out.with_name(f"{options.out.name}.partial")
+            partial.write_text(json.dumps(run, indent=1) + "\n")
+            partial.replace(options.out)
+
+    save()
+    with tempfile.TemporaryDirectory(prefix="greta-", dir=options.scratch or _scratch()) as scratch:
+        setup = Setup(
+            device["id"], Path(scratch), options.repeats, options.llama_bench, options.tiny
+        )
+        try:
+            for wave in schedule.waves(trials, device["memory_bytes"], options.processes):
+                for outcome in schedule.run(wave, setup, options.patience):
+                    outcomes[outcome.trial] = outcome
+                    versions |= outcome.versions or {}
+                    save()
+        finally:
+            print(report.table(run["rows"]), file=sys.stderr)
+            if not options.out:
+                print(json.dumps(run, indent=1))
+    failed = [outcome for outcome in outcomes.values() if outcome.error]
+    for (side, work), _, error, _ in failed:
+        print(f"failed: {side}: {work.name}: {error.splitlines()[0]}", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to end the workers, and tidy up
+    sys.exit(main())

@@ -1,0 +1,98 @@
+"""Print the Markdown table of some results, and draw their chart.
+
+python -m benchmarks.report cuda.json vulkan.json --chart docs/performance.svg
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+
+_ENDS = "lowest", "highest"
+_COLOURS = {True: "#2a7f62", False: "#d1803a", None: "#9a9a9a"}
+
+
+def table(rows: Sequence[Json]) -> str:
+    """Medians, with their largest distance from any run. Several cases give a geometric mean."""
+    lines = [("Row", "greta", "Peers", "Ratio", "Target")]
+    for row in rows:
+        cases = row["cases"]
+        peers = zip(*(case["peers"] for case in cases), strict=True)
+        lines.append(
+            (
+                f"`{row['name']}`",
+                _figure([case["ours"] for case in cases], f" {cases[0]['unit']}"),
+                "; ".join(f"{peer[0]['side']} {_figure(peer)}" for peer in peers),
+                "" if row["ratio"] is None else f"{row['ratio']:.2f}",
+                f"{row['target']:g}" + {True: "", False: ", missed", None: ", open"}[row["met"]],
+            )
+        )
+    lines.insert(1, ("---",) * len(lines[0]))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _figure(sides: Sequence[Json], unit: str = "") -> str:
+    if any("error" in side for side in sides):
+        return "(no figure)"
+    rate = geometric_mean(side["median"] for side in sides)
+    spread = max(abs(side[end] / side["median"] - 1) for side in sides for end in _ENDS)
+    return f"{rate:,.0f}{unit} ±{spread:.0%}" if rate >= 100 else f"{rate:.3g}{unit} ±{spread:.0%}"
+
+
+def _title(results: Json) -> str:
+    return f"{results['device']['name']}, {results['device']['kind']}"
+
+
+def draw(runs: Sequence[Json], path: Path) -> None:
+    """A bar from 1 to each row's ratio, on a logarithmic axis, and a mark at its target."""
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FormatStrFormatter, LogLocator, NullLocator
+
+    panels = {_title(run): [row for row in run["rows"] if row["ratio"]] for run in runs}
+    heights = [len(rows) + 2 for rows in panels.values()]
+    figure = Figure(figsize=(8, 0.6 + 0.22 * sum(heights)), layout="constrained")
+    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
+    for (axes,), (title, rows) in zip(grid, panels.items(), strict=True):
+        places = range(len(rows))
+        colours = [_COLOURS[row["met"]] for row in rows]
+        axes.barh(places, [row["ratio"] - 1 for row in rows], 0.7, left=1, color=colours)
+        axes.scatter([row["target"] for row in rows], places, marker="|", color="black", zorder=3)
+        axes.axvline(1, color="black", linewidth=0.5)
+        axes.set_yticks(places, [row["name"] for row in rows], fontsize=8)
+        figures = axes.secondary_yaxis("right")
+        figures.set_yticks(places, [f"{row['ratio']:.2f}" for row in rows], fontsize=8)
+        axes.set_ylim(len(rows), -1)
+        axes.set_title(title, loc="left", fontsize=10)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_locator(LogLocator(2, subs=(1, 1.5)))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%.2g"))
+    axes.set_xlabel("greta's rate over its peer's. Green reaches the target's mark.", fontsize=9)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "greta"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path, help="files of `python -m benchmarks`")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = parser.parse_args(arguments)
+    try:
+        runs = [json.loads(path.read_text()) for path in options.results]
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read the results: {error}")
+    for run in runs:
+        versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+        print(f"### {_title(run)}\n\nMedians of {run['repeats']}, with {versions}.\n")
+        print(table(run["rows"]), end="\n\n")
+    if options.chart:
+        draw(runs, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,191 @@
+"""Running trials: many processes prepare at once, and then they are timed one after another."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.ops import Op
+from benchmarks.sides import base
+from benchmarks.sides.bandwidth import Bandwidth
+from benchmarks.sides.base import Setup, Team
+from benchmarks.sides.greta_model import GretaModel
+from benchmarks.sides.llama_cpp import LlamaCpp
+from benchmarks.sides.single_ops import SingleOps
+from benchmarks.sides.torch_model import TorchModel
+from benchmarks.works import Trial
+from greta.kernels.triton import tables
+
+# Forking saves every process the import of PyTorch. This one must never touch a GPU.
+FORK = multiprocessing.get_context("fork")
+
+# The order of turns. greta's models leave first, which makes room for the peers' copies.
+_TURNS = GretaModel, Bandwidth, SingleOps, TorchModel, LlamaCpp
+_WAITING_SHARE = 0.7  # of the device's memory. The rest is for checks and for the peers' models.
+
+
+class Outcome(NamedTuple):
+    trial: Trial
+    seconds: list[float]
+    error: str | None = None
+    versions: dict[str, str] | None = None
+
+
+class Job(NamedTuple):
+    team: type[Team]
+    trials: list[Trial]
+
+    @property
+    def name(self) -> str:
+        (side, work), more = self.trials[0], len(self.trials) - 1
+        return f"{side}: {type(work).__name__} {work.name}" + f" and {more} more" * (more > 0)
+
+
+def waves(trials: Iterable[Trial], memory_bytes: int, processes: int) -> list[list[Job]]:
+    """Jobs that can wait side by side."""
+    grouped = defaultdict(list)
+    for trial in dict.fromkeys(trials):
+        grouped[_assignment(trial)].append(trial)
+    jobs = [Job(team, members) for (team, _), members in grouped.items()]
+    packed: list[list[Job]] = []
+    for job in jobs:
+        for wave in packed:
+            held = sum(member.team.memory(member.trials) for member in (*wave, job))
+            if len(wave) < processes and held <= _WAITING_SHARE * memory_bytes:
+                wave.append(job)
+                break
+        else:
+            packed.append([job])
+    return [sorted(wave, key=lambda job: _TURNS.index(job.team)) for wave in packed]
+
+
+def _assignment(trial: Trial) -> tuple[type[Team], Hashable]:
+    """A trial's team, and what sets its process apart from that team's others."""
+    side, work = trial
+    if side == base.BANDWIDTH:
+        return Bandwidth, None
+    if isinstance(work, Op):
+        return SingleOps, (type(work), side == base.GRETA_SHARED)
+    if side in base.OURS:
+        return GretaModel, (side, work.model)
+    if side in (base.COMPILED, base.FLOAT32):
+        return TorchModel, trial
+    return LlamaCpp, (side, work.model, work.depth)
+
+
+def run(wave: Sequence[Job], setup: Setup, patience: float) -> Iterator[Outcome]:
+    """An outcome for every trial. A process gets `patience` seconds for each of its two parts."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(closing(_Worker(job, setup))) for job in wave]
+        deadline = time.monotonic() + patience
+        for worker in workers:
+            worker.receive(deadline)
+        for worker in workers:
+            yield from worker.turn(time.monotonic() + patience)
+
+
+class _Worker:
+    def __init__(self, job: Job, setup: Setup) -> None:
+        self._job, self._failure = job, ""
+        self._pipe, far_end = FORK.Pipe()
+        self._process = FORK.Process(target=_work, args=(job, setup, far_end))
+        self._process.start()
+        os.setpgid(self._process.pid, self._process.pid)  # so that `close` ends its children too
+        far_end.close()
+
+    def receive(self, deadline: float) -> Any:
+        """None once the process has failed."""
+        if self._failure:
+            return None
+        try:
+            if self._pipe.poll(max(deadline - time.monotonic(), 0)):
+                return self._pipe.recv()
+            self._failure = "it took longer than --patience allows"
+        except (EOFError, OSError):
+            self.close()
+            self._failure = f"its process ended with status {self._process.exitcode}"
+        self.close()
+
+    def turn(self, deadline: float) -> Iterator[Outcome]:
+        start, left = time.monotonic(), list(self._job.trials)
+        with suppress(OSError):  # `receive` says what became of it.
+            self._pipe.send("go")
+        while left and (outcome := self.receive(deadline)):
+            left.remove(outcome.trial)
+            yield outcome
+        yield from (Outcome(trial, [], self._failure) for trial in left)
+        self.close()
+        _log(f"timed in {time.monotonic() - start:.1f} s", self._job)
+
+    def close(self) -> None:
+        if self._process.is_alive():
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.join()
+
+
+def _work(job: Job, setup: Setup, pipe: Connection) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other processes fill the cores.
+    shared = job.trials[0].side == base.GRETA_SHARED
+    with tables.shared_only() if shared else nullcontext():
+        start = time.monotonic()
+        team, errors = _prepare(job, setup)
+        _log(f"ready in {time.monotonic() - start:.1f} s", job)
+        pipe.send("ready")
+        if pipe not in wait([pipe, multiprocessing.parent_process().sentinel]):
+            return
+        for trial, error in errors.items():
+            pipe.send(Outcome(trial, [], error))
+        ready = [trial for trial in job.trials if trial not in errors]
+        for work in dict.fromkeys(trial.work for trial in ready):
+            for outcome in _time(team, [trial for trial in ready if trial.work == work]):
+                pipe.send(outcome)
+
+
+def _prepare(job: Job, setup: Setup) -> tuple[Any, dict[Trial, str]]:
+    try:
+        if setup.has_graphs and job.team is not LlamaCpp:
+            torch.cuda.set_device(setup.torch_device)
+        team = job.team(setup, job.trials)
+    except Exception as error:
+        return None, dict.fromkeys(job.trials, _report(error))
+    errors = {}
+    for trial in job.trials:
+        try:
+            team.prepare(trial)
+        except Exception as error:
+            errors[trial] = _report(error)
+        torch.cuda.empty_cache()
+    return team, errors
+
+
+def _time(team: Team, trials: Sequence[Trial]) -> list[Outcome]:
+    """The sides take turns, so that each meets the same clocks and the same heat."""
+    runs, samples, errors = {}, defaultdict(list), {}
+    for _ in range(team.setup.repeats):
+        for trial in (trial for trial in trials if trial not in errors):
+            try:
+                if trial not in runs:
+                    runs[trial] = team.seconds(trial)
+                samples[trial].append(next(runs[trial]))
+            except Exception as error:
+                samples[trial], errors[trial] = [], _report(error)
+    return [Outcome(t, samples[t], errors.get(t), team.versions()) for t in trials]
+
+
+def _report(error: Exception) -> str:
+    traceback.print_exception(error, limit=-4)
+    return f"{type(error).__name__}: {error}"[:1500]
+
+
+def _log(event: str, job: Job) -> None:
+    print(f"{event:<18}{job.name}", file=sys.stderr, flush=True)

@@ -1,0 +1,120 @@
+"""What every side has in common."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+import greta
+from benchmarks.works import Trial
+from greta.drivers.vulkan import VulkanDriver, adapters
+
+GRETA = "greta"
+GRETA_SHARED = "greta, with the kernels that AMD shares"
+GRETA_PLAIN = "greta, without cooperative matrices"
+LLAMA_CPP = "llama.cpp"
+LLAMA_CPP_PLAIN = "llama.cpp, without cooperative matrices"
+COMPILED = "compiled PyTorch"
+FLOAT32 = "PyTorch in fp32"
+CUBLAS = "cuBLAS"
+EPILOGUE = "cuBLAS with a compiled epilogue"
+FLASH = "PyTorch's flash kernel"
+CUDNN = "cuDNN"
+EAGER = "PyTorch's linear"
+BANDWIDTH = "read bandwidth"
+
+PROCESS_BYTES = 600 << 20  # what a driver and its libraries take of a GPU's memory
+
+OURS = (GRETA, GRETA_SHARED, GRETA_PLAIN)
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str  # as `Device.id` spells it
+    scratch: Path
+    repeats: int
+    llama_bench: str | None
+    tiny: bool
+
+    @property
+    def kind(self) -> str:
+        return self.device.partition(":")[0]
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(self.device.replace("rocm", "cuda") if self.has_graphs else "cpu")
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether PyTorch reaches this GPU."""
+        return self.kind in ("cuda", "rocm")
+
+    def open(self, side: str) -> greta.Device:
+        if side == GRETA_PLAIN and self.kind == "vulkan":
+            adapter = adapters()[greta.hardware.select(self.device)[1]]
+            return greta.Device(VulkanDriver(replace(adapter, matrix_size=None)))
+        return greta.device(self.device)
+
+
+class Team(ABC):
+    """Trials that share a process. Making it and `prepare` are slow, and overlap with other teams'.
+    `seconds` has the machine to itself."""
+
+    def __init__(self, setup: Setup, trials: Sequence[Trial]) -> None:
+        self.setup, self.trials = setup, trials
+
+    @staticmethod
+    def memory(trials: Sequence[Trial]) -> int:
+        """About how many of the device's bytes it holds while it waits for its turn."""
+        return PROCESS_BYTES
+
+    @abstractmethod
+    def prepare(self, trial: Trial) -> None:
+        """Compile, and check the result."""
+
+    @abstractmethod
+    def seconds(self, trial: Trial) -> Iterator[float]:
+        """The time of one run after another, warm."""
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+
+def wall_seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def torch_seconds(run: Callable[[], object], setup: Setup, replays: int = 1) -> Iterator[float]:
+    """On a GPU, in a graph and by the device's clock."""
+    run()
+    while not setup.has_graphs:
+        yield wall_seconds(run)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    while True:
+        graph.replay()  # so that the device is busy while the host queues the rest
+        start.record()
+        for _ in range(replays):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        yield start.elapsed_time(end) / replays / 1e3
+
+
+def greta_seconds(run: Callable[[], object], device: greta.Device) -> Iterator[float]:
+    """As `torch_seconds`."""
+    stream = device.default_stream
+    with stream.capture() as graph:
+        run()
+    while True:
+        graph.launch()
+        start = stream.record()
+        graph.launch()
+        yield (stream.record() - start) / 1e3

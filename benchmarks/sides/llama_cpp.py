@@ -1,0 +1,123 @@
+"""llama.cpp, by its best settings. It does not sample, and has no results to check."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from benchmarks.sides.base import LLAMA_CPP_PLAIN, Setup, Team, wall_seconds
+from benchmarks.works import Decode, Prefill, Trial
+from greta.hardware.cpu import usable_cores
+
+_GPU_BATCH = 2048  # tokens that it runs at once. Its default, 512, leaves a large GPU idle.
+_NO_MATRICES = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+
+
+class LlamaCpp(Team):
+    """Trials of one model and depth, through `llama-bench`, else the llama-cpp-python package."""
+
+    def __init__(self, setup: Setup, trials: Sequence[Trial]) -> None:
+        super().__init__(setup, trials)
+        self._version = ""
+        self._runs: dict[Trial, list[list[float]]] = {}
+        if not setup.llama_bench:
+            self._version = f"llama-cpp-python {_package(setup).__version__}"
+        model = trials[0].work.model
+        formats = [model.format]
+        if model.format == "bf16":  # Its GPU kernels are written for F16 first.
+            formats = ["f16", "bf16"] if setup.kind == "cpu" else ["f16"]
+        self._files = [replace(model, format=format).file(setup.scratch) for format in formats]
+
+    @staticmethod
+    def memory(trials: Sequence[Trial]) -> int:
+        return 0
+
+    def prepare(self, trial: Trial) -> None:
+        """Loading a model takes the device's memory, so it waits for this team's turn."""
+
+    def seconds(self, trial: Trial) -> Iterator[float]:
+        if not self._runs:
+            self._runs = {trial: [] for trial in self.trials}
+            for file in self._files:
+                (self._run_program if self.setup.llama_bench else self._run_package)(file)
+        if not self._runs[trial]:
+            raise RuntimeError("llama.cpp gave no figure")
+        return iter(min(self._runs[trial], key=median))
+
+    def versions(self) -> dict[str, str]:
+        return {"llama.cpp": self._version} if self._version else {}
+
+    def _run_program(self, file: Path) -> None:
+        setup, (side, first) = self.setup, self.trials[0]
+        wanted = {
+            (work.tokens, 0) if isinstance(work, Prefill) else (0, work.tokens): Trial(side, work)
+            for _, work in self.trials
+        }
+        prompts, answers = (",".join(map(str, set(counts))) for counts in zip(*wanted, strict=True))
+        options = {"-m": file, "-p": prompts, "-n": answers, "-d": first.depth, "-o": "json"}
+        options |= {"-r": setup.repeats, "-fa": "1" if setup.has_graphs else "0,1"}
+        if setup.kind == "cpu":
+            options |= {"-ngl": 0, "-t": usable_cores()}
+        else:
+            options |= {"-ngl": 99, "-ub": _GPU_BATCH}
+        done = subprocess.run(
+            [setup.llama_bench, *(str(word) for option in options.items() for word in option)],
+            env=os.environ | (_NO_MATRICES if side == LLAMA_CPP_PLAIN else {}),
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise RuntimeError(f"llama-bench ended with {done.returncode}: {done.stderr[-1000:]}")
+        for run in json.loads(done.stdout):
+            if setup.kind != "cpu" and not run["gpu_info"]:
+                raise RuntimeError(f"llama-bench found no GPU: {done.stderr[-1000:]}")
+            self._version = f"build {run['build_number']} ({run['backends']})"
+            trial = wanted[run["n_prompt"], run["n_gen"]]
+            self._runs[trial].append([nanoseconds / 1e9 for nanoseconds in run["samples_ns"]])
+
+    def _run_package(self, file: Path) -> None:
+        api = _package(self.setup)
+        api.llama_backend_init()
+        loading, settings = api.llama_model_default_params(), api.llama_context_default_params()
+        loading.n_gpu_layers = 0 if self.setup.kind == "cpu" else 99
+        settings.n_ctx = settings.n_batch = max(w.depth + w.tokens for _, w in self.trials)
+        settings.n_threads = settings.n_threads_batch = usable_cores()
+        settings.flash_attn_type = 1
+        if self.setup.kind != "cpu":
+            settings.n_ubatch = _GPU_BATCH
+        model = api.llama_model_load_from_file(bytes(file), loading)
+        if not (context := model and api.llama_init_from_model(model, settings)):
+            raise RuntimeError(f"llama.cpp could not load {file}")
+
+        def feed(width: int, steps: int) -> None:
+            ids = (api.llama_token * width)(*(i % 1000 for i in range(width)))
+            for _ in range(steps):
+                if api.llama_decode(context, api.llama_batch_get_one(ids, width)):
+                    raise RuntimeError("llama_decode failed")
+                api.llama_synchronize(context)
+
+        def seconds(work: Prefill | Decode) -> float:
+            api.llama_memory_clear(api.llama_get_memory(context), False)
+            feed(work.depth, steps=work.depth > 0)
+            size = (work.tokens, 1) if isinstance(work, Prefill) else (1, work.tokens)
+            return wall_seconds(partial(feed, *size))
+
+        feed(1, 4)  # The first touch of the weights reads them from the file.
+        for trial in self.trials:
+            self._runs[trial].append([seconds(trial.work) for _ in range(self.setup.repeats)])
+        api.llama_free(context)
+        api.llama_model_free(model)
+
+
+def _package(setup: Setup):
+    try:
+        import llama_cpp
+    except ImportError:
+        raise RuntimeError("give --llama-bench, or install llama-cpp-python") from None
+    if setup.kind != "cpu" and not llama_cpp.llama_supports_gpu_offload():
+        raise RuntimeError("llama-cpp-python is built for no GPU; give --llama-bench")
+    return llama_cpp

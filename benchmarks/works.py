@@ -1,0 +1,76 @@
+"""The work that is timed, apart from who does it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchmarks.models import TINY, Model
+
+
+class Work(ABC):
+    """A rate is `amount` over seconds, in `unit`."""
+
+    name: str
+    unit: str
+    amount: float
+    traffic: int  # the bytes that it must move, where those bound it
+
+    @abstractmethod
+    def tiny(self) -> "Work":
+        """The same kind of work, small enough for a test."""
+
+
+class Trial(NamedTuple):
+    side: str
+    work: Work
+
+
+@dataclass(frozen=True)
+class Prefill(Work):
+    """From a new prompt to its first token."""
+
+    model: Model
+    tokens: int
+
+    unit = "tokens/s"
+    sequences, depth = 1, 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name}, prefill of {self.tokens:,}"
+
+    @property
+    def amount(self) -> float:
+        return self.tokens
+
+    def tiny(self) -> "Prefill":
+        return Prefill(Model(TINY, self.model.format), self.tokens // 64)
+
+
+@dataclass(frozen=True)
+class Decode(Work):
+    """`tokens` steps of sequences that have `depth` tokens in the cache already."""
+
+    model: Model
+    tokens: int = 128
+    sequences: int = 1
+    depth: int = 0
+
+    unit = "tokens/s"
+
+    @property
+    def name(self) -> str:
+        batch = f" of {self.sequences} sequences" * (self.sequences > 1)
+        return f"{self.model.name}, decode{batch}" + f", {self.depth:,} deep" * (self.depth > 0)
+
+    @property
+    def amount(self) -> float:
+        return self.sequences * self.tokens
+
+    @property
+    def traffic(self) -> int:
+        cached = self.sequences * (self.depth + self.tokens // 2)
+        return self.tokens * (self.model.step_bytes + cached * self.model.shape.token_bytes)
+
+    def tiny(self) -> "Decode":
+        return Decode(Model(TINY, self.model.format), 16, min(self.sequences, 3), self.depth // 32)
