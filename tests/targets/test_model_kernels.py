@@ -1,10 +1,12 @@
 """The kernels of real models compile for each target, and on the MI300X they are fit for it."""
 
+import io
 import os
 from pathlib import Path
 
 import pytest
 from devices import unavailable
+from elftools.elf.elffile import ELFFile
 
 import greta
 from greta.compilers import triton
@@ -104,5 +106,5 @@ def test_gfx1103(kernels, format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_sm_90(kernels, format):
     for _, binary in kernels("sm_90", "8b", format):
-        assert binary.code.startswith(b"\x7fELF")
-        assert b"-arch sm_90a" in binary.code
+        elf = ELFFile(io.BytesIO(binary.code))
+        assert (elf["e_machine"], elf["e_flags"] & 0xFF) == ("EM_CUDA", 90)
