@@ -18,8 +18,9 @@ _STEER_BLOCK = 1024
 
 def _shape(work: Encoder, vocabulary: int) -> tuple[int, Options]:
     """One group reads a whole row, so it is as large as a group can be."""
-    block = ceiling(vocabulary, 256, 16384)
-    return block, Options(ceiling(block // 16 // work.info.subgroup_size), aligned=False)
+    each = 8 if work.info.backend == "rocm" else 16  # logits a thread; AMD's registers hold no more
+    block = ceiling(vocabulary, 256, 1024 * each)
+    return block, Options(ceiling(block // each // work.info.subgroup_size), aligned=False)
 
 
 def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
