@@ -424,3 +424,17 @@ case(
     best=np.zeros((2, 7), np.int32),
     written=("best",),
 )
+
+# Larger than one pass of a GPU's group, and than one band of its tiles.
+case(
+    "sample-long-row",
+    Sample(vocabulary=20_011),
+    logits=normal(3, 20_011, scale=3),
+    position=ints(range(3)),
+    logprobs=normal(3),
+    written=("logprobs",),
+    temperature=np.float32([0, 1, 1.5]),
+    top_k=ints([0, 0, 300]),
+    top_p=np.float32([1, 1, 0.9]),
+)
+linear("many-tiles", normal(165, 32), packed(150, 32, "bf16"), "prefill")
