@@ -76,6 +76,7 @@ class Machine:
         for name, text in files.items():
             path = self.path(f"{under}/{name}")
             path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # Overwriting makes ext4 wait for the disk.
             path.write_bytes(text if isinstance(text, bytes) else f"{text}\n".encode())
 
     def script(self, name, body, folder="/usr/bin"):

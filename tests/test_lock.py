@@ -105,6 +105,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(machine, file):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("triton ", "triton\xa0").encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: re.sub(r'"[^"\n]*",?$', lambda m: m[0].upper(), text, flags=re.M).encode(),
         lambda text: text.replace(": 1,", ': "1",').replace('"13.0"', "13.0").encode(),
@@ -122,7 +123,7 @@ def test_a_lock_reads_the_same_however_it_was_saved(file, model, save):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"version": 1,}', "not valid JSON"),
+        ('{"version": 1,}', """in '{"version": 1,}'"""),
         ("<<<<<<< ours\n{}\n=======\n{}\n>>>>>>> theirs", "merge conflict"),
         ("[]", "JSON object"),
         ('{"environment": 3}', "JSON object"),

@@ -142,6 +142,25 @@ def test_without_its_extra_a_gpu_runs_through_vulkan(machine, capsys, card, kind
     assert cure in str(refusal.value)
 
 
+def test_a_gpu_that_will_not_open_makes_way_for_the_next(machine, capsys):
+    def open_driver(kind, index, real=opening.open_driver):
+        tried.append(kind)
+        if kind != "cpu":
+            raise greta.DeviceUnavailable("another process holds it")
+        return real(kind, index)
+
+    h100(machine)
+    tried = []
+    machine.patch.setattr(opening, "open_driver", open_driver)
+    machine.patch.setattr("greta.runtime.device._opened", {})
+    with greta.device() as device:
+        assert (device.id, tried) == ("cpu:0", ["cuda", "vulkan", "cpu"])
+        assert "cpu:0 instead of cuda:0 (NVIDIA H100): another process" in capsys.readouterr().err
+        assert greta.device(["cuda", "cpu"]) is device
+    with pytest.raises(greta.DeviceUnavailable, match=r"cuda:0 .* another process holds it"):
+        greta.device("cuda")
+
+
 def test_a_software_device_is_taken_only_by_name(machine):
     machine.adapter("llvmpipe", None, 1024, kind="software")
     assert hardware.select("auto") == ("cpu", 0)

@@ -1,6 +1,5 @@
 """Settings: from arguments, then `GRETA_*` variables, then the nearest `greta.toml`."""
 
-import codecs
 import difflib
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from greta.errors import InvalidArgument
+from greta.text import read_users_file, with_its_line
 
 DEVICE_NAMES = "auto, cpu, cuda[:N], rocm[:N], mps, vulkan[:N] or vulkan:software"
 _DEVICE_NAME = re.compile(r"auto|cpu(:0)?|vulkan:software|(cuda|rocm|mps|vulkan)(:[0-9]{1,9})?")
@@ -88,14 +88,14 @@ def _from_file() -> dict[str, Any]:
         import tomllib
     else:
         import tomli as tomllib
-    # TOML allows only lower case, but False is how a Python programmer spells it.
-    text = _SWITCH.sub(lambda match: match[0].lower(), read_text(path))
+    # TOML refuses two slips of plain meaning: Python's False, and a web page's no-break spaces.
+    text = _SWITCH.sub(lambda match: match[0].lower(), read_users_file(path).replace("\xa0", " "))
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(
-            f"{path} is not valid TOML: {error}. Write one setting a line, with text in straight "
-            'quotes, such as prefer = "cpu"'
+            f"{path} is not valid TOML: {with_its_line(error, text)}. Write one setting a line, "
+            'with text in straight quotes, such as prefer = "cpu"'
         ) from None
     found: dict[str, Any] = {}
     for written, value in _entries(table):
@@ -110,18 +110,6 @@ def _entries(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         is_section = key.lower() == "hardware" and isinstance(value, dict)
         yield from value.items() if is_section else [(key, value)]
-
-
-def read_text(path: Path) -> str:
-    """A file of the user's, however an editor has saved it."""
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return re.sub("\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise InvalidArgument(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
 
 
 def _parse(written: str, value: object, origin: str) -> tuple[str, Any]:

@@ -14,6 +14,7 @@ from greta import config, hardware
 from greta.errors import Error, InvalidArgument, ModelError
 from greta.intents.base import check_numerics
 from greta.llm import sources
+from greta.text import read_users_file, with_its_line
 
 PATH = Path("greta.lock")
 _VERSION = 1
@@ -138,7 +139,8 @@ def _compare(section: str, locked: Mapping[str, Any], found: Mapping[str, Any]) 
 
 def _plain(value: object) -> Any:
     """Without what an editor or another program may change: case, spaces, quotes round a number."""
-    return None if value is None else str(value).strip().lower().removesuffix(".0") or None
+    text = "" if value is None else " ".join(str(value).split())
+    return text.lower().removesuffix(".0") or None
 
 
 def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,11 +148,12 @@ def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    text = config.read_text(path)
+    text = read_users_file(path)
     try:
         document = json.loads(text) if text.strip() else {}
     except (ValueError, RecursionError) as error:
-        cause = "holds a merge conflict" if "\n=======" in text else f"is not valid JSON ({error})"
+        cause = f"is not valid JSON ({with_its_line(error, text)})"
+        cause = "holds a merge conflict" if "\n=======" in text else cause
         raise InvalidArgument(
             f"{path} {cause}; repair it, or delete it and run `greta lock`"
         ) from None

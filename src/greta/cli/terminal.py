@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from greta import telemetry
 from greta.errors import InvalidArgument
-from greta.llm.files import decode_text
+from greta.text import decode_text
 
 
 def notice(text: str) -> None:

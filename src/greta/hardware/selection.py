@@ -1,8 +1,9 @@
 """From a device's name to a back end and an index. The choice is reported; nothing is opened."""
 
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from greta import config, telemetry
 from greta.config import DEVICE_NAMES, Arguments, Settings
@@ -12,6 +13,9 @@ from greta.hardware.records import Backend, Gpu
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+T = TypeVar("T")
+Failed: TypeAlias = Mapping[str, str] | None  # the GPUs that would not open, and why
 
 # Starting CUDA on eight idle cards can outlast detection's deadline. Whoever names it will wait.
 _PATIENCE_SECONDS = 30
@@ -40,29 +44,32 @@ def select_with_fallback(
     preferences: Sequence[str], **arguments: "Unpack[Arguments]"
 ) -> tuple[str, int]:
     """The first of several names that is available."""
-    names, settings = _names(preferences), config.settings(arguments)
-    try:
-        selected = resolve(names, settings)
-    except DeviceUnavailable as error:
-        for name in names:
-            _unavailable(name, None, str(error))
-        raise
-    passed = selected.passed_over
-    for name, why in passed.items():
-        _unavailable(name, selected.id, why)
-    if unasked := [why for name, why in passed.items() if name not in (*names, "auto")]:
-        _say_once(f"greta: using {selected.id} instead of {unasked[0]}")
-    telemetry.emit("hardware.device_selected", device=selected.id, reason=selected.reason)
-    gpu = selected.gpu
-    return (gpu.backend, gpu.index or 0) if gpu else ("cpu", 0)
+    return take(preferences, config.settings(arguments), lambda kind, index: (kind, index))
 
 
-def resolve(preference: str | Sequence[str], settings: Settings) -> Selected:
-    """Only the back ends that the names call for are probed."""
+def take(preference: str | Sequence[str], settings: Settings, use: Callable[[str, int], T]) -> T:
+    """Select a device and use it. A GPU that turns out to be unavailable makes way for the next."""
+    names = _names(preference)
+    failed: dict[str, str] = {}
+    while True:
+        selected = _announced(names, settings, failed)
+        if selected.gpu is None:
+            return use("cpu", 0)
+        try:
+            return use(selected.gpu.backend, selected.gpu.index or 0)
+        except DeviceUnavailable as error:
+            failed[selected.id] = str(error)
+
+
+def resolve(preference: str | Sequence[str], settings: Settings, failed: Failed = None) -> Selected:
+    """In silence. Only the back ends that the names call for are probed."""
     refused: dict[str, str] = {}
     for name in _names(preference):
         try:
-            selected = _automatic(settings) if name == "auto" else _named(name, settings)
+            if name == "auto":
+                selected = _automatic(settings, failed)
+            else:
+                selected = _named(name, settings, failed)
         except DeviceUnavailable as error:
             refused[name] = str(error)
         else:
@@ -115,22 +122,49 @@ def _backend(kind: str, settings: Settings) -> Backend:
     return backend
 
 
-def _named(name: str, settings: Settings) -> Selected:
+def _without(backend: Backend, failed: Failed) -> Backend:
+    if not failed:
+        return backend
+    devices = (replace(gpu, reason=failed.get(str(gpu.id), gpu.reason)) for gpu in backend.devices)
+    return replace(backend, devices=tuple(devices))
+
+
+def _named(name: str, settings: Settings, failed: Failed) -> Selected:
     kind, reason = name.partition(":")[0], f"{name} was asked for"
     if kind == "cpu":
         return Selected(None, reason, {})
-    gpu = choice.named(name, _backend(kind, settings), settings.min_gpu_memory_mb)
-    return Selected(gpu, reason, {})
+    backend = _without(_backend(kind, settings), failed)
+    return Selected(choice.named(name, backend, settings.min_gpu_memory_mb), reason, {})
 
 
-def _automatic(settings: Settings) -> Selected:
+def _automatic(settings: Settings, failed: Failed) -> Selected:
     if settings.prefer and settings.prefer[0].startswith("cpu"):  # No driver needs starting.
         return Selected(None, choice.automatic({}, settings).reason, {})
     found = detection.survey(settings)
-    gpu, passed = found.find(found.selected), found.passed_over
-    if gpu is None and not any(name.startswith("cpu") for name in settings.prefer):
-        passed = passed | {"auto": found.reason}
-    return Selected(gpu, found.reason, passed)
+    device, reason, passed = found.selected, found.reason, found.passed_over
+    if failed:
+        backends = detection.backends(choice.ORDER, settings) | found.backends()
+        left = {kind: _without(backend, failed) for kind, backend in backends.items()}
+        device, reason, passed = choice.automatic(left, settings)
+    if device == choice.CPU and not any(name.startswith("cpu") for name in settings.prefer):
+        passed = passed | {"auto": reason}
+    return Selected(found.find(device), reason, passed)
+
+
+def _announced(names: list[str], settings: Settings, failed: Failed) -> Selected:
+    try:
+        selected = resolve(names, settings, failed)
+    except DeviceUnavailable as error:
+        for name in names:
+            _unavailable(name, None, str(error))
+        raise
+    passed = selected.passed_over
+    for name, why in passed.items():
+        _unavailable(name, selected.id, why)
+    if unasked := [why for name, why in passed.items() if name not in (*names, "auto")]:
+        _say_once(f"greta: using {selected.id} instead of {unasked[0]}")
+    telemetry.emit("hardware.device_selected", device=selected.id, reason=selected.reason)
+    return selected
 
 
 def _unavailable(requested: str, fallback: str | None, reason: str) -> None:

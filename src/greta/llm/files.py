@@ -1,6 +1,5 @@
 """Reading a model's files however they have arrived, and saying what is wrong with them."""
 
-import codecs
 import json
 import mmap
 import re
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from greta.errors import ModelError
+from greta.text import decode_text
 
 _ASK_FOR_RAW = "download the file itself, with `hf download`"
 _IMPOSTORS = {
@@ -52,16 +52,6 @@ def map_file(path: Path) -> mmap.mmap:
         raise ModelError(f"{path} is empty; download it again") from None
     except OSError as error:
         raise _unreadable(path, error) from None
-
-
-def decode_text(data: bytes) -> str:
-    """UTF-8, or what a byte-order mark announces, with any system's line ends."""
-    encoding = "utf-8"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    return data.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n")
 
 
 def read_text(path: Path) -> str | None:

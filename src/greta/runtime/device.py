@@ -148,7 +148,10 @@ def device(
     """
     if isinstance(preference, Device):
         return preference
-    kind, index = selection.select_with_fallback(preference, **settings)
+    return selection.take(preference, config.settings(settings), _open)
+
+
+def _open(kind: str, index: int) -> Device:
     kind = "vulkan" if kind == "mps" else kind  # MoltenVK's adapter has the same index.
     with _lock:
         opened = _opened.get((kind, index))
