@@ -219,6 +219,17 @@ def test_auto_does_not_take_a_hidden_card_through_vulkan(machine, capsys, variab
     assert capsys.readouterr().err == ""
 
 
+def test_a_container_that_was_given_no_gpu_runs_on_the_cpu_in_silence(machine, capsys):
+    def no_loader():
+        raise greta.DeviceUnavailable("the Vulkan loader is missing")
+
+    machine.graphics(0, "0x8086")
+    machine.path("/dev/dri/renderD128").unlink()
+    machine.patch.setattr(vulkan, "adapters", no_loader)
+    assert (hardware.select(), capsys.readouterr().err) == (("cpu", 0), "")
+    assert "`--device /dev/dri/renderD128`" in hardware.detect().reason
+
+
 def test_all_of_a_kind_and_their_numa_nodes(machine):
     for card in range(3):
         instinct(machine, card)

@@ -70,7 +70,7 @@ def enforce(
     if found := differences(PATH, Run(device, model, revision, numerics, quantize)):
         listed = "".join(f"  {line}\n" for line in found)
         raise Error(
-            f"this run differs from {PATH}:\n{listed}run `greta lock` to accept the changes"
+            f"this run differs from {PATH}:\n{listed}to accept that, run `greta lock` with the same options"
         )
 
 

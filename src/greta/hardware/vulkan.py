@@ -48,7 +48,7 @@ def detect(patience: float = 0) -> Backend:
     return Vulkan(
         devices=tuple(devices),
         hidden=tuple(hidden),
-        problem=None if devices else library.failure,
+        problem=library.failure if library.timed_out and not devices else None,
         timed_out=library.timed_out,
     )
 
