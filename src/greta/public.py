@@ -1,6 +1,8 @@
 """What `greta` exports."""
 
 from greta import hardware, telemetry
+from greta.custom import Kernel
+from greta.diagnostics.profile import Profile, profile
 from greta.errors import (
     CaptureError,
     Closed,
@@ -15,6 +17,7 @@ from greta.errors import (
 )
 from greta.intents import GEMM, Attention, GatedMLP, Linear, MixtureOfExperts, Norm
 from greta.intents.blocks import Blocks
+from greta.interop.arrays import from_dlpack
 from greta.llm import LLM, Completion
 from greta.ops.attention import attention, paged_attention, rope, rope_cache
 from greta.ops.elementwise import add, cast, copy, fill, mul
@@ -62,6 +65,7 @@ __all__ = [
     "GretaStream",
     "InvalidArgument",
     "KVCache",
+    "Kernel",
     "Linear",
     "Memory",
     "MixtureOfExperts",
@@ -69,6 +73,7 @@ __all__ = [
     "Norm",
     "OutOfMemory",
     "Plan",
+    "Profile",
     "Stream",
     "Tensor",
     "Unsupported",
@@ -80,6 +85,7 @@ __all__ = [
     "device",
     "embedding",
     "fill",
+    "from_dlpack",
     "gated_mlp",
     "gemm",
     "hardware",
@@ -89,6 +95,7 @@ __all__ = [
     "mul",
     "paged_attention",
     "plan",
+    "profile",
     "rms_norm",
     "rope",
     "rope_cache",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from greta.cli import options, terminal
+from greta.cli import options, profiling, terminal
 from greta.diagnostics import bench as measure
 from greta.llm import DEFAULT_MODEL
 from greta.runtime.device import device as open_device
@@ -27,9 +27,10 @@ def bench(
     decode: Annotated[int, Option(min=1, help="Tokens to generate.")] = 128,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each.")] = 3,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    profile: options.Profile = None,
 ) -> None:
     """Measure prefill and decode rates, and the share of memory bandwidth that decoding reaches."""
-    with terminal.loading_bar():
+    with profiling.into(profile), terminal.loading_bar():
         report = measure.run(
             model, open_device(device), prefill, decode, repeats, revision, quantize
         )

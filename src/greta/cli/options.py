@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -9,6 +10,10 @@ from greta.config import DEVICE_NAMES
 Device = Annotated[str, Option(help=f"One of {DEVICE_NAMES}.")]
 Locked = Annotated[
     bool, Option("--locked", help="Refuse to start unless all is as greta.lock records it.")
+]
+Profile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Time every kernel: print a table, and write a Perfetto trace."),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
 Model = Annotated[

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from greta import lock
-from greta.cli import options, terminal
+from greta.cli import options, profiling, terminal
 from greta.errors import InvalidArgument
 from greta.llm import DEFAULT_MODEL, LLM
 from greta.llm.conversation import Conversation
@@ -32,6 +32,7 @@ def run(
     min_p: Annotated[float, Option(help="Skip tokens this much less likely than the best.")] = 0,
     seed: Annotated[int, Option(help="The same seed gives the same answer.")] = 0,
     locked: options.Locked = False,
+    profile: options.Profile = None,
 ) -> None:
     """Answer a prompt, or with none, chat."""
     sampling: dict[str, Any] = vars(
@@ -50,16 +51,18 @@ def run(
     if not chatting and not question.strip():
         raise InvalidArgument("the prompt is empty; give one as an argument or on standard input")
 
+    profiled = profiling.into(profile)
     if locked:
         lock.enforce(model, revision, device, quantize=quantize)
     with terminal.loading_bar():
         llm = LLM(model, device, revision=revision, quantize=quantize, context=context, max_batch=1)
     terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name}), context {llm.context:,}")
     conversation = Conversation(llm, system, terminal.notice, **sampling)
-    if chatting:
-        _chat(conversation)
-    else:
-        _print(conversation.reply(question))
+    with profiled:
+        if chatting:
+            _chat(conversation)
+        else:
+            _print(conversation.reply(question))
 
 
 def _chat(conversation: Conversation) -> None:

@@ -6,8 +6,9 @@ slangpy itself is never imported: its Python API wants a device of its own.
 import ctypes
 import importlib.util
 import os
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -16,7 +17,8 @@ from typing import Any
 from greta import telemetry
 from greta.compilers import cache as disk
 from greta.compilers import spirv
-from greta.errors import CompileError
+from greta.compilers.source import Source
+from greta.errors import CompileError, InvalidArgument
 
 _OPTIONS = ("-O1", "-force-glsl-scalar-layout")
 _TARGET_SPIRV, _LANGUAGE_SLANG, _STAGE_COMPUTE = 6, 1, 6
@@ -27,12 +29,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "spAddCodeGenTarget": (c_int, c_void_p, c_int),
     "spProcessCommandLineArguments": (c_int, c_void_p, c_void_p, c_int),
     "spAddTranslationUnit": (c_int, c_void_p, c_int, c_char_p),
-    "spAddTranslationUnitSourceFile": (None, c_void_p, c_int, c_char_p),
+    "spAddTranslationUnitSourceString": (None, c_void_p, c_int, c_char_p, c_char_p),
     "spAddEntryPoint": (c_int, c_void_p, c_int, c_char_p, c_int),
     "spCompile": (c_int, c_void_p),
     "spGetDiagnosticOutput": (c_char_p, c_void_p),
     "spGetEntryPointCode": (c_void_p, c_void_p, c_int, ctypes.POINTER(c_size_t)),
 }
+_ENTRY_POINT = re.compile(r"\[\s*numthreads\b[^;{]*?\bvoid\s+(\w+)")
 _lock = threading.Lock()  # A Slang session serves one thread at a time.
 
 
@@ -40,10 +43,31 @@ def build(source: Path, defines: Mapping[str, object]) -> bytes:
     """The SPIR-V of a file's `main`, from the cache if it can. Includes lie beside the file."""
     options = (*_OPTIONS, *(f"-D{name}={value}" for name, value in sorted(defines.items())))
     name = disk.key(source.name, _sources(source.parent), _library_path().name, *options)
+    return _cached(name, Source(source.read_text("utf-8"), str(source)), "main", options)
+
+
+def build_source(source: Source, entry: str, flags: Sequence[str]) -> bytes:
+    """A user's kernel."""
+    options = (*_OPTIONS, *flags)
+    name = disk.key(source.digest(), entry, _library_path().name, *options)
+    return _cached(name, source, entry, options)
+
+
+def entry_point(source: Source) -> str:
+    found: list[str] = _ENTRY_POINT.findall(source.code())
+    if len(found) != 1:
+        raise InvalidArgument(
+            f"{source.name} has {len(found)} functions with [numthreads] {found}; name one"
+        )
+    return found[0]
+
+
+def _cached(name: str, source: Source, entry: str, options: tuple[str, ...]) -> bytes:
     code = disk.read(name)
     if code is None:
-        with _lock, telemetry.timer("kernel.compiled", kernel=source.stem):
-            code = _compile(source, options)
+        kernel = Path(source.name).stem if entry == "main" else entry
+        with _lock, telemetry.timer("kernel.compiled", kernel=kernel):
+            code = _compile(source, entry, options)
         disk.write(name, code)
     return spirv.share_workgroup_memory(code)
 
@@ -75,16 +99,20 @@ def _session() -> tuple[ctypes.CDLL, int]:
     return library, library.spCreateSession(None)
 
 
-def _compile(source: Path, options: tuple[str, ...]) -> bytes:
+def _compile(source: Source, entry: str, options: tuple[str, ...]) -> bytes:
     slang, session = _session()
     request = slang.spCreateCompileRequest(session)
     try:
         slang.spAddCodeGenTarget(request, _TARGET_SPIRV)  # As "-target" it yields no code.
         arguments = (c_char_p * len(options))(*map(str.encode, options))
         status = slang.spProcessCommandLineArguments(request, arguments, len(options))
-        unit = slang.spAddTranslationUnit(request, _LANGUAGE_SLANG, source.stem.encode())
-        slang.spAddTranslationUnitSourceFile(request, unit, os.fsencode(source))
-        slang.spAddEntryPoint(request, unit, b"main", _STAGE_COMPUTE)
+        unit = slang.spAddTranslationUnit(
+            request, _LANGUAGE_SLANG, os.fsencode(Path(source.name).stem)
+        )
+        slang.spAddTranslationUnitSourceString(
+            request, unit, *map(os.fsencode, (source.name, source.text))
+        )
+        slang.spAddEntryPoint(request, unit, entry.encode(), _STAGE_COMPUTE)
         if status < 0 or slang.spCompile(request) < 0:
             report = slang.spGetDiagnosticOutput(request).decode(errors="replace")
             raise CompileError(f"{source.name} did not compile with {' '.join(options)}:\n{report}")

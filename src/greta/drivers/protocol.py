@@ -44,6 +44,7 @@ class Binary:
     # CUDA and HIP are told these at each launch.
     threads: int = 1
     shared_bytes: int = 0
+    scratch_bytes: int = 0  # of device memory for each group, which Triton's code is passed
     overlaps: bool = False  # It may start early, as it waits for the kernel before it by itself.
 
 

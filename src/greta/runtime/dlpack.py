@@ -17,6 +17,9 @@ from greta.runtime.layout import Shape, dense_strides
 VERSION = (1, 0)
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 HOST = (CPU, 0)
+UNORDERED = -1  # the stream of a consumer that orders the work itself
+DEFAULT_STREAMS = {"cuda": 1, "rocm": 0}
+FORBIDDEN_STREAMS = {"cuda": (0,), "rocm": (1, 2)}
 _READ_ONLY = 1
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6

@@ -19,9 +19,6 @@ if TYPE_CHECKING:
     from greta.runtime.tensor import Tensor
 
 _DEVICE_TYPES = {"cuda": dlpack.CUDA, "rocm": dlpack.ROCM}
-_UNORDERED = -1  # the stream of a consumer that orders the work itself
-# For each vendor: the default stream, and the numbers that DLPack forbids there.
-_STREAMS = {"cuda": (1, (0,)), "rocm": (0, (1, 2))}
 
 
 class _CannotLend(InvalidArgument, BufferError):
@@ -33,7 +30,7 @@ def place(tensor: Tensor) -> tuple[int, int]:
     device = tensor.device
     if device.kind not in _DEVICE_TYPES or _on_host(tensor):
         return dlpack.HOST
-    return _DEVICE_TYPES[device.kind], int(device.id.partition(":")[2])
+    return _DEVICE_TYPES[device.kind], device._index
 
 
 def array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -79,7 +76,7 @@ def capsule(
     here = place(tensor)
     wanted = here if wanted is None else (int(wanted[0]), wanted[1])
     if wanted == dlpack.HOST:
-        if stream not in (None, _UNORDERED):
+        if stream not in (None, dlpack.UNORDERED):
             raise _CannotLend(f"the host has no streams, but DLPack's stream is {stream!r}")
         return dlpack.make(array(tensor, copy=copy), wanted, max_version)
     if wanted != here:
@@ -87,12 +84,13 @@ def capsule(
             f"{tensor!r} is on DLPack's device {here}, and can go to the host but not to {wanted}"
         )
 
-    device, (default, forbidden) = tensor.device, _STREAMS[tensor.device.kind]
+    device = tensor.device
+    default, forbidden = dlpack.DEFAULT_STREAMS[device.kind], dlpack.FORBIDDEN_STREAMS[device.kind]
     stream = default if stream is None else stream
-    if not isinstance(stream, int) or stream in forbidden or stream < _UNORDERED:
+    if not isinstance(stream, int) or stream in forbidden or stream < dlpack.UNORDERED:
         raise _CannotLend(
             f"DLPack has no stream {stream!r} on {device.kind}; pass a stream's handle, "
-            f"{default} for the default stream, or {_UNORDERED} for no ordering"
+            f"{default} for the default stream, or {dlpack.UNORDERED} for no ordering"
         )
     if any(tensor.memory._block() in capture.blocks for capture in list(device._captures)):
         raise CaptureError("cannot export a tensor of a graph that is still being captured")
@@ -100,9 +98,9 @@ def capsule(
     dispatcher = device._dispatcher
     with dispatcher.lock:
         points = dispatcher.pending(tensor.memory._block())
-        if stream != _UNORDERED:
+        if stream != dlpack.UNORDERED:
             dispatcher.sharing.hold(stream, [(at.timeline.queue, at.ticket) for at in points])
-    if copy and stream == _UNORDERED:
+    if copy and stream == dlpack.UNORDERED:
         dispatcher.wait(*points)  # The consumer knows nothing of the stream that copies.
     return dlpack.make(_lend(tensor), here, max_version)
 

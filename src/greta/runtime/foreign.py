@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from greta.drivers.commands import Allocation, Command
@@ -59,6 +60,12 @@ class ForeignStream(Stream):
                 "another library is capturing this stream, and greta cannot tell how long its "
                 "graph will need memory; use the ops of greta.interop.torch, or stream.capture()"
             )
+
+
+@lru_cache(maxsize=64)
+def kept_stream(device: Device, handle: int) -> Stream:
+    """For a library that calls again and again with the same handle."""
+    return ForeignStream(device, handle)
 
 
 class GuestStream(Stream):

@@ -1,17 +1,19 @@
-"""Triton to cubin and hsaco. It compiles in processes of its own and is never imported here."""
+"""Triton to cubin and hsaco. Our own kernels compile in worker processes, which alone import it."""
 
 import importlib.metadata
 import json
 from concurrent.futures import Future
 from functools import cache
+from typing import Any
 
+from greta import telemetry
 from greta.compilers import cache as disk
-from greta.compilers.triton import pool
+from greta.compilers.triton import pool, worker
 from greta.compilers.triton.job import Job
 from greta.drivers.protocol import Binary
 from greta.errors import CompileError
 
-__all__ = ["Job", "start"]
+__all__ = ["Job", "build_here", "start"]
 
 _FORMAT = "1"  # of an entry, and of what a worker does with a job
 
@@ -33,6 +35,33 @@ def start(job: Job) -> Future[Binary]:
 
     pool.submit(job, finish)
     return binary
+
+
+def build_here(function: Any, job: Job) -> Binary:
+    """A user's function, which no other process could import. Its Triton is loaded already."""
+    name = disk.key(_FORMAT, version(), repr(job))
+    if not (entry := disk.read(name)):
+        try:
+            with telemetry.timer("kernel.compiled", kernel=job.function):
+                entry = worker.entry(worker.build(job, function), job)
+        except Exception as error:  # Triton raises whatever the failing stage does.
+            raise CompileError(
+                f"{job.function} did not compile for {job.architecture}{_explain(function, error)}"
+            ) from None
+        disk.write(name, entry)
+    return _unpack(entry)
+
+
+def _explain(function: Any, error: Exception) -> str:
+    """Triton counts lines from a function's `def`."""
+    where = ""
+    if getattr(error, "src", None) == function.src:
+        line = getattr(getattr(error, "node", None), "lineno", 1) - 1
+        line += next(
+            i for i, text in enumerate(function.raw_src) if text.lstrip().startswith("def ")
+        )
+        where = f", at {function.fn.__code__.co_filename}:{function.starting_line_number + line}"
+    return f"{where}:\n" + "\n".join(map(str, worker.causes(error)))
 
 
 @cache

@@ -33,25 +33,33 @@ def _answer(job: Job) -> bytes | str:
     try:
         kernel = build(job)
     except Exception as error:  # Triton raises whatever the failing stage does.
-        causes: list[BaseException] = [error]
-        while causes[-1].__cause__:
-            causes.append(causes[-1].__cause__)
-        return "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes[-2:])
+        return "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes(error)[-2:])
+    return entry(kernel, job)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, then what led to it."""
+    return [error, *causes(error.__cause__)] if error.__cause__ else [error]
+
+
+def entry(kernel: Any, job: Job) -> bytes:
     made = kernel.metadata
     facts = dict(
         name=made.name,
         threads=made.num_warps * made.target.warp_size,
         shared_bytes=made.shared,
+        scratch_bytes=getattr(made, "global_scratch_size", 0),
         overlaps=job.overlaps,
     )
     return json.dumps(facts).encode() + b"\n" + bytes(kernel.kernel)
 
 
-def build(job: Job) -> Any:
+def build(job: Job, function: Any = None) -> Any:
     """Triton's compiled kernel, with fewer pipeline stages if shared memory demands it."""
     import triton
     from triton.backends.compiler import GPUTarget
 
+    function = function or getattr(importlib.import_module(job.module), job.function)
     name = job.architecture
     if name.startswith("sm_"):
         target = GPUTarget("cuda", int(name[3:]), 32)
@@ -63,7 +71,7 @@ def build(job: Job) -> Any:
     if unknown := options.keys() - known.keys():  # Triton would ignore them.
         raise ValueError(f"Triton has no option {', '.join(unknown)} for {name}")
     for stages in range(options.get("num_stages", known["num_stages"]), 0, -1):
-        kernel = triton.compile(_source(job), target, {**options, "num_stages": stages})
+        kernel = triton.compile(_source(job, function), target, {**options, "num_stages": stages})
         made = kernel.metadata
         if getattr(made, "global_scratch_size", 0) > job.scratch:
             raise ValueError("it needs more of Triton's scratch memory than it is given")
@@ -72,10 +80,9 @@ def build(job: Job) -> Any:
     raise ValueError(f"it needs {made.shared:,} bytes of shared memory, of {job.shared_memory:,}")
 
 
-def _source(job: Job) -> Any:
+def _source(job: Job, function: Any) -> Any:
     from triton.compiler import ASTSource
 
-    function = getattr(importlib.import_module(job.module), job.function)
     names, slots = function.arg_names, dict(job.slots)
     passed = [name for name, slot in job.slots if not isinstance(slot, Constant)]
     if set(names) != set(slots) or passed != [name for name in names if name in passed]:

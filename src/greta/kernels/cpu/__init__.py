@@ -39,11 +39,13 @@ _TILE_ROWS = 96
 _ELEMENTS = 16384
 
 
-def _launch(work: Encoder, name: str, tasks: int, struct: Struct) -> None:
+def _launch(
+    work: Encoder, name: str, tasks: int, struct: Struct, flops: int = 0, nbytes: int = 0
+) -> None:
     def binary() -> Binary:
         return Binary(f"greta_{name}", os.fsencode(library_path(f"kernels_{work.info.target}")))
 
-    work.launch(program(work.device, name, binary), tasks, struct)
+    work.launch(program(work.device, name, binary), tasks, struct, flops, nbytes)
 
 
 def _elementwise(work: Encoder, struct: Struct) -> None:
@@ -62,16 +64,19 @@ def _normalise(work: Encoder, intent: Norm | Softmax, out: Tensor, **given: Tens
 def _gemm(work: Encoder, intent: GEMM, out: Tensor, a: Tensor, b: Tensor, **scalars: float) -> None:
     out, a, b = arguments.matrices(work, out, a, b)
     tasks = len(out) * tiles(out.shape[1], _TILE_ROWS) * tiles(intent.n, _PANEL)
-    _launch(work, "gemm", tasks, arguments.gemm(intent, out, a, b, **scalars))
+    _launch(
+        work, "gemm", tasks, arguments.gemm(intent, out, a, b, **scalars), 2 * out.size * intent.k
+    )
 
 
 def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any) -> None:
     x = operands.rows(
         work, x if x.dtype == dtypes.float32 else operands.copied(work, x, dtypes.float32)
     )
-    for struct, segment, _ in arguments.linear(work, intent, out, x, **given):
+    for struct, segment, up in arguments.linear(work, intent, out, x, **given):
         tasks = tiles(len(x), _TILE_ROWS) * tiles(segment.rows, _PANEL)
-        _launch(work, f"linear_{segment.format}", tasks, struct)
+        flops = 2 * x.size * segment.rows * (2 if up else 1)
+        _launch(work, f"linear_{segment.format}", tasks, struct, flops)
 
 
 def _linear_objection(intent: Linear | ExpertLinear, device: DeviceInfo) -> str | None:
@@ -83,11 +88,14 @@ def _linear_objection(intent: Linear | ExpertLinear, device: DeviceInfo) -> str 
 def _expert_linear(
     work: Encoder, intent: ExpertLinear, out: Tensor, x: Tensor, **given: Any
 ) -> None:
-    for struct, segment, _ in arguments.expert_linear(
+    for struct, segment, up in arguments.expert_linear(
         work, intent, out, operands.rows(work, x), **given
     ):
-        tasks = min(struct["rows"], intent.experts) * tiles(segment.rows, _PANEL)
-        _launch(work, f"expert_linear_{segment.format}", tasks, struct)
+        busy, sides = min(struct["rows"], intent.experts), 2 if up else 1
+        flops = 2 * sides * struct["rows"] * segment.rows * intent.in_features
+        nbytes = x.nbytes + out.nbytes + sides * busy * segment.data[0].nbytes
+        tasks = busy * tiles(segment.rows, _PANEL)
+        _launch(work, f"expert_linear_{segment.format}", tasks, struct, flops, nbytes)
 
 
 def _route(work: Encoder, intent: Route, out: Tensor, **given: Tensor) -> None:
@@ -100,7 +108,7 @@ def _mix(work: Encoder, intent: Mix, out: Tensor, **given: Tensor) -> None:
 
 def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table: Any) -> None:
     for struct, format in arguments.embedding(work, out, ids, table):
-        _launch(work, f"embedding_{format}", ids.size, struct)
+        _launch(work, f"embedding_{format}", ids.size, struct, nbytes=2 * out.nbytes)
 
 
 def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
@@ -110,15 +118,17 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
         interleaved=bool(intent.interleaved),
         scale=np.float32(intent.scale),
     )
-    _launch(work, "rope", batch * tokens, struct)
+    nbytes = 2 * sum(given[name].nbytes for name in ("q", "k", "v") if name in given)
+    _launch(work, "rope", batch * tokens, struct, nbytes=nbytes)
 
 
 def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -> None:
     batch, heads, tokens, _ = out.shape
     tasks = batch * intent.kv_heads * tiles(tokens * heads // intent.kv_heads, _TILE_ROWS)
-    _launch(
-        work, f"attention_{intent.phase}", tasks, arguments.attention(work, intent, out, **given)
-    )
+    struct = arguments.attention(work, intent, out, **given)
+    keys = struct["table_width"] * struct["page_size"]
+    nbytes = 2 * batch * intent.kv_heads * keys * intent.head_dim * intent.kv_dtype.itemsize
+    _launch(work, f"attention_{intent.phase}", tasks, struct, 4 * out.size * keys, nbytes)
 
 
 def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:

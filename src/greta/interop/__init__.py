@@ -1,0 +1,1 @@
+"""greta inside other libraries. Only `greta.interop.torch` and `greta.interop.jax` import them."""

@@ -1,0 +1,94 @@
+"""greta as one of transformers' attention implementations.
+
+Padding reaches it as a mask [batch, 1, 1, keys], beside which causality and the window still apply,
+as they do for FlashAttention. Any other pattern comes whole, as [batch, 1, tokens, keys].
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import masking_utils
+
+from greta.errors import Unsupported
+from greta.intents import Phase
+from greta.interop.torch import ops
+
+# What some families add to the scores.
+_EXTRAS = ("softcap", "s_aux", "position_bias", "head_mask", "dropout", "output_attentions")
+
+
+def install(model: Any, phase: Phase) -> bool:
+    """False if the model computes attention by itself, or in a way that greta cannot."""
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    if capped or not (model._supports_sdpa and model._can_set_attn_implementation()):
+        return False
+    name = f"greta_{phase}"
+    transformers.AttentionInterface.register(name, partial(_attention, phase))
+    transformers.AttentionMaskInterface.register(name, _mask)
+    model.set_attn_implementation(name)
+    return True
+
+
+def _mask(
+    *,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | None = None,
+    **rest: Any,
+) -> Tensor | None:
+    causal = (
+        rest.pop("allow_is_causal_skip", False)  # It has nothing laid over it.
+        and not getattr(rest.get("config"), "attention_chunk_size", None)
+        and not isinstance(q_offset, Tensor)
+        and q_offset + q_length == kv_offset + kv_length  # The cache has no empty slots.
+    )
+    if causal or rest.get("mask_function") is masking_utils.bidirectional_mask_function:
+        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        return None if padding is None else padding[:, None, None, kv_offset:][..., :kv_length]
+    return masking_utils.sdpa_mask(
+        q_length=q_length,
+        kv_length=kv_length,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        attention_mask=attention_mask,
+        **rest | dict(allow_is_causal_skip=False, allow_is_bidirectional_skip=False),
+    )
+
+
+def _attention(
+    phase: Phase,
+    layer: torch.nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    mask = attention_mask
+    unknown = [name for name in _EXTRAS if isinstance(rest.get(name), Tensor) or rest.get(name)]
+    if mask is not None and (mask.dtype != torch.bool or mask.ndim != 4 or mask.shape[1] != 1):
+        unknown.append(f"mask of {mask.dtype} and shape {tuple(mask.shape)}")
+    if unknown:
+        raise Unsupported(
+            f"greta's attention has no {' or '.join(unknown)}; "
+            'model.set_attn_implementation("eager") keeps only its products and norms'
+        )
+    causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
+    if mask is not None:
+        mask = mask[:, 0].expand(len(q), -1, -1)
+        if mask.shape[1] == 1:
+            mask = mask[:, 0]
+        else:
+            causal = False
+    window = sliding_window if causal else None
+    q, k = q.to(v.dtype), k.to(v.dtype)
+    mixed = ops.attention(q, k, v, mask, causal=causal, window=window, scale=scaling, phase=phase)
+    return mixed.transpose(1, 2).contiguous(), None
