@@ -4,6 +4,7 @@ import models
 import numpy as np
 import pytest
 from devices import open_device
+from quantised import random_blocks
 
 import greta
 from greta.kernels.triton import tables
@@ -68,6 +69,27 @@ def test_every_tile_gives_a_product_the_same_bits(gpu, weights, format, phase, m
     tiles = tables.table(gpu._info).products[weights]
     assert len(tiles) > 1
     assert len({product(gpu, format, phase, monkeypatch, product=tile) for tile in tiles}) == 1
+
+
+@pytest.mark.parametrize("format", ["bf16", "q8_0", "q4_k", "q5_1", "q6_k", "q3_k"])
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_nvidias_own_kernels_give_the_bits_of_the_shared_ones(gpu, format, phase):
+    if not tables.extras(gpu._info):
+        pytest.skip("this card runs only the shared kernels")
+    x = gpu.tensor(random.standard_normal((300, 2304)), "float32")
+    shape = (6000, 2304)
+    gate, up = (
+        greta.Weight(random.standard_normal(shape), gpu, format)
+        if format == "bf16"
+        else greta.Weight(random_blocks(random, format, *shape), gpu)
+        for _ in range(2)
+    )
+    formats = dict(format=format, up_format=format, activation="silu", phase=phase)
+    plan = greta.plan(greta.Linear(in_features=2304, out_features=6000, **formats), gpu)
+    with tables.shared_only():
+        want = plan(x, gate, up).numpy()
+    for rows in (1, 7, 40, 300):
+        assert plan(x[:rows], gate, up).numpy().tobytes() == want[:rows].tobytes(), rows
 
 
 def test_negative_control_another_matrix_instruction_gives_other_bits(hip, monkeypatch):

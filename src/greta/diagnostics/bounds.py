@@ -25,9 +25,11 @@ def operand_type(plan: Plan) -> DType:
 def allowed_error(plan: Plan) -> float:
     """As a share of the largest value in a row of the result.
 
-    A product rounds two operands, by half a unit each. Attention is two products.
+    A product rounds two operands, by half a unit each. Attention is two products, and decoding a
+    weight in float16 rounds its scale and its offset as well.
     """
     dtype = operand_type(plan)
     if dtype == dtypes.float32:
         return FLOAT32
-    return _UNITS[dtype] * (2 if isinstance(plan.intent, Attention) else 1)
+    twice = isinstance(plan.intent, Attention) or "decoded in float16" in plan.explain()
+    return _UNITS[dtype] * (2 if twice else 1)

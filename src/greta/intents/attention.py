@@ -28,6 +28,7 @@ class Attention(Phased):
     window: int | None = None
     scale: Any = None  # by default, 1 / sqrt(head_dim)
     kv_dtype: Any = None  # by default, `dtype`
+    out_dtype: Any = None  # likewise
 
     operands = ("q", "k", "v")
     required = 3
@@ -46,17 +47,17 @@ class Attention(Phased):
                 raise self._fail("a sliding window needs causal=True")
         self._set("scale", self.head_dim**-0.5 if self.scale is None else self.scale)
         self._number("scale", self.scale)
-        self._set(
-            "kv_dtype", self.dtype if self.kv_dtype is None else dtypes.resolve(self.kv_dtype)
-        )
-        self._choice("kv_dtype", self.kv_dtype, dtypes.FLOATS)
+        for field in ("kv_dtype", "out_dtype"):
+            given = getattr(self, field)
+            self._set(field, self.dtype if given is None else dtypes.resolve(given))
+            self._choice(field, getattr(self, field), dtypes.FLOATS)
 
     def result(self, q: Tensor, k: Tensor, v: Tensor, **paging: Tensor) -> Result:
         self._tensor("q", q, ("batch", self.heads, "tokens", self.head_dim), [self.dtype])
         first = "pages" if paging else q.shape[0]
         self._tensor("k", k, (first, self.kv_heads, "keys", self.head_dim), [self.kv_dtype])
         self._tensor("v", v, k.shape, [self.kv_dtype])
-        return Result(q.shape, self.dtype)
+        return Result(q.shape, self.out_dtype)
 
     def reference(self, q: Array, k: Array, v: Array) -> Any:
         k, v = (np.repeat(x, self.heads // self.kv_heads, axis=-3) for x in (k, v))

@@ -1,12 +1,12 @@
 """What a kernel family gives the planner, and what the planner gives a kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from greta.drivers.protocol import DeviceInfo
-from greta.dtypes import Array
+from greta.dtypes import Array, DType
 from greta.intents import Intent
 from greta.intents.formats import Encoded
 from greta.runtime.tensor import Tensor
@@ -46,3 +46,5 @@ class Family:
     kernels: Sequence[Kernel]  # The first with no objection is taken.
     pack: Callable[[Encoded], Array]  # whole panels of a weight, as uint8 [panels, bytes]
     panel: int = 1  # the rows that it lays out together; a divisor of 128
+    # For a format, the type to which its products round x, if they simply cast it.
+    casts: Mapping[str, DType] = field(default_factory=dict)

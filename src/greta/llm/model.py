@@ -119,6 +119,7 @@ class Model:
             inputs.lengths,
             window=layer.window,
             scale=c.attention_scale,
+            out_dtype=w.matrices["attn_output"].input_dtype,
             phase=phase,
         )
         mixed = mixed.transpose(1, 2).reshape(sequences, tokens, -1)

@@ -5,6 +5,8 @@ A result is stored token by token, so `y.transpose(1, 2).reshape(batch, tokens, 
 
 from collections.abc import Sequence
 
+from numpy.typing import DTypeLike
+
 from greta.dtypes import Array
 from greta.intents import Attention, Numerics, PagedAttention, Phase, RoPE, RoPECache
 from greta.ops.describe import shape_of
@@ -58,6 +60,7 @@ def paged_attention(
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
+    out_dtype: DTypeLike | None = None,
     phase: Phase = "prefill",
     numerics: Numerics = "invariant",
     out: Tensor | None = None,
@@ -78,6 +81,7 @@ def paged_attention(
         scale=scale,
         dtype=q.dtype,
         kv_dtype=keys.dtype,
+        out_dtype=out_dtype,
         phase=phase,
         numerics=numerics,
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from greta import dtypes
-from greta.dtypes import Array
+from greta.dtypes import Array, DType
 from greta.errors import InvalidArgument
 from greta.intents import blocks, formats
 from greta.intents.blocks import QUANTISERS, Blocks
@@ -92,6 +92,12 @@ class Weight(Packed, Closing):
     @property
     def nbytes(self) -> int:
         return sum(segment.data.nbytes for segment in self._segments)
+
+    @property
+    def input_dtype(self) -> DType:
+        """A type for x that gives the bits of float32, and saves a pass if x comes in it."""
+        casts = {family(self.device).casts.get(name, dtypes.float32) for name in self.formats}
+        return casts.pop() if len(casts) == 1 else dtypes.float32
 
     def close(self) -> None:
         for segment in self._segments:

@@ -151,6 +151,7 @@ def _mix(
 FAMILY = Family(
     pack=layout.pack,
     panel=layout.PANEL,
+    casts={"bf16": dtypes.bfloat16},
     kernels=[
         *products.KERNELS,
         *attention.KERNELS,

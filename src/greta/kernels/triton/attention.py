@@ -27,11 +27,18 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
     if tile.chains > 1:
         sums = work.empty((batch, tokens, heads, tile.chains, dim), dtypes.float32)
         statistics = work.empty((batch, tokens, heads, tile.chains, 2), dtypes.float32)
+    groups = batch * tiles(tokens * sharing, tile.rows) * intent.kv_heads * tile.chains
+    # A deep pipeline takes the shared memory in which a unit could run several groups instead.
+    crowded = tile.chains > 1 and groups > work.info.units
     launch(
         work,
         "attention.attention",
-        batch * tiles(tokens * sharing, tile.rows) * intent.kv_heads * tile.chains,
-        Options(tile.warps, tile.stages, tables.attention_mfma(work.info, intent)),
+        groups,
+        Options(
+            tile.warps,
+            min(tile.stages, tile.crowded_stages) if crowded else tile.stages,
+            tables.attention_mfma(work.info, intent),
+        ),
         4 * out.size * keys,
         2 * batch * intent.kv_heads * keys * dim * intent.kv_dtype.itemsize,
         q=struct["q"],
@@ -61,7 +68,7 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
             work,
             "attention.merge",
             batch * tokens * heads,
-            Options(warps=1),
+            Options(warps=ceiling(width // 128)),
             sums=sums,
             statistics=statistics,
             out=Out(out),

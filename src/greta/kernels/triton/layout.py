@@ -1,13 +1,17 @@
 """How weights are laid out for the Triton kernels.
 
 Floats lie row after row. A quantised weight is panels of 16 rows, and a panel is steps of 256
-values. A step holds, for the 16 rows one after the other, the low plane, then the high plane, then
-the side words: four of factors and one with the block's scale and offset, or else each group's own.
+values. A step is the low plane, the high plane and the side words of those rows.
 
-A step's values are reordered, and rows of x are staged to match. Value 32 (4h + g) + 8s + 2r + e
-stands at place 64s + 32h + 8r + 2g + e. A thread of a matrix unit holds pairs of places that are
-eight apart, so it needs two groups' scales and not all eight. In a plane of b bits, place p is in
-the 16-bit word p % 16b, from bit b (p // 16b) on.
+A step's values are reordered, and rows of x are staged to match. Value 32 (4h + g) + 8s + 4r + e
+stands at place 64s + 32h + 16r + 4g + e. A thread of a matrix unit holds the places of one g, so it
+needs two groups' scales and not all eight.
+
+In a plane of b bits, a row's place p is in its 16-bit word p % 16b, from bit b (p // 16b) on. The
+plane is b chunks, each with 16 words of every row.
+
+The side words are each row's eight factors, then each row's scale and offset. Without factors, they
+are each row's eight scales, or pairs of scale and offset.
 """
 
 from dataclasses import dataclass
@@ -42,6 +46,10 @@ class Codec:
     @property
     def tabled(self) -> bool:
         return bool(self.table)
+
+    def raised(self, place: int) -> int:
+        """The bit of a float16 at which the code of this place is put."""
+        return 4 if self.low == 4 and not self.table and place // 64 % 2 else 0
 
     def word(self, index: int) -> int:
         return self.table[index]
@@ -86,9 +94,9 @@ def pack(encoded: Encoded) -> Array:
     codes = encoded.codes()
     if shape.low == 8:
         codes = codes ^ np.uint8(128)  # from signed
-    pairs = by_step(codes.view(np.uint16), STEP // 2)
-    pairs = pairs.reshape(*pairs.shape[:3], 2, 4, 4, 4).transpose(0, 1, 2, 5, 3, 6, 4)
-    codes = np.ascontiguousarray(pairs).reshape(*pairs.shape[:3], -1).view(np.uint8)
+    fours = by_step(codes.view(np.uint32), STEP // 4)
+    fours = fours.reshape(*fours.shape[:3], 2, 4, 4, 2).transpose(0, 1, 5, 3, 6, 2, 4)
+    codes = np.ascontiguousarray(fours).reshape(*fours.shape[:2], -1).view(np.uint8)
     fields = [_plane(codes, shape.low, 0)]
     if shape.high:
         fields.append(_plane(codes, shape.high, shape.low))
@@ -99,15 +107,16 @@ def pack(encoded: Encoded) -> Array:
         fields.append(by_step(scales, groups * scales.shape[2]))
     else:
         block = np.pad(scales, ((0, 0), (0, 0), (0, 2 - scales.shape[2])))
-        fields.append(np.concatenate([by_step(encoded.factors, groups), by_step(block, 2)], axis=3))
+        fields += [by_step(encoded.factors, groups), by_step(block, 2)]
     steps = np.concatenate([field.reshape(*field.shape[:2], -1) for field in fields], axis=2)
     return steps.reshape(len(steps), -1).view(np.uint8)
 
 
 def _plane(codes: Array, bits: int, lowest: int) -> Array:
-    layers = codes.reshape(*codes.shape[:3], -1, 16 * bits)
+    """From [panels, steps, the chunks of places]."""
+    layers = codes.reshape(*codes.shape[:2], -1, bits * PANEL * 16)
     words = np.zeros(layers[..., 0, :].shape, np.uint16)
-    for index in range(layers.shape[3]):
+    for index in range(layers.shape[2]):
         words |= (layers[..., index, :] >> lowest & (1 << bits) - 1).astype(
             np.uint16
         ) << bits * index

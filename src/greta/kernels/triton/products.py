@@ -20,6 +20,7 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
 _FINISH_BLOCK = 512
+_STREAM_ROWS = 8
 
 
 def _weights(dtype: DType | None) -> tables.Weights:
@@ -98,12 +99,12 @@ def _stage(
     out = work.empty((len(x), width), dtype)
     scaled = norm is not None or dtype == dtypes.float16
     factors = work.empty((len(x),), dtypes.float32) if scaled else None
-    block = ceiling(width, 256, 8192)
+    block = ceiling(width, 256, 16384)
     launch(
         work,
         "products.stage",
         len(x),
-        Options(warps=min(8, block // 128)),
+        Options(warps=min(512 // work.info.subgroup_size, block // 256)),
         x=x,
         stride=x.strides[0],
         gain=norm,
@@ -177,7 +178,7 @@ def _multiply(
     columns, depth, codec = segments[0].rows, intent.in_features, layout.codec(format)
     weights = _weights(formats.resolve(format).dtype)
     grids, rows = experts.members.shape if experts else (1, results)
-    parts = _parts(device, intent, format, sides * columns)
+    parts = _parts(device, intent, format, columns)
     busy = min(grids, results)  # Each row of the result may have an expert of its own.
     tile = tables.product(device, weights, tiles(results, busy), busy * parts * sides * columns)
     mfma = tables.product_mfma(device, _operand(format), intent.phase, intent.out_features)
@@ -190,12 +191,27 @@ def _multiply(
         return _persistent(
             work, tile, x, data, row_stride(segments[0]), columns, ending, intent.activation
         )
+    if (
+        codec
+        and not codec.tabled
+        and tile.rows == _STREAM_ROWS >= rows
+        and not experts
+        and tables.extras(device)
+    ):
+        return _stream(work, tile, x, segments, ending, parts, intent.activation)
     expert_stride = data[0].size // grids
+    groups = (
+        grids
+        * parts
+        * tiles(rows, tile.rows)
+        * tiles(sides * columns, max(tile.columns, 16 * sides))
+    )
+    turns = tiles(depth, parts * (layout.STEP if codec else tile.depth))
     partial = work.empty((results, parts, sides, columns), dtypes.float32) if parts > 1 else None
     launch(
         work,
         "products.linear",
-        grids * parts * tiles(rows, tile.rows) * tiles(sides * columns, tile.columns),
+        groups,
         Options(tile.warps, tile.stages, mfma),
         2 * results * sides * columns * depth,
         x.nbytes + sides * busy * data[0].nbytes // grids + 4 * results * columns,
@@ -210,14 +226,14 @@ def _multiply(
         rows=Varying(rows),
         columns=columns,
         depth=depth,
+        pace=_pace(device, tile._replace(ahead=0) if experts else tile, data, groups, turns),
         CODEC=codec,
         ACTIVATION=intent.activation if partial is None else None,
         ROWS=tile.rows,
-        COLUMNS=tile.columns // sides,
+        COLUMNS=max(tile.columns // sides, 16),
         DEPTH=tile.depth,
         RAGGED=ragged,
         PARTS=parts,
-        AHEAD=tile.ahead if tables.extras(device) and not experts and not ragged else 0,
         DIES=tables.table(device).dies,
     )
     if partial is not None:
@@ -275,8 +291,52 @@ def _persistent(
         ROWS=tile.rows,
         COLUMNS=tile.columns // sides,
         DEPTH=tile.depth,
-        FLATTEN=tile.flatten,
     )
+
+
+def _stream(
+    work: Encoder,
+    tile: tables.Tile,
+    x: Tensor,
+    segments: list[Segment],
+    ending: tuple[Any, ...],
+    parts: int,
+    activation: str | None,
+) -> None:
+    data, columns = tuple(map(word_view, segments)), segments[0].rows
+    groups, steps = tiles(columns, layout.PANEL), x.shape[1] // layout.STEP
+    launch(
+        work,
+        "streaming.stream",
+        groups,
+        Options(warps=parts),
+        2 * x.size * len(data) * columns,
+        x=x,
+        x_stride=x.strides[0],
+        weights=data,
+        row_stride=Varying(row_stride(segments[0])),
+        fits=tuple(map(_fit, segments)),
+        ending=ending,
+        rows=Varying(len(x)),
+        columns=Varying(columns),
+        steps=Varying(steps),
+        pace=_pace(work.info, tile, data, groups, tiles(steps, parts)),
+        CODEC=layout.codec(segments[0].format),
+        ACTIVATION=activation,
+        PARTS=parts,
+    )
+
+
+def _pace(
+    device: DeviceInfo, tile: tables.Tile, weights: tuple[Tensor, ...], groups: int, turns: int
+) -> tuple[int, ...] | None:
+    """See source/overlap.py."""
+    if not tables.extras(device):
+        return None
+    early, spacing = min(groups, 2 * device.units), weights[0].nbytes // groups & -16
+    length = min(spacing, (tile.ahead << 20) // (early * len(weights)) & -16)
+    lead = max(1, turns * tile.lead // 100)
+    return tuple(map(Varying, (lead, early if length else 0, spacing, length)))
 
 
 def word_view(segment: Segment) -> Tensor:
@@ -297,6 +357,7 @@ def _fit(segment: Segment) -> float:
 
 
 def _parts(device: DeviceInfo, intent: Linear | ExpertLinear, format: str, columns: int) -> int:
+    columns *= 2 if intent.up_format else 1
     columns *= intent.top_k if isinstance(intent, ExpertLinear) else 1
     weights = _weights(formats.resolve(format).dtype)
     return tables.parts(device, weights, intent.phase, columns, intent.in_features)
@@ -370,8 +431,9 @@ def _details(intent: GEMM | Linear | ExpertLinear, device: DeviceInfo) -> str:
     if mfma := tables.product_mfma(device, types[0], intent.phase, columns):
         facts.append(f"MFMA {mfma}x{mfma}")
     if not isinstance(intent, GEMM):
-        sides = 2 if intent.up_format else 1
-        if (parts := _parts(device, intent, intent.format[0], sides * columns)) > 1:
+        if any(name != UNPACKED and layout.codec(name) for name in intent.format):
+            facts.append("weights decoded in float16")
+        if (parts := _parts(device, intent, intent.format[0], columns)) > 1:
             facts.append(f"the depth in {parts} parts")
     return ", ".join(facts)
 

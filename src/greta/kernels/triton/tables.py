@@ -26,9 +26,9 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    ahead: int = 0  # steps of the depth to fetch into L2 while the last kernel ends
+    ahead: int = 0  # MB of the weights to bring to L2 while the last kernel ends
+    lead: int = 200  # the percentage of its loop that is left when the next kernel may start
     persistent: int = 0  # if set, that many groups a unit walk through the tiles, fed by TMA
-    flatten: bool = False
 
 
 class AttentionTile(NamedTuple):
@@ -37,6 +37,7 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     chains: int = 1
+    crowded_stages: int = 3
 
 
 @dataclass(frozen=True)
@@ -55,22 +56,25 @@ _HOPPER = Table(
     products={
         "float32": _FLOAT32,
         "16-bit": (
-            Tile(256, 128, 64, 8, 4),
-            Tile(128, 128, 64, 4, 4),
-            Tile(64, 128, 128, 4, 4),
-            Tile(64, 64, 128, 4, 5),
-            Tile(32, 64, 128, 4, 5),
-            Tile(16, 32, 256, 4, 4, ahead=8),
+            Tile(128, 256, 64, 8, 4, persistent=1),
+            Tile(128, 128, 64, 8, 5, persistent=1),
+            Tile(64, 128, 64, 4, 5),
+            Tile(64, 64, 128, 4, 6),
+            Tile(32, 64, 128, 4, 6),
+            Tile(16, 32, 256, 2, 5),
+            Tile(8, 32, 256, 2, 5),
         ),
         "quantised": (
-            Tile(128, 128, 64, 4, 2),
-            Tile(64, 128, 64, 4, 3),
+            Tile(128, 256, 64, 8, 2),
+            Tile(128, 128, 64, 8, 2),
+            Tile(64, 128, 64, 4, 2),
             Tile(16, 64, 64, 4, 3),
+            Tile(8, 16, 64, 1, 3),
         ),
     },
-    fill={"quantised": 3},
-    prefill=AttentionTile(128, 64, 8, 3),
-    decode=AttentionTile(16, 64, 4, 3, chains=16),
+    fill={"quantised": 15},
+    prefill=AttentionTile(128, 128, 8, 3),
+    decode=AttentionTile(16, 128, 4, 5, chains=16),
 )
 
 # 64 KiB of LDS holds one step of both operands, and the next waits in registers. A wave has 64
@@ -141,7 +145,7 @@ def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Ti
     candidates = table(device).products[weights]
     fitting = [tile for tile in candidates if tile.rows < 2 * rows] or [candidates[-1]]
     for tile in fitting:
-        if tiles(rows, tile.rows) * tiles(columns, tile.columns) >= 0.9 * device.units:
+        if tiles(rows, tile.rows) * tiles(columns, tile.columns) >= 0.7 * device.units:
             return tile
     return fitting[-1]
 
@@ -151,7 +155,7 @@ def parts(device: DeviceInfo, weights: Weights, phase: Phase, columns: int, dept
     chosen = table(device)
     wanted = chosen.fill.get(weights, 0) * device.units if phase == "decode" else 0
     groups = tiles(columns, chosen.products[weights][-1].columns)
-    return min(ceiling(tiles(wanted, groups), most=8), max(1, depth // (2 * STEP)))
+    return min(ceiling(tiles(wanted, groups), most=8), ceiling(depth // STEP + 1, least=4) // 4)
 
 
 def product_mfma(device: DeviceInfo, operand: DType, phase: Phase, columns: int) -> int:

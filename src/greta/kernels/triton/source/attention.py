@@ -19,6 +19,7 @@ from greta.kernels.triton.source.common import (
     excess,
     nan,
     power_of_two,
+    sum_of_parts,
     wide,
 )
 
@@ -98,11 +99,13 @@ def attention(
     if CHAINS == 1:
         low = tl.cdiv(low, KEYS) * KEYS
         high = tl.maximum(high // KEYS * KEYS, low)
-        if WINDOWED:
+        if WINDOWED and first < low:
             state = _blocks(state, view, pool, first, low, KEYS, DIM, PAGE, True)
-        state = _blocks(state, view, pool, low, high, KEYS, DIM, PAGE, False)
+        if low < high:
+            state = _blocks(state, view, pool, low, high, KEYS, DIM, PAGE, False)
         first = high
-    state = _blocks(state, view, pool, first, stop, CHAINS * KEYS, DIM, PAGE, True)
+    if first < stop:
+        state = _blocks(state, view, pool, first, stop, CHAINS * KEYS, DIM, PAGE, True)
     peak, total, sums, unmapped = state
 
     if paging is not None:
@@ -134,6 +137,7 @@ def _blocks(
     queries, scale, start, stop, positions, window = view
     k, v, strides, table, pages = pool
     within, d = tl.arange(0, unmapped.shape[0]), tl.arange(0, sums.shape[1])[None, :]
+    tl.assume(first < last)  # With a way round the loop, the assembler makes each wgmma wait.
     for block in range(first, last, STRIDE):
         key = block + within
         wanted = (key >= start) & (key < stop) if MASKED else within >= 0  # Others may be NaN.
@@ -176,19 +180,14 @@ def merge(
     CHAINS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Join one head's chains, in ascending order."""
+    """Join one head's chains, as a tree."""
     begin(OVERLAP)
     head, d = wide(tl.program_id(0)), tl.arange(0, WIDTH)
-    statistics += 2 * CHAINS * head
-    peak = tl.max(tl.load(statistics + 2 * tl.arange(0, CHAINS)), 0)
-    base = tl.where(peak == -INFINITY, 0.0, peak)
+    slots = (head * CHAINS + tl.arange(0, CHAINS))[None, :]
+    peaks, totals = tl.load(statistics + 2 * slots), tl.load(statistics + 2 * slots + 1)
+    chains = tl.load(sums + slots * DIM + d[:, None], (d[:, None] < DIM) & (totals != 0), 0.0)
 
-    total, mixed = 0.0, tl.zeros((WIDTH,), tl.float32)
-    for chain in tl.static_range(CHAINS):
-        fade = tl.exp2(tl.load(statistics + 2 * chain) - base)
-        own = tl.load(statistics + 2 * chain + 1)
-        total += fade * own
-        mixed += fade * tl.load(
-            sums + (head * CHAINS + chain) * DIM + d, (d < DIM) & (own != 0), 0.0
-        )
+    peak = tl.max(peaks)
+    fades = tl.exp2(peaks - tl.where(peak == -INFINITY, 0.0, peak))
+    total, mixed = sum_of_parts(fades * totals), sum_of_parts(fades * chains)
     tl.store(out + head * DIM + d, tl.where(total == 0, 0.0, mixed / total), d < DIM)

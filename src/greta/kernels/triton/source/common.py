@@ -73,3 +73,12 @@ def _sigmoid(x: Tile) -> Tile:
         1 + tl.exp2(tl.minimum(-LOG2_E * x, 126.0))
     )  # A division takes ten times as long.
     return root * root
+
+
+@triton.jit
+def sum_of_parts(x: Tile) -> Tile:
+    """The same tree, along the second axis."""
+    for _ in tl.static_range(5):
+        if x.shape[1] > 2:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return tl.sum(x, 1)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from greta.kernels.triton import layout
-from greta.kernels.triton.source.common import Pointer, Scalar, Tile, wide
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, wide
 
 PANEL = tl.constexpr(layout.PANEL)
 STEP = tl.constexpr(layout.STEP)
@@ -13,8 +13,8 @@ STEP = tl.constexpr(layout.STEP)
 @triton.jit
 def value_at(place: Tile) -> Tile:
     """Which value of a row stands at this place of the packed order."""
-    quarter, half, run, group = place >> 6 & 3, place >> 5 & 1, place >> 3 & 3, place >> 1 & 3
-    return (place & -256) + (4 * half + group) * 32 + 8 * quarter + 2 * run + (place & 1)
+    quarter, half, run, group = place >> 6 & 3, place >> 5 & 1, place >> 4 & 1, place >> 2 & 3
+    return (place & -256) + (4 * half + group) * 32 + 8 * quarter + 4 * run + (place & 3)
 
 
 @triton.jit
@@ -23,27 +23,40 @@ def panels(data: Pointer, rows: Tile, row_words: Scalar) -> Tile:
 
 
 @triton.jit
-def scales(
-    step: Tile, rows: Tile, CODEC: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr
-) -> tuple[Tile, Tile]:
-    """The float32 scales and offsets of COUNT places from FIRST, [rows, 4 or 8 groups].
-
-    `step` points to each row's panel, at the step.
-    """
-    side = step[:, None] + (PANEL * CODEC.code_words + rows % PANEL * CODEC.side_words)[:, None]
-    groups = FIRST // 32 % 2 * 4 + tl.arange(0, 8 if COUNT == 64 else 4)[None, :]
-    if CODEC.factor_width:
-        block = tl.load(side + 4 + groups * 0)
-        factors = tl.load(side + groups // 2) >> groups % 2 * 16
-        FIELD: tl.constexpr = FIRST // 128 * (1 + CODEC.offsets) if CODEC.share == 16 else 0
-        scale = _half(block) * _factor(factors, FIELD, CODEC)
-        offset = _half(block >> 16) * _factor(factors, FIELD + 1, CODEC) if CODEC.offsets else 0.0
-    elif CODEC.offsets:
-        block = tl.load(side + groups)
-        scale, offset = _half(block), _half(block >> 16)
+def side(step: Tile, rows: Tile, groups: Tile, wanted: Tile, CODEC: tl.constexpr) -> Several:
+    """Each group's own side bits, and its block's. `step` points to each row's panel."""
+    step += PANEL * CODEC.code_words
+    if CODEC.offsets and not CODEC.factor_width:
+        own = tl.load(step + rows * 8 + groups, wanted, 0)
     else:
-        scale, offset = _half(tl.load(side + groups // 2) >> groups % 2 * 16), 0.0
+        own = tl.load(step + rows * 4 + groups // 2, wanted, 0) >> groups % 2 * 16
+    if CODEC.factor_width:
+        return own, tl.load(step + PANEL * 4 + rows + groups * 0, wanted, 0)
+    else:
+        return own, own
+
+
+@triton.jit
+def scales(bits: Several, second: Scalar, CODEC: tl.constexpr) -> tuple[Tile, Tile]:
+    """The float32 scale and offset of a group's first or `second` sixteen values."""
+    own, block = bits
+    scale, offset = _half(block), _half(block >> 16)
+    if CODEC.factor_width:
+        field = second * (1 + CODEC.offsets) if CODEC.share == 16 else 0
+        scale *= _factor(own, field, CODEC)
+        if CODEC.offsets:
+            offset *= _factor(own, field + 1, CODEC)
     return scale, offset
+
+
+@triton.jit
+def scales_at(
+    step: Tile, rows: Tile, first: Scalar, CODEC: tl.constexpr, COUNT: tl.constexpr
+) -> Several:
+    """Those of COUNT places from `first`, as [rows, 4 or 8 groups]."""
+    groups = tl.arange(0, 8) if COUNT == 64 else first // 32 % 2 * 4 + tl.arange(0, 4)
+    bits = side(step[:, None], (rows % PANEL)[:, None], groups[None, :], True, CODEC)
+    return scales(bits, first // 128, CODEC)
 
 
 @triton.jit
@@ -52,12 +65,12 @@ def _half(word: Tile) -> Tile:
 
 
 @triton.jit
-def _factor(factors: Tile, FIELD: tl.constexpr, CODEC: tl.constexpr) -> Tile:
+def _factor(factors: Tile, field: Scalar, CODEC: tl.constexpr) -> Tile:
     WIDTH: tl.constexpr = CODEC.factor_width
     if CODEC.offsets:
-        value = factors >> FIELD * WIDTH & (1 << WIDTH) - 1
+        value = factors >> field * WIDTH & (1 << WIDTH) - 1
     else:
-        value = factors << 32 - (FIELD + 1) * WIDTH >> 32 - WIDTH
+        value = factors << 32 - (field + 1) * WIDTH >> 32 - WIDTH
     return value.to(tl.float32)
 
 
@@ -67,7 +80,9 @@ def spread(x: Tile, COUNT: tl.constexpr) -> Tile:
     ROWS: tl.constexpr = x.shape[0]
     HALVES: tl.constexpr = x.shape[1] // 4
     x = tl.reshape(x, (ROWS, HALVES, 1, 4, 1))
-    return tl.reshape(tl.broadcast_to(x, (ROWS, HALVES, COUNT // HALVES // 8, 4, 2)), (ROWS, COUNT))
+    return tl.reshape(
+        tl.broadcast_to(x, (ROWS, HALVES, COUNT // HALVES // 16, 4, 4)), (ROWS, COUNT)
+    )
 
 
 @triton.jit
@@ -84,7 +99,7 @@ def levels(
     Under an exponent of 2^10, a float16's mantissa counts in ones from its lowest bit, and under
     2^6 from its fifth, which saves the upper half of a byte its shift.
     """
-    UP: tl.constexpr = 4 * (CODEC.low == 4 and not CODEC.tabled and FIRST // 64 % 2 == 1)
+    UP: tl.constexpr = CODEC.raised(FIRST)
     EXPONENT: tl.constexpr = 25 - UP << 10
     step = step.to(tl.pointer_type(tl.int16))
     if CODEC.tabled:
@@ -118,7 +133,8 @@ def _plane(
     down = tl.full((rows.shape[0], COUNT), BITS * (FIRST // WORDS) - UP, tl.int16)
     if WORDS < COUNT:
         word, down = word % WORDS, down + (BITS * (word // WORDS)).to(tl.int16)
-    words = tl.load((start + rows % PANEL * WORDS)[:, None] + FIRST % WORDS + word)
+    word += FIRST % WORDS
+    words = tl.load((start + rows % PANEL * 16)[:, None] + word // 16 * (PANEL * 16) + word % 16)
     mask = tl.full(words.shape, (1 << BITS) - 1 << UP, tl.int16)
     others = tl.cast(others, tl.int16)
     if PTX:  # Two at a time, which the compiler would not do.
@@ -152,7 +168,7 @@ def halves(
     PTX: tl.constexpr,
 ) -> Tile:
     """Weights in float16, times `fit`. Levels are centred, or rounding the offset would hurt."""
-    scale, offset = scales(step, rows, CODEC, FIRST, COUNT)
+    scale, offset = scales_at(step, rows, FIRST, CODEC, COUNT)
     values = levels(step, rows, CODEC, FIRST, COUNT, PTX)
     times = spread((scale * fit).to(tl.float16), COUNT)
     if CODEC.offsets:

@@ -22,7 +22,6 @@ def persistent(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    FLATTEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """`products.linear` of 16-bit weights, with its bits. Each group walks through many tiles."""
@@ -38,7 +37,7 @@ def persistent(
         )
 
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
-    for tile in tl.range(tl.program_id(0), down * across, groups, flatten=FLATTEN):
+    for tile in range(tl.program_id(0), down * across, groups):
         row, column = place(tile, down, across, 1)
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         ups = tl.zeros_like(sums)

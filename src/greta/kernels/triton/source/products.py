@@ -7,7 +7,7 @@ The weights are the first operand of every dot, where the matrix units want many
 import triton
 import triton.language as tl
 
-from greta.kernels.triton.source import formats
+from greta.kernels.triton.source import formats, overlap
 from greta.kernels.triton.source.common import (
     Pointer,
     Scalar,
@@ -17,10 +17,11 @@ from greta.kernels.triton.source.common import (
     begin,
     excess,
     power_of_two,
+    sum_of_parts,
     tree_sum,
     wide,
 )
-from greta.kernels.triton.source.formats import PANEL, STEP
+from greta.kernels.triton.source.formats import STEP
 
 BAND = tl.constexpr(8)  # row tiles that walk the columns together, to share the weights in cache
 
@@ -128,7 +129,7 @@ def stage(
         value, gained = _gained(x, gain, done + k, depth)
         squares = tl.fma(value, value, squares)
         if PACKED:  # as formats.value_at has it
-            gained = tl.reshape(gained, (BLOCK // STEP, 2, 4, 4, 4, 2))
+            gained = tl.reshape(gained, (BLOCK // STEP, 2, 4, 4, 2, 4))
             gained = tl.reshape(tl.permute(gained, (0, 3, 1, 4, 2, 5)), (BLOCK,))
         tl.store(out + row * width + done + k, gained * fit, done + k < width)
     if gain is not None:
@@ -156,6 +157,7 @@ def linear(
     rows: Scalar,
     columns: Scalar,
     depth: Scalar,
+    pace: Several,
     CODEC: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -163,7 +165,6 @@ def linear(
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     PARTS: tl.constexpr,
-    AHEAD: tl.constexpr,
     DIES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -188,16 +189,7 @@ def linear(
         starts = wide(held) * row_stride + first * DEPTH
     else:
         starts = formats.panels(first * CODEC.panel_words, held, row_stride)
-    if AHEAD:  # No kernel writes weights, so they need not wait for the last one.
-        ahead = tl.minimum(last - first, AHEAD)
-        for index in tl.static_range(len(weights)):
-            if CODEC is None:
-                _prefetch(weights[index] + starts, ahead * DEPTH * 2)
-            else:
-                share = ahead * CODEC.panel_words // PANEL // 32 * 32
-                if share > 0:
-                    _prefetch(weights[index] + starts + n % PANEL * share, share * 4)
-    begin(OVERLAP)
+    overlap.begin_product(weights, pace, last - first, OVERLAP)
 
     inside, sharing = m < rows, 1
     if experts is not None:
@@ -213,10 +205,12 @@ def linear(
     x += wide(m // sharing)[None, :] * x_stride + first * TURN
     if CODEC is None:
         left = depth - first * DEPTH
-        sums, ups = _plain(x, inside, weights, starts, last - first, left, DEPTH, RAGGED)
+        sums, ups = _plain(
+            x, inside, weights, starts, last - first, left, pace, DEPTH, RAGGED, OVERLAP
+        )
     else:
         sums, ups = _quantised(
-            x, inside, weights, fits, starts, held, last - first, CODEC, DEPTH, OVERLAP
+            x, inside, weights, fits, starts, held, last - first, pace, CODEC, DEPTH, OVERLAP
         )
 
     m, n, inside = m[None, :], n[:, None], inside[None, :]
@@ -230,20 +224,6 @@ def linear(
 
 
 @triton.jit
-def _prefetch(runs: Tile, length: Scalar) -> None:
-    """Bring `length` bytes of each run to L2, in eight pieces of a multiple of 16."""
-    pieces = tl.arange(0, 8)[None, :]
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2;",
-        "=r,l,r",
-        [runs.to(tl.int64)[:, None] + pieces * (length // 8), length // 8 + pieces * 0],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def _plain(
     x: Tile,
     inside: Tile,
@@ -251,21 +231,25 @@ def _plain(
     starts: Tile,
     steps: Scalar,
     left: Scalar,
+    pace: Several,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> tuple[Tile, Tile]:
     k = tl.arange(0, DEPTH)
     sums = tl.zeros((starts.shape[0], inside.shape[0]), tl.float32)
     ups = tl.zeros_like(sums)
     x += k[:, None]
     at = starts[:, None] + k[None, :]
-    for done in range(0, steps * DEPTH, DEPTH):
+    for step in range(steps):
+        done = step * DEPTH
         rows = _load(x + done, inside[None, :], k[:, None], left - done, RAGGED)
         tile = _load(weights[0] + done + at, True, k[None, :], _padded(left - done), RAGGED)
         sums = tl.dot(tile, rows, sums, input_precision="ieee")
         if len(weights) > 1:
             tile = _load(weights[1] + done + at, True, k[None, :], _padded(left - done), RAGGED)
             ups = tl.dot(tile, rows, ups, input_precision="ieee")
+        overlap.near_end(pace, steps - step, OVERLAP)
     return sums, ups
 
 
@@ -284,6 +268,7 @@ def _quantised(
     starts: Tile,
     n: Tile,
     steps: Scalar,
+    pace: Several,
     CODEC: tl.constexpr,
     DEPTH: tl.constexpr,
     PTX: tl.constexpr,
@@ -291,6 +276,7 @@ def _quantised(
     sums = tl.zeros((starts.shape[0], inside.shape[0]), tl.float32)
     ups = tl.zeros_like(sums)
     x += tl.arange(0, DEPTH)[:, None]
+    tl.assume(steps > 0)  # With a way round the loop, the assembler makes each wgmma wait.
     for step in range(steps):
         at = starts + step * CODEC.panel_words
         for first in tl.static_range(0, STEP, DEPTH):
@@ -300,6 +286,7 @@ def _quantised(
             if len(weights) > 1:
                 tile = formats.halves(weights[1] + at, n, fits[1], CODEC, first, DEPTH, PTX)
                 ups = tl.dot(tile, rows, ups)
+        overlap.near_end(pace, steps - step, PTX)
     return sums * (1 / fits[0]), ups * (1 / fits[len(weights) - 1])
 
 
@@ -315,18 +302,14 @@ def finish(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Add the parts of a `linear` in ascending order."""
+    """Add the parts of a `linear`, as a tree."""
     begin(OVERLAP)
     across = tl.cdiv(columns, BLOCK)
     m = tl.program_id(0) // across
     n = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
-    partial += wide(m) * PARTS * (1 + GATED) * columns + n
-    sums = tl.zeros((BLOCK,), tl.float32)
-    ups = tl.zeros_like(sums)
-    for part in tl.static_range(PARTS):
-        sums += tl.load(partial + part * (1 + GATED) * columns, n < columns)
-        if GATED:
-            ups += tl.load(partial + (2 * part + 1) * columns, n < columns)
+    partial += (wide(m) * PARTS + tl.arange(0, PARTS)[None, :]) * (1 + GATED) * columns + n[:, None]
+    sums = sum_of_parts(tl.load(partial, n[:, None] < columns))
+    ups = sum_of_parts(tl.load(partial + columns, n[:, None] < columns)) if GATED else sums
     end(sums, ups, ending, m, m // sharing, n, True, columns, GATED, ACTIVATION)
 
 

@@ -118,7 +118,7 @@ def embedding(
             row = tl.full((1,), id - start, tl.int32)
             step = formats.panels(table, row, row_stride) + block * CODEC.panel_words
             for first in tl.static_range(0, STEP, 64):
-                scale, offset = formats.scales(step, row, CODEC, first, 64)
+                scale, offset = formats.scales_at(step, row, first, CODEC, 64)
                 levels = (
                     formats.levels(step, row, CODEC, first, 64, False).to(tl.float32) + CODEC.middle
                 )
