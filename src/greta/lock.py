@@ -70,7 +70,8 @@ def enforce(
     if found := differences(PATH, Run(device, model, revision, numerics, quantize)):
         listed = "".join(f"  {line}\n" for line in found)
         raise Error(
-            f"this run differs from {PATH}:\n{listed}to accept that, run `greta lock` with the same options"
+            f"this run differs from {PATH}:\n{listed}"
+            "to accept that, run `greta lock` with the same options"
         )
 
 
@@ -84,8 +85,8 @@ def _check(run: Run) -> None:
 def _model(run: Run) -> dict[str, Any]:
     source = sources.locate(run.model or "", run.revision)
     with ThreadPoolExecutor(4) as pool:
-        digests = list(pool.map(_digest, source.files))
-    files = {file.name: digest for file, digest in zip(source.files, digests, strict=True)}
+        digests = list(pool.map(digest, source.files))
+    files = {file.name: text for file, text in zip(source.files, digests, strict=True)}
     return {
         "name": run.model,
         "revision": source.revision,
@@ -95,15 +96,15 @@ def _model(run: Run) -> dict[str, Any]:
     }
 
 
-def _digest(file: Path) -> str:
-    digest = hashlib.sha256()
+def digest(file: Path) -> str:
+    hasher = hashlib.sha256()
     try:
         with file.open("rb") as stream:
             while block := stream.read(1 << 22):
-                digest.update(block)
+                hasher.update(block)
     except OSError as error:
         raise ModelError(f"cannot read {file}: {error.strerror}") from None
-    return f"sha256:{digest.hexdigest()}"
+    return f"sha256:{hasher.hexdigest()}"
 
 
 def _model_differences(locked: Mapping[str, Any], run: Run) -> list[str]:

@@ -1,0 +1,125 @@
+"""Tokens a second through `greta serve`, for one request and for many, beside the bare engine's.
+
+    python benchmarks/serving.py --model random:8b --device cuda
+
+Prompts are random token ids, new for each request, so the prefix cache never helps. A rate counts
+generated tokens over the whole time, from the first byte sent to the last received, prefill
+included. Requests stream, each on its own connection. The result is JSON on standard output.
+"""
+
+import argparse
+import asyncio
+import json
+import re
+import statistics
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+
+import greta
+from greta.serve.wire import Spec
+
+
+def rate(run, requests, args, vocabulary, random):
+    """The median of the repeats, after one run that warms up."""
+    rates = []
+    for _ in range(1 + args.repeats):
+        prompts = random.integers(vocabulary, size=(requests, args.prompt)).tolist()
+        start = time.perf_counter()
+        tokens = run(prompts)
+        rates.append(tokens / (time.perf_counter() - start))
+        assert tokens == requests * args.generate, tokens
+    return round(statistics.median(rates[1:]), 1)
+
+
+async def ask(port, prompt, tokens):
+    """HTTP/1.0, whose answers are not chunked, so that the client costs next to nothing."""
+    options = dict(max_tokens=tokens, temperature=0, ignore_eos=True, stream=True)
+    body = json.dumps(dict(options, prompt=prompt, stream_options={"include_usage": True})).encode()
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(
+        b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    )
+    answer = await reader.read()
+    writer.close()
+    counted = re.search(rb'"completion_tokens":(\d+)', answer)
+    assert counted, answer[-500:]
+    return int(counted[1])
+
+
+def through_http(args, measure):
+    command = [sys.executable, "-m", "greta.cli", "serve", "--port", "0"]
+    for name in ("model", "device", "context", "max_batch", "prefill_chunk", "cache_tokens"):
+        if value := getattr(args, name):
+            command += [f"--{name.replace('_', '-')}", str(value)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            for line in server.stderr:
+                sys.stderr.write(line)
+                if found := re.match(r"Listening on .*:(\d+)", line):
+                    break
+            else:
+                sys.exit("the server did not start")
+            threading.Thread(
+                target=sys.stderr.writelines, args=[server.stderr], daemon=True
+            ).start()
+
+            async def together(prompts):
+                asked = (ask(int(found[1]), prompt, args.generate) for prompt in prompts)
+                return sum(await asyncio.gather(*asked))
+
+            return measure(lambda prompts: asyncio.run(together(prompts)))
+        finally:
+            server.terminate()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", default="random:8b")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--prompt", type=int, default=128)
+    parser.add_argument("--generate", type=int, default=256)
+    parser.add_argument("--clients", type=int, default=64, dest="max_batch")
+    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--prefill-chunk", type=int)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    args.cache_tokens = max(args.context, args.max_batch * (args.prompt + args.generate + 32))
+    checkpoint, _ = Spec(args.model, args.device, {}).open()
+    random = np.random.default_rng(0)
+
+    def measure(run):
+        counts = {"one": 1, "many": args.max_batch}
+        rates = {
+            k: rate(run, n, args, checkpoint.config.vocabulary, random) for k, n in counts.items()
+        }
+        print(rates, file=sys.stderr)
+        return rates
+
+    http = through_http(args, measure)
+    sizes = {n: getattr(args, n) for n in ("context", "max_batch", "prefill_chunk", "cache_tokens")}
+    with greta.LLM(checkpoint, args.device, **sizes) as llm:
+        options = dict(max_tokens=args.generate, ignore_eos=True)
+        engine = measure(
+            lambda prompts: sum(len(c.token_ids) for c in llm.generate(prompts, **options))
+        )
+    report = {
+        "model": llm.name,
+        "device": llm.device.id,
+        "device_name": llm.device.name,
+        "prompt": args.prompt,
+        "generate": args.generate,
+        "clients": args.max_batch,
+        "http": http,
+        "engine": engine,
+        "many_over_one": round(http["many"] / http["one"], 2),
+        "http_over_engine": round(http["one"] / engine["one"], 3),
+    }
+    print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

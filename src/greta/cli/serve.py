@@ -1,0 +1,87 @@
+"""`greta serve`."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Option
+
+from greta import lock, telemetry
+from greta.cli import options, terminal
+from greta.errors import InvalidArgument
+from greta.hardware import selection
+from greta.llm import DEFAULT_MODEL
+from greta.serve import WorkerPool
+from greta.serve.limits import Limits
+
+_USUAL = Limits()
+
+
+def serve(
+    model: options.Model = DEFAULT_MODEL,
+    device: options.Device = "auto",
+    replicas: Annotated[
+        str | None, Option(help="Several devices, such as rocm:all or cuda:0,cuda:1.")
+    ] = None,
+    host: Annotated[str, Option(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(help="What clients must send as a bearer token; or set GRETA_API_KEY.")
+    ] = None,
+    revision: options.Revision = None,
+    quantize: options.Quantize = None,
+    locked: options.Locked = False,
+    context: Annotated[int | None, Option(help="The most tokens of a prompt and answer.")] = None,
+    max_batch: Annotated[int, Option(help="Sequences that a worker runs at once.")] = 64,
+    prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None,
+    cache_tokens: Annotated[int | None, Option(help="The size of a worker's KV cache.")] = None,
+    max_queue: Annotated[
+        int, Option(min=0, help="Sequences that may wait for a worker.")
+    ] = _USUAL.max_queue,
+    max_body: Annotated[int, Option(min=1, help="Bytes of a request.")] = _USUAL.max_body,
+    drain_seconds: Annotated[
+        int, Option(min=1, help="How long answers may go on after SIGTERM.")
+    ] = _USUAL.drain_seconds,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    from greta.serve import http  # slow to import, and an extra
+
+    if replicas is not None and device != "auto":
+        raise InvalidArgument("--replicas names the devices already; leave out --device")
+    # Typer would take an empty variable for none, and leave the server open.
+    api_key = os.environ.get("GRETA_API_KEY") if api_key is None else api_key
+    devices = device if replicas is None else replicas
+
+    def start() -> WorkerPool:
+        for id in dict.fromkeys(selection.expand(devices)) if locked else ():
+            lock.enforce(model, revision, id, quantize=quantize)
+        terminal.notice(f"Loading {model}")
+        return WorkerPool(
+            model,
+            devices,
+            revision=revision,
+            quantize=quantize,
+            context=context,
+            max_batch=max_batch,
+            prefill_chunk=prefill_chunk,
+            cache_tokens=cache_tokens,
+        )
+
+    def announce(pool: WorkerPool, url: str) -> None:
+        for w in pool.workers:
+            terminal.notice(
+                f"{w.name} on {w.device} ({w._facts.device_name}), context {w.context:,}"
+            )
+        if api_key is None and not url.startswith(("http://127.", "http://[::1]")):
+            terminal.notice("Anyone who can reach this port can use it; --api-key prevents that.")
+        telemetry.subscribe(_report)
+        terminal.notice(f"Listening on {url}")
+
+    http.run(host, port, start, Limits(max_body, max_queue, drain_seconds), api_key, announce)
+
+
+def _report(name: str, fields: Mapping[str, Any]) -> None:
+    if name == "serve.worker_lost":
+        terminal.notice(f"greta: {fields['reason']}; restarting it")
+    elif name == "serve.worker_ready":
+        terminal.notice(f"The worker on {fields['device']} is ready again.")

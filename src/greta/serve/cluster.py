@@ -1,0 +1,104 @@
+"""The same application as a Ray Serve deployment. Ray places, routes to and replaces replicas."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from greta import hardware
+from greta.errors import DeviceUnavailable, InvalidArgument, Unsupported
+from greta.llm import DEFAULT_MODEL
+from greta.llm.engine.job import check_range
+from greta.serve.limits import Limits
+from greta.serve.link import WorkerLost
+from greta.serve.pool import WorkerPool
+
+_COUNTS = ("replicas", "context", "max_batch", "prefill_chunk", "cache_tokens", *Limits._fields)
+_TEXTS = ("model", "device", "revision", "quantize", "numerics", "api_key")
+# How Ray tells a process which GPU is its own.
+_VISIBILITY = {
+    "cuda": ["CUDA_VISIBLE_DEVICES"],
+    "rocm": ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"],
+}
+
+
+def ray_app(arguments: Mapping[str, Any]) -> Any:
+    """An application for `ray.serve.run`, or for `serve run greta.serve:ray_app replicas=4`.
+
+    `arguments` has `model`, `replicas`, `api_key`, the limits and the options of `greta.LLM`.
+    `device` is "auto", for the GPU that Ray assigns to each replica; a back end's name, to say how
+    that GPU is reached; or "cpu". `deployment` holds further options of Ray's.
+    """
+    try:
+        from ray import serve
+    except ImportError:
+        raise Unsupported("a cluster needs Ray; install greta with its extra `ray`") from None
+
+    options = dict(arguments)
+    deployment = options.pop("deployment", {})
+    if unknown := options.keys() - {*_COUNTS, *_TEXTS}:
+        known = ", ".join([*_TEXTS, *_COUNTS, "deployment"])
+        raise InvalidArgument(f"there is no argument {min(unknown)}; there are {known}")
+    for name in options.keys() & _COUNTS:
+        if isinstance(text := options[name], str) and text.isdecimal():  # from a command line
+            options[name] = int(text)
+        check_range(name, options[name], 0 if name == "max_queue" else 1, whole=True)
+    device = str(options.pop("device", "auto")).strip().lower()
+    if device not in ("auto", "cpu", "vulkan", *_VISIBILITY):
+        raise InvalidArgument(
+            f"device is {device!r}, but must be auto, cuda, rocm, vulkan or cpu, with no index"
+        )
+    limits = Limits(**{name: options.pop(name) for name in options.keys() & Limits._fields})
+    settings = {
+        "name": "greta",
+        "num_replicas": options.pop("replicas", 1),
+        "ray_actor_options": {"num_gpus": int(device != "cpu")},
+        # More than a replica takes, so that it is ours that answers 429.
+        "max_ongoing_requests": 2 * (options.get("max_batch", 64) + limits.max_queue),
+        "graceful_shutdown_timeout_s": limits.drain_seconds,
+    }
+    replica = serve.deployment(**settings | deployment)(serve.ingress()(_Replica))
+    model, api_key = options.pop("model", DEFAULT_MODEL), options.pop("api_key", None)
+    api_key = os.environ.get("GRETA_API_KEY") if api_key is None else api_key
+    return replica.bind(model, device, options, limits, api_key)
+
+
+class _Replica:
+    def __init__(
+        self, model: str, device: str, options: dict[str, Any], limits: Limits, api_key: str | None
+    ) -> None:
+        self._limits, self._api_key = limits, api_key
+        self._pool = WorkerPool(model, device if device == "cpu" else assigned(device), **options)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        from greta.serve.http import application
+
+        return application(self._pool, self._limits, self._api_key)
+
+    def check_health(self) -> None:
+        """A worker that merely restarts is left to do so. Otherwise Ray tries another place."""
+        (worker,) = self._pool.workers
+        if worker.state in ("down", "stalled"):
+            raise WorkerLost(f"the worker on {worker.device} is {worker.state}: {worker.error}")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.close()
+
+
+def assigned(backend: str) -> str:
+    """The id of the one GPU that Ray has left visible. Vulkan sees all, so it goes by the card."""
+    found = hardware.detect()
+    for kind, variables in _VISIBILITY.items():
+        record = found.backends().get(kind)
+        if record and len(record.devices) == 1 and any(map(os.environ.get, variables)):
+            (gpu,) = record.devices
+            ways = [way for way in (gpu, *map(found.find, gpu.also)) if way]
+            ways = [way for way in ways if backend in ("auto", way.backend)]
+            if usable := [way.id for way in ways if way.usable and way.id]:
+                return usable[0]
+            reasons = "; ".join(str(way.reason) for way in ways) or f"{backend} does not reach it"
+            raise DeviceUnavailable(f"cannot use {gpu.name}, which Ray assigned: {reasons}")
+    raise DeviceUnavailable(
+        "Ray has not left exactly one NVIDIA or AMD GPU visible to this replica; give each replica "
+        'num_gpus=1, or ask for device="cpu"'
+    )

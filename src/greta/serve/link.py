@@ -1,0 +1,149 @@
+"""The parent's end of one worker process, from its start to its death."""
+
+import itertools
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import TypeAlias
+
+from greta.errors import Error
+from greta.llm.engine import Job, Update
+from greta.serve.wire import Cancel, Ready, Report, Run, Spec, Status
+
+Sink: TypeAlias = Callable[[int, Update], object]  # takes the index of a job, and its update
+
+# Not multiprocessing's spawn, which would run the caller's script a second time.
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from greta.serve.process import main; main(int(sys.argv[1]))"
+)
+# The seconds of silence after which a worker is stalled, while idle and in a step, and is killed.
+_IDLE_PATIENCE, _STEP_PATIENCE, _HUNG = 5, 120, 600
+
+
+class WorkerLost(Error):
+    """A worker's process ended, or none is ready. The request can be sent again."""
+
+
+class Link:
+    """One thread calls `handshake`, `relay` and `end` in turn. Any may submit."""
+
+    def __init__(self, spec: Spec, cores: Collection[int], environment: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            try:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env={**os.environ, **environment},
+                    start_new_session=True,  # out of Ctrl-C's reach; it ends with its socket
+                )
+            except OSError as error:
+                raise WorkerLost(f"cannot start a worker for {spec.device}: {error}") from None
+            ours.setblocking(True)  # whatever default timeout the program has set
+            self._connection = Connection(ours.detach())
+        if cores:  # It has no other thread yet, and memory comes from the node that first uses it.
+            with suppress(OSError):
+                os.sched_setaffinity(self.process.pid, cores)
+
+        self.status = Status()
+        self._device = spec.device
+        self._heard = time.monotonic()
+        self._keys = itertools.count()
+        self._sinks: dict[int, Callable[[Update], object]] = {}
+        self._lock = threading.Lock()
+        self._failure: Error | None = None
+        # A worker that has stopped reading must not block whoever submits.
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._outbox.put(pickle.dumps(spec))
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
+
+    @property
+    def load(self) -> int:
+        return len(self._sinks)
+
+    @property
+    def stalled(self) -> bool:
+        patience = _STEP_PATIENCE if self.status.running else _IDLE_PATIENCE
+        return time.monotonic() - self._heard > patience
+
+    def submit(self, jobs: Sequence[Job], sink: Sink) -> Callable[[], None]:
+        """Returns a function that cancels what is left of the jobs."""
+        keyed = {next(self._keys): job for job in jobs}
+        message = pickle.dumps(Run(keyed))
+        with self._lock:
+            if self._failure:
+                raise WorkerLost(str(self._failure))
+            self._sinks.update({key: partial(sink, index) for index, key in enumerate(keyed)})
+        self._outbox.put(message)
+        return partial(self._cancel, list(keyed))
+
+    def handshake(self) -> Ready:
+        ready = self._receive(patience=None)
+        assert isinstance(ready, Ready)
+        return ready
+
+    def relay(self) -> None:
+        """Hand out updates. Raises once the process has ended."""
+        while True:
+            report = self._receive(_HUNG)
+            assert isinstance(report, Report)
+            self.status = report.status
+            for key, update in report.updates:
+                if sink := self._sinks.pop(key, None) if update.outcome else self._sinks.get(key):
+                    sink(update)
+
+    def end(self, failure: Error) -> None:
+        with self._lock:
+            self._failure, sinks, self._sinks = failure, self._sinks, {}
+        self.status = Status()
+        for sink in list(sinks.values()):
+            sink(Update(outcome=failure))
+        self.process.kill()
+        self.process.wait()
+        self._outbox.put(None)
+        self._writer.join()
+        self._connection.close()
+
+    def _receive(self, patience: float | None) -> object:
+        try:
+            if not self._connection.poll(patience):
+                raise WorkerLost(f"the worker on {self._device} hung for {patience} seconds")
+            message = self._connection.recv()
+        except (EOFError, OSError):
+            raise WorkerLost(f"the worker on {self._device} {self._fate()}") from None
+        if isinstance(message, Error):
+            raise message
+        self._heard = time.monotonic()
+        return message
+
+    def _fate(self) -> str:
+        try:
+            status = self.process.wait(1)
+        except subprocess.TimeoutExpired:  # A driver can take long to let a process go.
+            return "ended"
+        if status < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"ended with status {status}"
+
+    def _cancel(self, keys: list[int]) -> None:
+        """It takes no lock, so a finaliser may call it."""
+        if unfinished := [key for key in keys if self._sinks.pop(key, None)]:
+            self._outbox.put(pickle.dumps(Cancel(unfinished)))
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            for message in iter(self._outbox.get, None):
+                self._connection.send_bytes(message)

@@ -1,0 +1,129 @@
+"""`greta.serve.WorkerPool`."""
+
+import inspect
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from greta import config, telemetry
+from greta.errors import Closed, DeviceUnavailable, Error, InvalidArgument
+from greta.hardware import cpu, selection
+from greta.llm import DEFAULT_MODEL, LLM
+from greta.runtime.closing import Closing
+from greta.serve.wire import Spec
+from greta.serve.worker import Worker
+
+
+class WorkerPool(Closing):
+    """A model on several devices, each in a process of its own on the device's NUMA node.
+
+    `devices` is such as "auto", "rocm:all", "cuda:0,cuda:1" or a list, and `options` are those of
+    `greta.LLM`. The constructor returns once every worker is ready, or raises what stopped one.
+    A worker that dies later fails its own requests with `WorkerLost`, and is started again.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        devices: str | Sequence[str] = "auto",
+        **options: Any,
+    ) -> None:
+        known = inspect.getfullargspec(LLM).kwonlyargs
+        if unknown := options.keys() - set(known):
+            raise InvalidArgument(
+                f"there is no option {min(unknown)}; there are {', '.join(known)}"
+            )
+        if not isinstance(model, str | os.PathLike):
+            raise InvalidArgument(f"a pool's model is a path or a name, not {model!r:.80}")
+        if devices == "auto":
+            selection.select()  # It says why, if that is a lesser device than there might be.
+        if not (ids := selection.expand(devices)):
+            raise InvalidArgument("the list of devices is empty; a pool needs at least one")
+        self._spec = Spec(os.fspath(model), "", options)
+        self._checkpoint, _ = self._spec.open()  # One download serves every worker.
+        self._lock = threading.Lock()
+        self._closed = False
+        self._replicas: list[Worker] = []
+        self._extras: dict[str, Worker] = {}  # started by `checkout`
+        try:
+            for device in ids:
+                self._replicas.append(self._start(device, sharers=ids.count(device)))
+            for worker in self._replicas:
+                worker._wait()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [*self._replicas, *self._extras.values()]
+
+    def checkout(self, device: str = "auto") -> Worker:
+        """The least loaded worker on that device. "auto" stands for all that the pool began with.
+
+        A device that has no worker yet gets one. If the device is absent, or its worker cannot
+        start, the answer is a worker on the CPU and a `hardware.device_unavailable` event.
+        """
+        try:
+            return _first_to_serve(self._on(device))
+        except (Closed, InvalidArgument):
+            raise
+        except Error as error:
+            worker = _first_to_serve(self._on("cpu"))
+            telemetry.emit(
+                "hardware.device_unavailable",
+                requested=device,
+                fallback=worker.device,
+                reason=str(error),
+            )
+            return worker
+
+    def close(self) -> None:
+        """End every process. Unfinished requests fail."""
+        with self._lock:
+            self._closed = True
+        for worker in self.workers:
+            worker._close()
+
+    def _on(self, device: str) -> list[Worker]:
+        if not isinstance(device, str):
+            raise InvalidArgument(f"a device is named by a string, not {device!r}")
+        name = device.strip().lower()
+        if name == "auto":
+            return self._replicas
+        if of_kind := [w for w in self._replicas if w.device.rstrip("0123456789") == f"{name}:"]:
+            return of_kind
+        id = selection.expand([name])[0]
+        with self._lock:
+            if self._closed:
+                raise Closed("the pool was used after it was closed")
+            if (extra := self._extras.get(id)) and not extra._supervisor.is_alive():
+                del self._extras[id]  # It never started, and gets another try.
+            if not any(worker.device == id for worker in self.workers):
+                self._extras[id] = self._start(id)
+            return [worker for worker in self.workers if worker.device == id]
+
+    def _start(self, device: str, sharers: int = 1) -> Worker:
+        environment = {}
+        if device.startswith("cpu") and sharers > 1 and not config.cpu_threads():
+            environment["GRETA_CPU_THREADS"] = str(max(1, cpu.usable_cores() // sharers))
+        return Worker(self._spec._replace(device=device), self._checkpoint, environment)
+
+
+def by_readiness(workers: Sequence[Worker]) -> list[Worker]:
+    """Those that are ready first, and of them the least loaded."""
+    return sorted(workers, key=lambda worker: (worker.state != "ready", worker.load))
+
+
+def _first_to_serve(workers: Sequence[Worker]) -> Worker:
+    failure: Error | None = None
+    for worker in by_readiness(workers):
+        try:
+            worker._wait()
+        except Error as error:
+            failure = error
+        else:
+            if worker.state == "ready":
+                return worker
+    raise failure or DeviceUnavailable(f"the worker on {workers[0].device} does not answer")

@@ -1,0 +1,151 @@
+"""A worker's process: one engine on one device, which does as its socket says."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from greta import telemetry
+from greta.errors import DeviceLost, Error
+from greta.llm import LLM
+from greta.llm.engine import Job, Request, Update
+from greta.ops.elementwise import add
+from greta.serve import fingerprint
+from greta.serve.wire import Cancel, Ready, Report, Run, Spec, Status
+
+_HEARTBEAT = 1.0  # seconds
+
+
+def main(descriptor: int) -> NoReturn:
+    """Serve until the parent hangs up. An error is the last message."""
+    connection = Connection(descriptor)
+    os.set_inheritable(descriptor, False)  # A compiler's process must not outlive us on it.
+    with suppress(EOFError, ConnectionError):
+        try:
+            _Process(connection, connection.recv()).serve()
+        except Error as error:
+            connection.send(error)
+            _leave(1)
+    _leave(0)
+
+
+def _leave(status: int) -> NoReturn:
+    """At once, without waiting for the work that the device has queued."""
+    sys.stderr.flush()
+    os._exit(status)
+
+
+class _Process:
+    """The main thread takes steps and sends. Another listens, and a third compiles schemas."""
+
+    def __init__(self, connection: Connection, spec: Spec) -> None:
+        self._connection = connection
+        self._requests: dict[int, Request | None] = {}  # None while its schema is compiled
+        self._outbox: deque[tuple[int, Update]] = deque()
+        self._lock, self._wake = threading.Lock(), threading.Event()
+        self._helper = ThreadPoolExecutor(1)
+        self._leaving = False
+        threading.Thread(target=self._listen, daemon=True).start()
+
+        checkpoint, options = spec.open()
+        contents = self._helper.submit(fingerprint.of_files, checkpoint)
+        llm = LLM(checkpoint, spec.device, **options)
+        self._device, self._engine = llm.device, llm._engine
+        self._engine.runner.warm_up()
+        self._one = llm.device.tensor([1.0])
+        self._probe()
+        gc.freeze()  # A full collection would otherwise walk every graph in the middle of a step.
+
+        signal.signal(signal.SIGTERM, self._leave_when_idle)
+        connection.send(
+            Ready(
+                llm.device.name,
+                fingerprint.of_run(llm, contents.result(), options),
+                llm.context,
+                self._engine.scheduler.shapes.sequences,
+                self._engine.cache.pages,
+            )
+        )
+
+    def serve(self) -> None:
+        engine = self._engine
+        while self._requests or self._outbox or not self._leaving:
+            if not engine.busy and not self._wake.wait(_HEARTBEAT):
+                self._probe()
+            self._wake.clear()
+            try:
+                if engine.busy:
+                    engine.step()
+            except Error:  # The requests of that step have been told.
+                if not self._device.healthy:
+                    raise
+            finally:
+                self._report()
+
+    def _leave_when_idle(self, *_: object) -> None:
+        """A service manager signals every process, while the server still has answers to finish."""
+        self._leaving = True
+
+    def _probe(self) -> None:
+        """A device can be lost while it idles, and only work tells."""
+        if (found := add(self._one, self._one).numpy().item()) != 2:
+            raise DeviceLost(f"{self._device.id} computes 1 + 1 as {found}; check the hardware")
+
+    def _report(self) -> None:
+        scheduler = self._engine.scheduler
+        updates = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        status = Status(
+            len(scheduler.running),
+            len(scheduler.waiting) + len(scheduler.arrivals),
+            scheduler.pages.count - scheduler.pages.idle,
+            {name: n for name, n in telemetry.counters().items() if name.startswith("llm.")},
+        )
+        self._connection.send(Report(updates, status))
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                match self._connection.recv():
+                    case Run(jobs):
+                        self._requests.update(dict.fromkeys(jobs))
+                        if any(job.sampling.json_schema is not None for job in jobs.values()):
+                            self._helper.submit(self._start, jobs)
+                        else:
+                            self._start(jobs)
+                    case Cancel(keys):
+                        self._cancel(keys)
+        finally:
+            _leave(0)
+
+    def _start(self, jobs: dict[int, Job]) -> None:
+        made = {}
+        for key, job in jobs.items():
+            try:
+                if key in self._requests:
+                    made[key] = self._engine.request(job, partial(self._deliver, key))
+            except Exception as error:  # Whatever a schema does to its compiler, it is answered.
+                failure = error if isinstance(error, Error) else Error(f"cannot start: {error!r}")
+                self._deliver(key, Update(outcome=failure))
+        with self._lock:
+            wanted = {key: request for key, request in made.items() if key in self._requests}
+            self._requests.update(wanted)
+            self._engine.submit(wanted.values())
+        self._wake.set()
+
+    def _cancel(self, keys: list[int]) -> None:
+        with self._lock:
+            for key in keys:
+                if request := self._requests.pop(key, None):
+                    self._engine.cancel(request)
+
+    def _deliver(self, key: int, update: Update) -> None:
+        self._outbox.append((key, update))
+        if update.outcome:
+            self._requests.pop(key, None)

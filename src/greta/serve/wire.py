@@ -1,0 +1,56 @@
+"""What a worker's process and its parent say to each other, as pickles over a private socket."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from greta.diagnostics.random_model import is_random, random_checkpoint
+from greta.llm.checkpoints import Checkpoint, open_checkpoint
+from greta.llm.engine import Job, Update
+
+
+class Spec(NamedTuple):
+    """The parent's first message: what to load. `options` are those of `greta.LLM`."""
+
+    model: str
+    device: str
+    options: Mapping[str, Any]
+
+    def open(self) -> tuple[Checkpoint, dict[str, Any]]:
+        """The model's files, and the options that are left to apply."""
+        options = dict(self.options)
+        revision = options.pop("revision", None)
+        if is_random(self.model):
+            return random_checkpoint(self.model, options.pop("quantize", None)), options
+        return open_checkpoint(self.model, revision), options
+
+
+class Run(NamedTuple):
+    jobs: dict[int, Job]  # by key
+
+
+class Cancel(NamedTuple):
+    keys: list[int]
+
+
+class Ready(NamedTuple):
+    """The worker's first message, unless that is an error."""
+
+    device_name: str
+    fingerprint: str
+    context: int
+    max_batch: int
+    pages: int
+
+
+class Status(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0
+    counters: Mapping[str, int] = {}
+
+
+class Report(NamedTuple):
+    """Sent after each step, and every second while there is none to take."""
+
+    updates: list[tuple[int, Update]]  # by key
+    status: Status

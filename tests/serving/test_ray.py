@@ -1,0 +1,113 @@
+"""A Ray cluster of two nodes on this machine, beside the embedded server."""
+
+import socket
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from servers import CHAT, TEXT, Client, has_ended, serving, until
+
+import greta
+from greta.serve import ray_app
+
+SMALL = dict(max_batch=4, prefill_chunk=64)
+ASK = {
+    "messages": [{"role": "user", "content": "ping"}],
+    **dict(max_tokens=24, seed=11, n=2, top_logprobs=2, return_token_ids=True, ignore_eos=True),
+}
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """Kept to loopback.
+
+    Even with usage statistics off, Ray asks the clouds' metadata addresses where it is, unless the
+    home folder has a cluster's configuration. And it finds its own address by the route to a public
+    one, unless clusters of several machines are off.
+    """
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        for name, value in {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "GRETA_CPU_THREADS": "1",
+        }.items():
+            patch.setenv(name, value)
+        import ray  # It reads some of those as it is imported.
+        from ray import serve
+        from ray.cluster_utils import Cluster
+
+        node = dict(node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0, resources={"TPU": 0})
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        try:
+            cluster.add_node(**node)
+            ray.init(cluster.address, _node_ip_address="127.0.0.1")
+            yield ray
+            serve.shutdown()
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def bits(answer):
+    return answer["choices"], answer["usage"], answer["system_fingerprint"]
+
+
+def worker_of(client):
+    """That of whichever replica Ray routes to."""
+    reply = client.ask("/health")
+    return reply.json["workers"][0]["pid"] if reply.status == 200 else None
+
+
+def both_workers(client, without=None):
+    seen = set()
+    until(lambda: seen.add(worker_of(client)) or len(seen - {None, without}) == 2, 300)
+    return seen - {None, without}
+
+
+def test_two_nodes_give_the_embedded_bits_and_survive_the_loss_of_a_replica(ray, tiny):
+    with serving(tiny) as embedded:
+        want = bits(embedded.ok(CHAT, ASK))
+
+    client = Client(free_port())
+    ray.serve.start(
+        proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": client.port}
+    )
+    deployment = {"max_replicas_per_node": 1, "health_check_period_s": 1}
+    arguments = dict(model=str(tiny), device="cpu", replicas="2", deployment=deployment, **SMALL)
+    ray.serve.run(ray_app(arguments))
+
+    def answers():
+        assert [bits(client.ok(CHAT, ASK)) for _ in range(20)] == [want] * 20
+
+    answers()
+    workers = both_workers(client)
+    replicas = [psutil.Process(pid).parent() for pid in workers]
+    assert len({replica.environ()["RAY_NODE_ID"] for replica in replicas}) == 2
+    chunks = client.ask(CHAT, ASK | {"stream": True, "n": 1}).chunks
+    assert [t for c in chunks for t in c["choices"][0]["token_ids"]] == want[0][0]["token_ids"]
+    assert client.ask(TEXT, {"prompt": [1] * 600}).error(400)["code"] == "context_length_exceeded"
+
+    (lost,) = (child for child in replicas[0].children() if child.pid in workers)
+    replicas[0].kill()
+    until(lambda: has_ended(lost))
+    answers()
+    assert len(both_workers(client, without=lost.pid) - workers) == 1
+    answers()
+
+
+def test_a_replica_asks_for_a_gpu_unless_it_is_for_the_cpu(ray):
+    for device, gpus in [("auto", 1), ("vulkan", 1), ("cpu", 0)]:
+        options = ray_app({"device": device})._bound_deployment.ray_actor_options
+        assert options["num_gpus"] == gpus
+    for arguments in ({"device": "cuda:1"}, {"replicas": "many"}, {"replica": 2}):
+        with pytest.raises(greta.InvalidArgument):
+            ray_app(arguments)
