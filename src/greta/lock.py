@@ -70,8 +70,7 @@ def enforce(
     if found := differences(PATH, Run(device, model, revision, numerics, quantize)):
         listed = "".join(f"  {line}\n" for line in found)
         raise Error(
-            f"this run differs from {PATH}:\n{listed}"
-            "to accept that, run `greta lock` with the same options"
+            f"this run differs from {PATH}:\n{listed}`greta lock` with these options accepts it"
         )
 
 
