@@ -9,6 +9,7 @@ from quantised import random_blocks
 import greta
 from greta.kernels.triton import tables
 
+PROMPT = models.random_ids(24)
 random = np.random.default_rng(0)
 
 
@@ -25,16 +26,16 @@ def test_a_tiny_llama_matches_transformers(gpu, tmp_path):
 
 
 def sampled(tiny, dev, others=0, **options):
-    prompts = [models.random_ids(24), *(models.random_ids(8, seed=n + 1) for n in range(others))]
+    prompts = [PROMPT, *(models.random_ids(8, seed=n + 1) for n in range(others))]
     sampling = dict(max_tokens=4, temperature=1.3, top_p=0.9, logprobs=True, ignore_eos=True)
     with greta.LLM(tiny, dev, context=64, **options) as llm:
         return llm.generate(prompts, **sampling)[0]
 
 
-def test_a_bfloat16_llama_is_close_to_the_cpus_and_the_same_in_any_batch_or_chunk(gpu, tiny):
-    alone, on_the_cpu = sampled(tiny, gpu), sampled(tiny, open_device("cpu"))
-    assert alone.token_ids == on_the_cpu.token_ids
-    np.testing.assert_allclose(alone.logprobs, on_the_cpu.logprobs, atol=0.05)
+def test_a_bfloat16_llama_is_close_and_the_same_in_any_batch_or_chunk(gpu, tiny):
+    alone = sampled(tiny, gpu)
+    scores = models.log_softmax(models.logits(models.load(tiny), PROMPT + alone.token_ids[:-1]))
+    np.testing.assert_allclose(alone.logprobs, scores[range(-4, 0), alone.token_ids], atol=0.05)
     assert sampled(tiny, gpu, others=1, prefill_chunk=8) == alone
 
 
@@ -43,32 +44,6 @@ def test_no_kernel_of_a_model_counts_on_its_waves_keeping_in_step(hip, tiny, mon
         in_step = sampled(tiny, dev)
         monkeypatch.setattr(hip, "staggered", True)
         assert sampled(tiny, dev) == in_step
-
-
-def product(dev, format, phase, monkeypatch, **forced):
-    """Ragged on every side, and deep enough for a decode step to take it in parts."""
-    same = np.random.default_rng(1)
-    x = dev.tensor(same.standard_normal((37, 1056)), "float32")
-    weight = greta.Weight(same.standard_normal((70, 1056)), dev, format)
-    with monkeypatch.context() as patch:
-        for name, choice in forced.items():
-            patch.setattr(tables, name, lambda *_, choice=choice: choice)
-        return greta.linear(x, weight, phase=phase).numpy().tobytes()
-
-
-@pytest.mark.parametrize(
-    ("weights", "format", "phase"),
-    [
-        ("float32", "f32", "prefill"),
-        ("16-bit", "bf16", "prefill"),
-        ("16-bit", "f16", "decode"),
-        ("quantised", "q4_0", "decode"),
-    ],
-)
-def test_every_tile_gives_a_product_the_same_bits(gpu, weights, format, phase, monkeypatch):
-    tiles = tables.table(gpu._info).products[weights]
-    assert len(tiles) > 1
-    assert len({product(gpu, format, phase, monkeypatch, product=tile) for tile in tiles}) == 1
 
 
 @pytest.mark.parametrize("format", ["bf16", "q8_0", "q4_k", "q5_1", "q6_k", "q3_k"])
@@ -93,13 +68,19 @@ def test_nvidias_own_kernels_give_the_bits_of_the_shared_ones(gpu, format, phase
 
 
 def test_negative_control_another_matrix_instruction_gives_other_bits(hip, monkeypatch):
+    """So test_tiles.py can fail here."""
+    x, matrix = random.standard_normal((2, 32, 256))
+
+    def bits(side):
+        monkeypatch.setattr(tables, "product", lambda *_: tables.Tile(64, 64, 64, 4, 1))
+        monkeypatch.setattr(tables, "product_mfma", lambda *_: side)
+        return greta.linear(dev.tensor(x, "bfloat16"), weight, out=dev.empty((32, 32))).numpy()
+
     with open_device("rocm") as dev:
-        tile = tables.table(dev._info).products["16-bit"][0]
-        narrow, wide = (
-            product(dev, "bf16", "prefill", monkeypatch, product=tile, product_mfma=side)
-            for side in (16, 32)
-        )
-    assert narrow != wide
+        weight = greta.Weight(matrix, dev, "bf16")
+        narrow, wide = bits(16), bits(32)
+    np.testing.assert_allclose(narrow, wide, atol=1e-4)
+    assert narrow.tobytes() != wide.tobytes()
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])

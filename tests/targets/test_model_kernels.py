@@ -26,20 +26,21 @@ MATRIX_KERNELS = {"linear", "attention"}
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """The binaries with which a model takes these prompts and goes on from them, and titles."""
+    """The binaries of a model, with titles: for one long prompt, or for every size of batch."""
     started, start = {}, triton.start
     monkeypatch.setattr("greta.ops.weight._fill", lambda *_: 1.0)  # No weight is ever written.
     monkeypatch.setattr(triton, "start", lambda job: started.setdefault(job, start(job)))
 
-    def compiled(target, shape, format, prompts=(512,)):
+    def compiled(target, shape, format, every_batch=False):
         # Q4_K_M has two kinds of layer, and a model of two layers has both.
         monkeypatch.setitem(
             random_model.SHAPES, "random:two", SHAPES[shape] | dict(num_hidden_layers=2)
         )
         dev, _ = dry.device(target)
         with dev, greta.LLM(random_model.random_checkpoint("random:two", format), dev) as llm:
-            for length in prompts:
-                llm.generate([[length] * length], max_tokens=2, temperature=1, ignore_eos=True)
+            llm.generate([[1] * 512], max_tokens=2, ignore_eos=True)
+            if every_batch:
+                llm._engine.runner.warm_up()
         assert {job.function for job in started} >= {*MATRIX_KERNELS, "merge", "sample"}
         return [(title(job), binary.result()) for job, binary in started.items()]
 
@@ -86,7 +87,7 @@ def assert_fit(binaries):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_on_gfx942_products_use_mfma_nothing_spills_and_lds_fits(kernels, shape, format):
     assert triton.version() == "3.6.0"
-    assert_fit(kernels("gfx942", shape, format, prompts=(512, 128)))
+    assert_fit(kernels("gfx942", shape, format, every_batch=True))
 
 
 @pytest.mark.parametrize("format", FORMATS)
