@@ -78,7 +78,14 @@ def test_warm_or_cold_prefix_cache(dev, tiny):
     assert warm == load(tiny, dev).generate([longer], **SAMPLED)
 
 
-@pytest.fixture(scope="module", params=["Q4_K_M", "experts", "experts-Q4_0", "gemma3-Q8_0"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "Q4_K_M",
+        "experts-Q4_0",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("experts", "gemma3-Q8_0")),
+    ],
+)
 def other(request, tmp_path_factory):
     """A GGUF file with quantised weights, experts, or windows."""
     folder, kind = tmp_path_factory.mktemp("other"), request.param

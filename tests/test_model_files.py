@@ -132,6 +132,7 @@ def test_a_stated_head_size_wins_over_division(tmp_path):
         ("hidden_act = 'relu2'", {"hidden_act": "relu2"}),
         ("layer_types = ", {"model_type": "mistral", "layer_types": ["linear_attention"] * 2}),
         ("tie_word_embeddings = 'false'", {"tie_word_embeddings": "false"}),
+        ("eos_token_id = '257'", {"eos_token_id": "257"}),
         ("lacks hidden_size", {"hidden_size": None}),
         ("vocab_size = '300'", {"vocab_size": "300"}),
         ("num_key_value_heads = 3", {"num_key_value_heads": 3}),

@@ -27,14 +27,9 @@ def room(device: Device) -> Room:
     with device._dispatcher.lock:
         free = device._dispatcher.driver.free_bytes()
     spare = free - free // 20  # for the driver, and for the gaps between allocations
-    if info.shares_host_memory:
-        total, available = cpu.usable_memory(), None
-        if total and available is not None:
-            # A machine or container of under 8 GiB keeps a quarter.
-            free, spare = (
-                min(free, available),
-                min(spare, available - min(_HOST_RESERVE, total // 4)),
-            )
+    if info.shares_host_memory and (available := device._shared_bytes_left()) is not None:
+        reserve = min(_HOST_RESERVE, cpu.usable_memory() // 4)  # A small machine keeps less.
+        free, spare = min(free, available), min(spare, available - reserve)
     return Room(free, spare, info.shares_host_memory, info.max_allocation)
 
 

@@ -49,20 +49,27 @@ def read(source: Source) -> Checkpoint:
             prefix = name.removesuffix(_bare(name)) if in_layer else prefix
 
     tokenizer = read_tokenizer(folder)
-    stops = [tokenizer and tokenizer.end_token]
-    for file in ("config.json", "generation_config.json"):
-        listed = read_json(folder / file).get("eos_token_id")
-        stops += listed if isinstance(listed, list) else [listed]
+    stops = {tokenizer.end_token} if tokenizer and tokenizer.end_token is not None else set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        stops |= _stop_tokens(Settings(str(path), read_json(path)))
     return Checkpoint(
         name=source.name,
         config=config,
         tensors=tensors,
         tokenizer=tokenizer,
-        stop_tokens=frozenset(token for token in stops if type(token) is int),
+        stop_tokens=frozenset(stops),
         files=source.files,
         spell=lambda usual: _own_name(family, prefix, usual),
         mappings=tuple(mappings.values()),
     )
+
+
+def _stop_tokens(settings: Settings) -> set[int]:
+    given = settings.get("eos_token_id", [])
+    tokens = given if isinstance(given, list) else [given]
+    if not all(isinstance(token, int | float) and token % 1 == 0 for token in tokens):
+        raise settings.wrong("eos_token_id", "a token id, or a list of them")
+    return set(map(int, tokens))
 
 
 def _bare(name: str) -> str:

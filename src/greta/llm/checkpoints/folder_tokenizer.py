@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from greta.llm.files import read_json, read_text
+from greta.llm.settings import Settings
 from greta.llm.tokenizer import Tokenizer
 
 
@@ -25,13 +26,13 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     templates = _by_name(read_json(folder / "chat_template.json").get("chat_template"))
     templates |= _by_name(settings.get("chat_template"))
     templates |= _by_name(read_text(folder / "chat_template.jinja"))
-    add_start = settings.get("add_bos_token")
+    options = Settings(str(folder / "tokenizer_config.json"), settings)
     return Tokenizer(
         str(path),
         definition,
         {role: token for role, token in tokens.items() if isinstance(token, str)},
         templates,
-        add_start if isinstance(add_start, bool) else None,
+        options.flag("add_bos_token") if "add_bos_token" in settings else None,
     )
 
 
