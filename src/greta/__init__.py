@@ -1,7 +1,7 @@
 """A GPU compute runtime for language models: CUDA's model on any hardware, with repeatable bits.
 
-The names are listed in `public.py`, and loaded on first use: the libraries beneath them take a
-second to import, which a program that only asks about the hardware should not pay.
+The names are listed in `public.py`, and loaded on first use: a program that only asks about the
+hardware should not wait for NumPy, the kernels' tables and the models.
 """
 
 from importlib import import_module
