@@ -10,7 +10,7 @@ unexport PROMPT
 NATIVE := $(wildcard src/greta/*/cpu/*.cpp src/greta/*/cpu/*.h)
 TARGET_TESTS := tests/targets tests/test_op_table.py tests/test_streams.py tests/test_memory.py
 
-.PHONY: run test test-serving test-targets lint format clean
+.PHONY: run test test-slow test-serving test-targets lint format clean
 
 run: $(VENV)/installed
 	@$(BIN)/greta run -- "$$GRETA_PROMPT" </dev/null
@@ -20,6 +20,9 @@ test: $(VENV)/installed-test
 
 test-serving: $(VENV)/installed-test $(VENV)/installed-ray
 	$(BIN)/pytest tests/serving
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/pytest -m slow $(TESTS)
 
 test-targets: $(VENV)/installed-test $(VENV)/triton-3.6.0 $(VENV)/triton-3.9.0
 	GRETA_TEST_EMULATOR=1 GRETA_TEST_DEVICES=rocm \
