@@ -83,7 +83,7 @@ _CDNA = Table(
     products={
         "float32": _FLOAT32,
         "16-bit": (
-            Tile(128, 256, 64, 8, 2),
+            Tile(256, 128, 64, 8, 2),  # The other way round, it spills when it adds a residual.
             Tile(128, 128, 64, 4, 2),
             Tile(64, 64, 128, 4, 2),
             Tile(16, 64, 256, 4, 2),
