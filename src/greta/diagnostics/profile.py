@@ -23,6 +23,7 @@ class KernelTotal:
     seconds: float
     nbytes: int
     flops: int
+    bounded: bool  # whether those two are upper bounds, as for attention that skips keys
 
     @property
     def bytes_per_second(self) -> float:
@@ -53,6 +54,7 @@ class Profile:
                 seconds=sum(run.seconds for run in same),
                 nbytes=sum(run.nbytes for run in same),
                 flops=sum(run.flops for run in same),
+                bounded=any(run.bounded for run in same),
             )
             for key, same in runs.items()
         )
@@ -70,8 +72,8 @@ class Profile:
                 f"{kernel.seconds * 1e3:,.3f}",
                 f"{kernel.seconds / whole:.1%}",
                 f"{kernel.seconds * 1e6 / kernel.calls:,.1f}",
-                f"{kernel.bytes_per_second / 1e9:,.2f}" if kernel.nbytes else "-",
-                f"{kernel.flops_per_second / 1e9:,.2f}" if kernel.flops else "-",
+                _rate(kernel.bytes_per_second, kernel.bounded),
+                _rate(kernel.flops_per_second, kernel.bounded),
             )
             for kernel in kernels
         )
@@ -120,6 +122,10 @@ class Profile:
                     dict(ts=start, dur=end - start),
                 )
                 yield dict(ph="X", name=run.name, cat="kernel", args=cost, **span, **where)
+
+
+def _rate(per_second: float, bounded: bool) -> str:
+    return "<" * bounded + f"{per_second / 1e9:,.2f}" if per_second else "-"
 
 
 @contextmanager

@@ -65,6 +65,7 @@ class Launch:
     flops: int
     nbytes: int
     geometry: Geometry | None = None  # If given, the launch is never cut into several.
+    bounded: bool = False  # whether its cost is only an upper bound
 
 
 @dataclass(frozen=True, slots=True)

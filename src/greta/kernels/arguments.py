@@ -315,6 +315,7 @@ def attention(
     q = unit_stride(work, q)
     if k.strides != v.strides or k.strides[-1] != 1:
         k, v = copied(work, k), copied(work, v)
+    work.bounded = intent.causal or lengths is not None  # Costs count every key.
     return dict(
         q=q,
         k=k,

@@ -24,6 +24,7 @@ class Interval(NamedTuple):
     seconds: float
     flops: int
     nbytes: int
+    bounded: bool
 
 
 class Submission(NamedTuple):
@@ -89,14 +90,14 @@ class Profiler:
     ) -> None:
         times = dispatcher.driver.elapsed(clock.origin.recording, timed.recording)
         for command, start, end in zip(commands, times, times[1:], strict=False):
-            name, flops, nbytes = _cost(command)
-            start, seconds = clock.seconds + start / 1e3, (end - start) / 1e3
-            entry.intervals.append(Interval(name, start, seconds, flops, nbytes))
+            span = (clock.seconds + start / 1e3, (end - start) / 1e3)
+            entry.intervals.append(_interval(command, *span))
         self.submissions.append(entry)
 
 
-def _cost(command: Command) -> tuple[str, int, int]:
+def _interval(command: Command, start: float, seconds: float) -> Interval:
     if isinstance(command, Launch):
-        return command.program.name, command.flops, command.nbytes
-    size = command.destination.size
-    return ("copy", 0, 2 * size) if isinstance(command, Copy) else ("fill", 0, size)
+        cost = (command.flops, command.nbytes, command.bounded)
+        return Interval(command.program.name, start, seconds, *cost)
+    name, passes = ("copy", 2) if isinstance(command, Copy) else ("fill", 1)
+    return Interval(name, start, seconds, 0, passes * command.destination.size, bounded=False)

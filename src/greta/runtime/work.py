@@ -39,6 +39,7 @@ class Work:
     def __init__(self, stream: Stream) -> None:
         self.device = stream.device
         self.info = stream.device._info
+        self.bounded = False  # Set once the launches' costs are upper bounds.
         self._stream = stream
         self._commands: list[Command] = []
         self._blocks: set[Block] = set()
@@ -80,8 +81,8 @@ class Work:
                 ) from None
         if groups:
             reads, writes, packed = tuple(packer.reads), tuple(packer.writes), bytes(packer.packed)
-            cost = (flops, nbytes or packer.nbytes)
-            self._commands.append(Launch(program, groups, packed, reads, writes, *cost, geometry))
+            rest = (flops, nbytes or packer.nbytes, geometry, self.bounded)
+            self._commands.append(Launch(program, groups, packed, reads, writes, *rest))
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         """Between contiguous tensors of one size that do not overlap."""

@@ -293,10 +293,12 @@ class Library:
 
     def hipModuleLaunchKernel(self, function, x, y, z, threads, ty, tz, lds, stream, params, extra):
         code, memory = self._get(function, Function).code, self._card.memory
-        require((y, z, ty, tz) == (1, 1, 1, 1), "only one dimension is implemented")
+        require((ty, tz) == (1, 1), "only groups of one dimension are implemented")
         require(0 < x * threads < 2**32, f"{x:,} groups of {threads} is no valid grid")
         wanted = code.metadata["max_flat_workgroup_size"]
-        require(threads == wanted, f"{code.name} is compiled for {wanted} threads, not {threads}")
+        exact = code.metadata.get("language") != "OpenCL C"  # as clang calls HIP; Triton says none
+        suits = threads == wanted if exact else threads <= wanted and threads % 64 == 0
+        require(suits, f"{code.name} is compiled for {wanted} threads, not {threads}")
         require(code.lds_bytes + lds <= LDS_BYTES, f"{code.name} asks for {lds:,} bytes of LDS")
 
         pointer_tag, buffer, size_tag, size, end = (c_void_p * 5).from_address(extra)
@@ -311,7 +313,7 @@ class Library:
 
         def run():
             require(function in self.live, f"{code.name} was unloaded before it ran")
-            dispatch(code, x, threads, lds, arguments, memory, self.staggered)
+            dispatch(code, (x, y, z), threads, lds, arguments, memory, self.staggered)
 
         self._command(stream, run)
 

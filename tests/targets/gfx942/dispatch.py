@@ -14,24 +14,25 @@ _IEEE = 0xF0  # Round to nearest even, and keep subnormals.
 _ENDED = 2**62  # in place of an address
 
 
-def dispatch(code, groups, threads, lds_bytes, arguments, memory, staggered=False):
-    """Run a one-dimensional grid.
+def dispatch(code, grid, threads, lds_bytes, arguments, memory, staggered=False):
+    """Run a grid of one size or three, whose groups have one dimension.
 
     Waves keep in step where they can, which would hide a missing barrier. If `staggered`, the last
     wave of a group runs on to a barrier before the one before it starts, and so on.
     """
     if code.float_mode != _IEEE:
         raise Fault(f"{code.name} has the float mode {code.float_mode:#x}")
+    x, y, z = grid = (grid, 1, 1) if isinstance(grid, int) else grid
     per_group = threads // LANES
     at_once = _WAVES_AT_ONCE // per_group
     # A dispatch packet's header and sizes, then the arguments. Scalar loads read whole lines.
-    packet = struct.pack("<HH3H2x3I40x", 0, 1, threads, 1, 1, groups * threads, 1, 1)
-    constants = packet + _kernarg(code, groups, threads, arguments)
+    packet = struct.pack("<HH3H2x3I40x", 0, 1, threads, 1, 1, x * threads, y, z)
+    constants = packet + _kernarg(code, grid, threads, arguments)
     address = memory.map(np.frombuffer(constants + b"\xff" * (-len(constants) % 64), np.uint8))
     try:
         # The last groups go first, as nothing promises the order that one would expect.
-        for stop in range(groups, 0, -at_once):
-            ids = np.arange(max(stop - at_once, 0), stop)
+        for stop in range(x * y * z, 0, -at_once):
+            ids = np.array(np.unravel_index(np.arange(max(stop - at_once, 0), stop), grid, "F"))
             w = _start(code, ids, per_group, code.lds_bytes + lds_bytes, address, memory)
             with np.errstate(all="ignore"):
                 _run(code, w, per_group, staggered)
@@ -39,9 +40,9 @@ def dispatch(code, groups, threads, lds_bytes, arguments, memory, staggered=Fals
         memory.unmap(address)
 
 
-def _kernarg(code, groups, threads, arguments):
-    hidden = dict(block_count_x=groups, group_size_x=threads, grid_dims=1)
-    hidden |= {f"{what}_{axis}": 1 for what in ("block_count", "group_size") for axis in "yz"}
+def _kernarg(code, grid, threads, arguments):
+    hidden = dict(group_size_x=threads, group_size_y=1, group_size_z=1, grid_dims=3)
+    hidden |= {f"block_count_{axis}": size for axis, size in zip("xyz", grid, strict=True)}
     segment = bytearray(arguments.ljust(code.metadata["kernarg_segment_size"], b"\0"))
     for argument in code.metadata.get("args", []):
         start, size = argument[".offset"], argument[".size"]
@@ -51,7 +52,7 @@ def _kernarg(code, groups, threads, arguments):
 
 
 def _start(code, ids, per_group, lds_bytes, packet, memory):
-    count = len(ids) * per_group
+    count = ids.shape[1] * per_group
     group, wave = np.divmod(np.arange(count)[:, None], per_group)
     lane = np.arange(count * LANES).reshape(count, LANES)
     lds, scratch = Banks("LDS", lds_bytes, group), Banks("scratch", code.scratch_bytes, lane)
@@ -63,7 +64,7 @@ def _start(code, ids, per_group, lds_bytes, packet, memory):
     pairs = [packet, 0, packet + 64, 0]
     pairs = [pair for bit, pair in enumerate(pairs, 1) if code.user_sgprs >> bit & 1]
     w.pairs[:, : len(pairs)] = pairs
-    axes = [value for bit, value in enumerate((ids[group], 0, 0)) if code.group_ids >> bit & 1]
+    axes = [value for bit, value in enumerate(ids[:, group]) if code.group_ids >> bit & 1]
     for register, value in enumerate(axes, code.first_system_sgpr):
         w.s[:, register : register + 1] = value
     return w

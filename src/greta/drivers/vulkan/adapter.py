@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from greta.drivers.vulkan import binding as vk
+from greta.drivers.vulkan import extras
 from greta.drivers.vulkan.heaps import MemoryType, candidates
 from greta.drivers.vulkan.loader import enumerate_all, instance, version
 from greta.errors import Error
@@ -44,6 +45,7 @@ class Adapter:
     driver: str  # its name and version
     target: str
     extensions: frozenset[str]
+    extras: frozenset[str] = frozenset()  # features for users' kernels
     missing: tuple[str, ...]  # what it lacks of greta's needs
     queue_family: int
     timestamp_bits: int
@@ -180,6 +182,7 @@ def _describe(handle: int) -> Adapter:
         target=f"{basic.vendorID:x}-{basic.deviceID:x}-{basic.driverVersion:x}-"
         f"{about_1_1.subgroupSize}-{bytes(basic.pipelineCacheUUID).hex()}",
         extensions=extensions,
+        extras=extras.offered(can.features, can_1_1, can_1_2),
         missing=tuple(n for n, met in needs.items() if not met) if has_1_2 else ("Vulkan 1.2",),
         queue_family=family,
         timestamp_bits=timestamp_bits,

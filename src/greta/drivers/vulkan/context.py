@@ -6,6 +6,7 @@ from ctypes import byref
 
 from greta.drivers.vulkan import adapter as needs
 from greta.drivers.vulkan import binding as vk
+from greta.drivers.vulkan import extras
 from greta.drivers.vulkan.adapter import Adapter
 from greta.drivers.vulkan.loader import instance
 from greta.drivers.vulkan.structure import Structure, strings
@@ -28,11 +29,11 @@ class Context:
 
 
 def _create_device(adapter: Adapter) -> ctypes.c_void_p:
-    def on(names: tuple[str, ...]) -> dict[str, bool]:
-        return dict.fromkeys(names, True)
+    def on(names: tuple[str, ...], structure: type = object) -> dict[str, bool]:
+        return dict.fromkeys(names, True) | extras.within(structure, adapter.extras)
 
     extensions = sorted(adapter.extensions & {"VK_EXT_memory_budget", "VK_KHR_portability_subset"})
-    features_1_2, features_1_3 = on(needs.FEATURES_1_2), None
+    features_1_2, features_1_3 = on(needs.FEATURES_1_2, vk.PhysicalDeviceVulkan12Features), None
     if adapter.matrix_size:
         extensions.append(needs.MATRIX_EXTENSION)
         features_1_2 |= on(needs.MATRIX_FEATURES_1_2)
@@ -43,7 +44,7 @@ def _create_device(adapter: Adapter) -> ctypes.c_void_p:
     description = vk.DeviceCreateInfo(
         pNext=vk.PhysicalDeviceVulkan11Features(
             pNext=vk.PhysicalDeviceVulkan12Features(pNext=features_1_3, **features_1_2),
-            **on(needs.FEATURES_1_1),
+            **on(needs.FEATURES_1_1, vk.PhysicalDeviceVulkan11Features),
         ),
         queueCreateInfoCount=1,
         pQueueCreateInfos=vk.DeviceQueueCreateInfo(
@@ -51,7 +52,9 @@ def _create_device(adapter: Adapter) -> ctypes.c_void_p:
         ),
         enabledExtensionCount=len(extensions),
         ppEnabledExtensionNames=strings(extensions),
-        pEnabledFeatures=vk.PhysicalDeviceFeatures(**on(needs.CORE_FEATURES)),
+        pEnabledFeatures=vk.PhysicalDeviceFeatures(
+            **on(needs.CORE_FEATURES, vk.PhysicalDeviceFeatures)
+        ),
     )
     api, device = instance().api, ctypes.c_void_p()
     try:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from greta.drivers.protocol import Binary
 from greta.drivers.vulkan import binding as vk
+from greta.drivers.vulkan import extras
 from greta.drivers.vulkan.context import Context
 
 PUSH_CONSTANT_BYTES = 128  # all that Vulkan guarantees
@@ -31,6 +32,7 @@ class Pipelines:
 
     def create(self, binary: Binary) -> Pipeline:
         context, api, device = self._context, self._context.api, self._context.device
+        extras.check(binary, context.adapter.extras)
         with ExitStack() as temporaries:
             source = vk.ShaderModuleCreateInfo(
                 codeSize=len(binary.code), pCode=ctypes.create_string_buffer(binary.code)
