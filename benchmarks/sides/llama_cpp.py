@@ -1,6 +1,7 @@
 """llama.cpp, by its best settings. It does not sample, and has no results to check."""
 
 import json
+import logging
 import os
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -73,8 +74,10 @@ class LlamaCpp(Team):
         if done.returncode:
             raise RuntimeError(f"llama-bench ended with {done.returncode}: {done.stderr[-1000:]}")
         for run in json.loads(done.stdout):
-            if setup.kind != "cpu" and not run["gpu_info"]:
-                raise RuntimeError(f"llama-bench found no GPU: {done.stderr[-1000:]}")
+            if setup.kind != "cpu" and not (
+                run["gpu_info"] and setup.kind in run["backends"].lower()
+            ):
+                raise RuntimeError(f"llama-bench has no {setup.kind} GPU: {done.stderr[-1000:]}")
             self._version = f"build {run['build_number']} ({run['backends']})"
             trial = wanted[run["n_prompt"], run["n_gen"]]
             self._runs[trial].append([nanoseconds / 1e9 for nanoseconds in run["samples_ns"]])
@@ -83,12 +86,13 @@ class LlamaCpp(Team):
         api = _package(self.setup)
         api.llama_backend_init()
         loading, settings = api.llama_model_default_params(), api.llama_context_default_params()
-        loading.n_gpu_layers = 0 if self.setup.kind == "cpu" else 99
         settings.n_ctx = settings.n_batch = max(w.depth + w.tokens for _, w in self.trials)
         settings.n_threads = settings.n_threads_batch = usable_cores()
         settings.flash_attn_type = 1
-        if self.setup.kind != "cpu":
-            settings.n_ubatch = _GPU_BATCH
+        if self.setup.kind == "cpu":
+            loading.n_gpu_layers, settings.op_offload = 0, False
+        else:
+            loading.n_gpu_layers, settings.n_ubatch = 99, _GPU_BATCH
         model = api.llama_model_load_from_file(bytes(file), loading)
         if not (context := model and api.llama_init_from_model(model, settings)):
             raise RuntimeError(f"llama.cpp could not load {file}")
@@ -106,8 +110,10 @@ class LlamaCpp(Team):
             size = (work.tokens, 1) if isinstance(work, Prefill) else (1, work.tokens)
             return wall_seconds(partial(feed, *size))
 
-        feed(1, 4)  # The first touch of the weights reads them from the file.
         for trial in self.trials:
+            seconds(
+                trial.work if isinstance(trial.work, Prefill) else replace(trial.work, tokens=4)
+            )
             self._runs[trial].append([seconds(trial.work) for _ in range(self.setup.repeats)])
         api.llama_free(context)
         api.llama_model_free(model)
@@ -118,6 +124,8 @@ def _package(setup: Setup):
         import llama_cpp
     except ImportError:
         raise RuntimeError("give --llama-bench, or install llama-cpp-python") from None
-    if setup.kind != "cpu" and not llama_cpp.llama_supports_gpu_offload():
-        raise RuntimeError("llama-cpp-python is built for no GPU; give --llama-bench")
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    backends = llama_cpp.llama_print_system_info().decode().lower()
+    if f"{setup.kind} :" not in backends:
+        raise RuntimeError(f"llama-cpp-python is not built for {setup.kind}; give --llama-bench")
     return llama_cpp
