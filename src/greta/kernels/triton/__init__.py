@@ -13,7 +13,7 @@ from greta.kernels import elementwise, operands
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import dense, tiles
 from greta.kernels.table import Encoder, Family, Kernel
-from greta.kernels.triton import attention, layout, logits, products
+from greta.kernels.triton import attention, layout, logits, multiply, products
 from greta.kernels.triton.launch import Options, Varying, launch, retyped, stride
 from greta.kernels.triton.tables import ceiling
 from greta.runtime.tensor import Tensor
@@ -77,15 +77,15 @@ def _normalise(
 def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table: Any) -> None:
     if isinstance(table, Packed):
         parts = [
-            (span, products.word_view(part), products.row_stride(part), layout.codec(part.format))
+            (span, multiply.matrix(part), layout.codec(part.format))
             for span, part in table._parts()
         ]
     else:
         matrix = operands.rows(work, table)
-        parts = [(slice(0, len(matrix)), matrix, matrix.strides[0], None)]
+        parts = [(slice(0, len(matrix)), matrix, None)]
     flat = dense(work, ids, ids.dtype)
     vocabulary, dim = table.shape
-    for span, data, row_stride, codec in parts:
+    for span, data, codec in parts:
         launch(
             work,
             "rows.embedding",
@@ -95,7 +95,7 @@ def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table
             2 * out.nbytes,
             ids=flat,
             table=data,
-            row_stride=row_stride,
+            row_stride=data.strides[0],
             out=Out(out),
             start=Varying(span.start),
             stop=Varying(span.stop),

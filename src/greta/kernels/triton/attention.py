@@ -28,17 +28,15 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
         sums = work.empty((batch, tokens, heads, tile.chains, dim), dtypes.float32)
         statistics = work.empty((batch, tokens, heads, tile.chains, 2), dtypes.float32)
     groups = batch * tiles(tokens * sharing, tile.rows) * intent.kv_heads * tile.chains
-    # A deep pipeline takes the shared memory in which a unit could run several groups instead.
+    # The page table's load takes a share of the pipeline's stages. More of them take the shared
+    # memory in which a unit could run several groups, which a crowded decode step wants more.
     crowded = tile.chains > 1 and groups > work.info.units
+    stages = 2 * tile.stages - 1 if paged and not crowded else tile.stages
     launch(
         work,
         "attention.attention",
         groups,
-        Options(
-            tile.warps,
-            min(tile.stages, tile.crowded_stages) if crowded else tile.stages,
-            tables.attention_mfma(work.info, intent),
-        ),
+        Options(tile.warps, stages, tables.attention_mfma(work.info, intent)),
         4 * out.size * keys,
         2 * batch * intent.kv_heads * keys * dim * intent.kv_dtype.itemsize,
         q=struct["q"],

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     mfma: int = 0  # the side of AMD's matrix instruction
     aligned: bool = True  # whether to tell the compiler what is a multiple of 16
     descriptors: int = 0  # how many the kernel makes for TMA
+    registers: int = 0  # a limit for each thread, on NVIDIA
 
 
 PLAIN = Options()
@@ -46,10 +47,8 @@ def stride(step: int) -> int | Constant:
 
 
 def retyped(x: Tensor, dtype: dtypes.DType) -> Tensor:
-    """The same bytes. Only the address and the extent matter to a launch."""
-    if x.dtype.itemsize == dtype.itemsize:
-        return Tensor(x.memory, x.shape, x.strides, dtype, x.offset)
-    return Tensor(x.memory, (x.nbytes // dtype.itemsize,), (1,), dtype, x.offset)
+    """The same bits, as another type of that size."""
+    return Tensor(x.memory, x.shape, x.strides, dtype, x.offset)
 
 
 def launch(
@@ -113,10 +112,12 @@ def _job(
     settings = dict(num_warps=options.warps, num_stages=options.stages, enable_fp_fusion=False)
     if options.mfma:
         settings["matrix_instr_nonkdim"] = options.mfma
+    if options.registers:
+        settings["maxnreg"] = options.registers
     return Job(
         module=f"{__package__}.source.{module}",
         function=function,
-        digest=_sources(),
+        digest=sources(),
         architecture=device.target,
         slots=slots,
         options=tuple(settings.items()),
@@ -127,7 +128,7 @@ def _job(
 
 
 @cache
-def _sources() -> str:
+def sources() -> str:
     here = Path(__file__).parent
     paths = [here / "layout.py", *sorted(here.glob("source/*.py"))]
     return disk.key(*(path.read_bytes() for path in paths))

@@ -26,8 +26,6 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    ahead: int = 0  # MB of the weights to bring to L2 while the last kernel ends
-    lead: int = 200  # the percentage of its loop that is left when the next kernel may start
     persistent: int = 0  # if set, that many groups a unit walk through the tiles, fed by TMA
 
 
@@ -37,7 +35,6 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     chains: int = 1
-    crowded_stages: int = 3
 
 
 @dataclass(frozen=True)
@@ -66,15 +63,15 @@ _HOPPER = Table(
         ),
         "quantised": (
             Tile(128, 256, 64, 8, 2),
-            Tile(128, 128, 64, 8, 2),
+            Tile(128, 128, 64, 8, 3),
             Tile(64, 128, 64, 4, 2),
             Tile(16, 64, 64, 4, 3),
             Tile(8, 16, 64, 1, 3),
         ),
     },
-    fill={"quantised": 15},
-    prefill=AttentionTile(128, 128, 8, 3),
-    decode=AttentionTile(16, 128, 4, 5, chains=16),
+    fill={"quantised": 11},
+    prefill=AttentionTile(64, 64, 4, 3),
+    decode=AttentionTile(16, 64, 4, 3, chains=16),
 )
 
 # 64 KiB of LDS holds one step of both operands, and the next waits in registers. A wave has 64
@@ -132,6 +129,10 @@ def extras(device: DeviceInfo) -> bool:
     return device.backend == "cuda" and int(device.target[3:]) >= 90 and not _restraints
 
 
+def kind(dtype: DType | None) -> Weights:
+    return "quantised" if dtype is None else "float32" if dtype == dtypes.float32 else "16-bit"
+
+
 def table(device: DeviceInfo) -> Table:
     return _HOPPER if device.target == "sm_90" else _CDNA if has_mfma(device) else _MODEST
 
@@ -153,9 +154,11 @@ def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Ti
 def parts(device: DeviceInfo, weights: Weights, phase: Phase, columns: int, depth: int) -> int:
     """Into how many pieces the depth is cut, at multiples of STEP."""
     chosen = table(device)
-    wanted = chosen.fill.get(weights, 0) * device.units if phase == "decode" else 0
+    if phase != "decode" or weights not in chosen.fill:
+        return 1
+    wanted = chosen.fill[weights] * device.units
     groups = tiles(columns, chosen.products[weights][-1].columns)
-    return min(ceiling(tiles(wanted, groups), most=8), ceiling(depth // STEP + 1, least=4) // 4)
+    return min(ceiling(tiles(wanted, groups), 2, 8), ceiling(depth // STEP + 1, least=2) // 2)
 
 
 def product_mfma(device: DeviceInfo, operand: DType, phase: Phase, columns: int) -> int:

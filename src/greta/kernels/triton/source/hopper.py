@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, begin
-from greta.kernels.triton.source.products import end, place
+from greta.kernels.triton.source.ending import end, fetch
+from greta.kernels.triton.source.products import place
 
 
 @triton.jit
@@ -53,4 +54,5 @@ def persistent(
         ups = tl.split(tl.permute(tl.reshape(ups, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
         for half in tl.static_range(2):
             n = column * COLUMNS + half * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-            end(sums[half], ups[half], ending, m, m, n, m < rows, columns, GATED, ACTIVATION)
+            fetched, inside = fetch(ending, m, m, n, m < rows, columns), (m < rows) & (n < columns)
+            end(sums[half], ups[half], ending, fetched, m, n, inside, GATED, ACTIVATION)

@@ -7,21 +7,19 @@ The weights are the first operand of every dot, where the matrix units want many
 import triton
 import triton.language as tl
 
-from greta.kernels.triton.source import formats, overlap
+from greta.kernels.triton.source import formats
 from greta.kernels.triton.source.common import (
     Pointer,
     Scalar,
     Several,
     Tile,
-    activate,
     begin,
-    excess,
-    power_of_two,
     sum_of_parts,
-    tree_sum,
     wide,
 )
+from greta.kernels.triton.source.ending import end, fetch
 from greta.kernels.triton.source.formats import STEP
+from greta.kernels.triton.source.staging import rms_factor
 
 BAND = tl.constexpr(8)  # row tiles that walk the columns together, to share the weights in cache
 
@@ -93,58 +91,6 @@ def gemm(
 
 
 @triton.jit
-def stage(
-    x: Pointer,
-    stride: Scalar,
-    gain: Pointer,
-    out: Pointer,
-    factors: Pointer,
-    depth: Scalar,
-    width: Scalar,
-    eps: Scalar,
-    PACKED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """Rows in a product's operand type, times `gain`, and a factor a row for the product's sums.
-
-    The factor completes RMSNorm. In float16, which real activations exceed, it also undoes a power
-    of two. PACKED rows take the order of quantised weights, and are padded to `width`.
-    """
-    begin(OVERLAP)
-    row = wide(tl.program_id(0))
-    x += row * stride
-    k = tl.arange(0, BLOCK)
-
-    factor, fit = 1.0, 1.0
-    if out.dtype.element_ty == tl.float16:
-        peaks = tl.zeros((BLOCK,), tl.float32)
-        for done in range(0, depth, BLOCK):
-            peaks = tl.maximum(peaks, tl.abs(_gained(x, gain, done + k, depth)[1]))
-        exponent = excess(tl.max(peaks, 0))
-        factor, fit = power_of_two(exponent), power_of_two(-exponent)
-
-    squares = tl.zeros((BLOCK,), tl.float32)
-    for done in range(0, width, BLOCK):
-        value, gained = _gained(x, gain, done + k, depth)
-        squares = tl.fma(value, value, squares)
-        if PACKED:  # as formats.value_at has it
-            gained = tl.reshape(gained, (BLOCK // STEP, 2, 4, 4, 2, 4))
-            gained = tl.reshape(tl.permute(gained, (0, 3, 1, 4, 2, 5)), (BLOCK,))
-        tl.store(out + row * width + done + k, gained * fit, done + k < width)
-    if gain is not None:
-        factor *= tl.rsqrt(tree_sum(squares) / depth + eps)
-    if factors is not None:
-        tl.store(factors + row, factor)
-
-
-@triton.jit
-def _gained(x: Pointer, gain: Pointer, k: Tile, depth: Scalar) -> tuple[Tile, Tile]:
-    value = tl.load(x + k, k < depth, 0.0).to(tl.float32)
-    return value, value if gain is None else value * tl.load(gain + k, k < depth, 0.0)
-
-
-@triton.jit
 def linear(
     x: Pointer,
     x_stride: Scalar,
@@ -157,7 +103,7 @@ def linear(
     rows: Scalar,
     columns: Scalar,
     depth: Scalar,
-    pace: Several,
+    norm: Several,
     CODEC: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -165,6 +111,7 @@ def linear(
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     PARTS: tl.constexpr,
+    LONE: tl.constexpr,
     DIES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -172,6 +119,8 @@ def linear(
 
     With several PARTS of the depth, each one's sums go to `partial`, and `finish` ends the job.
     With `experts`, there is a grid of tiles for each, over the rows that `gather` listed for it.
+    A lone row may come as it is, to save a launch. LONE is then a power of two that holds it, and
+    `norm` its gain and epsilon, if any.
     """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     grid, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
@@ -186,10 +135,11 @@ def linear(
     # Columns past the end are not stored, so any weights will do for them.
     held = tl.minimum(n, columns - 1)
     if CODEC is None:
-        starts = wide(held) * row_stride + first * DEPTH
+        starts = wide(held) * row_stride
     else:
         starts = formats.panels(first * CODEC.panel_words, held, row_stride)
-    overlap.begin_product(weights, pace, last - first, OVERLAP)
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
 
     inside, sharing = m < rows, 1
     if experts is not None:
@@ -202,20 +152,36 @@ def linear(
         m = tl.load(members + expert * rows + m, inside, 0)
         starts += expert * expert_stride
 
-    x += wide(m // sharing)[None, :] * x_stride + first * TURN
+    m, n, inside = m[None, :], n[:, None], inside[None, :]
+    EARLY: tl.constexpr = PARTS == 1 and ROWS <= 16
+    if EARLY:
+        fetched = fetch(ending, m, m // sharing, n, inside, columns)
+    if norm is not None:
+        whole_row = tl.arange(0, LONE)
+        values = tl.load(x + whole_row, whole_row < depth, 0.0).to(tl.float32)
+
+    if not LONE:
+        x += wide(m // sharing) * x_stride
     if CODEC is None:
-        left = depth - first * DEPTH
+        gain = None if norm is None else norm[0]
         sums, ups = _plain(
-            x, inside, weights, starts, last - first, left, pace, DEPTH, RAGGED, OVERLAP
+            x, gain, inside, weights, starts, first, last, depth, DEPTH, RAGGED, LONE
         )
     else:
+        x += first * STEP
         sums, ups = _quantised(
-            x, inside, weights, fits, starts, held, last - first, pace, CODEC, DEPTH, OVERLAP
+            x, inside, weights, fits, starts, held, last - first, CODEC, DEPTH, OVERLAP
         )
+    if OVERLAP:  # Any sooner, and the next product's groups would settle unevenly on the units.
+        tl.extra.cuda.gdc_launch_dependents()
 
-    m, n, inside = m[None, :], n[:, None], inside[None, :]
     if PARTS == 1:
-        end(sums, ups, ending, m, m // sharing, n, inside, columns, len(weights) > 1, ACTIVATION)
+        if not EARLY:
+            fetched = fetch(ending, m, m // sharing, n, inside, columns)
+        if norm is not None:
+            factor = rms_factor(values * values, depth, norm[1])
+            fetched = (factor, fetched[1], fetched[2], fetched[3])
+        end(sums, ups, ending, fetched, m, n, inside & (n < columns), len(weights) > 1, ACTIVATION)
     else:
         partial += ((wide(m) * PARTS + part) * len(weights)) * columns + n
         tl.store(partial, sums, inside & (n < columns))
@@ -226,30 +192,38 @@ def linear(
 @triton.jit
 def _plain(
     x: Tile,
+    gain: Pointer,
     inside: Tile,
     weights: Several,
     starts: Tile,
-    steps: Scalar,
-    left: Scalar,
-    pace: Several,
+    first: Scalar,
+    last: Scalar,
+    depth: Scalar,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    LONE: tl.constexpr,
 ) -> tuple[Tile, Tile]:
     k = tl.arange(0, DEPTH)
-    sums = tl.zeros((starts.shape[0], inside.shape[0]), tl.float32)
+    sums = tl.zeros((starts.shape[0], inside.shape[1]), tl.float32)
     ups = tl.zeros_like(sums)
-    x += k[:, None]
     at = starts[:, None] + k[None, :]
-    for step in range(steps):
-        done = step * DEPTH
-        rows = _load(x + done, inside[None, :], k[:, None], left - done, RAGGED)
-        tile = _load(weights[0] + done + at, True, k[None, :], _padded(left - done), RAGGED)
+    tl.assume(first < last)
+    for done in range(first * DEPTH, last * DEPTH, DEPTH):
+        left = depth - done
+        if LONE:
+            row = _load(x + done + k, True, k, left, RAGGED).to(tl.float32)
+            if gain is not None:
+                row *= _load(gain + done + k, True, k, left, RAGGED)
+            rows = tl.broadcast_to(
+                row.to(weights[0].dtype.element_ty)[:, None], (DEPTH, sums.shape[1])
+            )
+        else:
+            rows = _load(x + done + k[:, None], inside, k[:, None], left, RAGGED)
+        tile = _load(weights[0] + done + at, True, k[None, :], _padded(left), RAGGED)
         sums = tl.dot(tile, rows, sums, input_precision="ieee")
         if len(weights) > 1:
-            tile = _load(weights[1] + done + at, True, k[None, :], _padded(left - done), RAGGED)
+            tile = _load(weights[1] + done + at, True, k[None, :], _padded(left), RAGGED)
             ups = tl.dot(tile, rows, ups, input_precision="ieee")
-        overlap.near_end(pace, steps - step, OVERLAP)
     return sums, ups
 
 
@@ -268,25 +242,23 @@ def _quantised(
     starts: Tile,
     n: Tile,
     steps: Scalar,
-    pace: Several,
     CODEC: tl.constexpr,
     DEPTH: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tuple[Tile, Tile]:
-    sums = tl.zeros((starts.shape[0], inside.shape[0]), tl.float32)
+    sums = tl.zeros((starts.shape[0], inside.shape[1]), tl.float32)
     ups = tl.zeros_like(sums)
     x += tl.arange(0, DEPTH)[:, None]
     tl.assume(steps > 0)  # With a way round the loop, the assembler makes each wgmma wait.
     for step in range(steps):
         at = starts + step * CODEC.panel_words
         for first in tl.static_range(0, STEP, DEPTH):
-            rows = tl.load(x + step * STEP + first, inside[None, :], 0.0)
+            rows = tl.load(x + step * STEP + first, inside, 0.0)
             tile = formats.halves(weights[0] + at, n, fits[0], CODEC, first, DEPTH, PTX)
             sums = tl.dot(tile, rows, sums)
             if len(weights) > 1:
                 tile = formats.halves(weights[1] + at, n, fits[1], CODEC, first, DEPTH, PTX)
                 ups = tl.dot(tile, rows, ups)
-        overlap.near_end(pace, steps - step, PTX)
     return sums * (1 / fits[0]), ups * (1 / fits[len(weights) - 1])
 
 
@@ -310,37 +282,5 @@ def finish(
     partial += (wide(m) * PARTS + tl.arange(0, PARTS)[None, :]) * (1 + GATED) * columns + n[:, None]
     sums = sum_of_parts(tl.load(partial, n[:, None] < columns))
     ups = sum_of_parts(tl.load(partial + columns, n[:, None] < columns)) if GATED else sums
-    end(sums, ups, ending, m, m // sharing, n, True, columns, GATED, ACTIVATION)
-
-
-@triton.jit
-def end(
-    sums: Tile,
-    ups: Tile,
-    ending: Several,
-    m: Tile,
-    source: Tile,
-    n: Tile,
-    inside: Tile,
-    columns: Scalar,
-    GATED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-) -> None:
-    """From the sums of row `source` of x to row `m` of the result."""
-    out, out_stride, residual, residual_stride, factors, alpha, scale, bias = ending
-    if factors is not None:
-        factor = tl.load(factors + source, inside)
-        sums, ups = sums * factor, ups * factor
-    if alpha is not None:
-        sums *= alpha
-    if scale is not None:
-        sums *= tl.load(scale + n, n < columns)
-    if bias is not None:
-        sums += tl.load(bias + n, n < columns)
-    sums = activate(sums, ACTIVATION)
-    if GATED:
-        sums *= ups
-    inside &= n < columns
-    if residual is not None:
-        sums += tl.load(residual + wide(m) * residual_stride + n, inside).to(tl.float32)
-    tl.store(out + wide(m) * out_stride + n, sums, inside)
+    fetched = fetch(ending, m, m // sharing, n, True, columns)
+    end(sums, ups, ending, fetched, m, n, n < columns, GATED, ACTIVATION)

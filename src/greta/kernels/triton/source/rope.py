@@ -28,11 +28,9 @@ def rope(
 
     `turns` holds each pair's frequency in 2^-64 of a turn, so an integer product reduces the angle.
     """
-    begin(OVERLAP)
     of_q = tl.cdiv(heads, HEADS)
     across = of_q + tl.cdiv(kv_heads, HEADS)
     token, part = wide(tl.program_id(0) // across), tl.program_id(0) % across
-    position = tl.load(positions + token)
 
     d = tl.arange(0, WIDTH)[None, :]
     if INTERLEAVED:
@@ -42,6 +40,8 @@ def rope(
         pair = tl.where(second, d - ROTARY // 2, d)
         partner = tl.where(second, pair, d + ROTARY // 2)
     frequency = tl.load(turns + pair, d < ROTARY, 0)
+    begin(OVERLAP)  # `turns` never changes.
+    position = tl.load(positions + token)
     cos, sin = _unit_circle((frequency * wide(position).to(tl.uint64) >> 32).to(tl.int32))
     by = (partner, cos * scale, tl.where(second, sin, -sin) * scale)
 

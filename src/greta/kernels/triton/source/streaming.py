@@ -7,10 +7,10 @@ one part of the depth. The arithmetic is that of `products.linear` and `finish`,
 import triton
 import triton.language as tl
 
-from greta.kernels.triton.source import formats, overlap
+from greta.kernels.triton.source import formats
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, sum_of_parts, wide
+from greta.kernels.triton.source.ending import end, fetch
 from greta.kernels.triton.source.formats import PANEL, STEP
-from greta.kernels.triton.source.products import end
 
 ROWS = tl.constexpr(8)  # of one mma
 
@@ -26,12 +26,14 @@ def stream(
     rows: Scalar,
     columns: Scalar,
     steps: Scalar,
-    pace: Several,
     CODEC: tl.constexpr,
     ACTIVATION: tl.constexpr,
     PARTS: tl.constexpr,
+    BESIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """BESIDE says that the kernel before is a product of the same rows. That one lets others start
+    only after its own wait, so the rows are ready, and the two can run side by side."""
     thread = tl.arange(0, 32 * PARTS)
     part, row, quad = thread // 32, thread % 32 // 4, thread % 4
     first = part * steps // PARTS
@@ -42,11 +44,17 @@ def stream(
 
     turns = tl.cdiv(steps, PARTS)
     held = [_fetch(weight + at, row, quad, count > 0, CODEC) for weight in weights]
-    overlap.begin_product(weights, pace, turns, OVERLAP)
+    if not BESIDE:  # No kernel writes weights, so the first of them need not wait.
+        tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+
+    index = tl.arange(0, 128)  # A warp's sums: four for each thread.
+    m = index // 4 % 4 * 2 + index % 2
+    n = tl.program_id(0) * PANEL + index // 16 + index // 2 % 2 * 8
+    fetched = fetch(ending, m, m, n, m < rows, columns)
     zero = tl.zeros(thread.shape, tl.float32)
     sums = [(zero, zero, zero, zero) for _ in weights]
     for turn in range(turns):
-        overlap.near_end(pace, turns - turn, OVERLAP)
         at += CODEC.panel_words
         coming = [_fetch(weight + at, row, quad, turn + 1 < count, CODEC) for weight in weights]
         # Without this fence the assembler saves registers by making those loads last.
@@ -61,15 +69,11 @@ def stream(
         c = sums[side]
         mine = tl.join(tl.join(c[0], c[2]), tl.join(c[1], c[3])) * (1 / fits[side])
         results += (sum_of_parts(tl.reshape(mine, (PARTS, 128)).T),)
-    index = tl.arange(0, 128)
-    m, n = (
-        index // 4 % 4 * 2 + index % 2,
-        tl.program_id(0) * PANEL + index // 16 + index // 2 % 2 * 8,
-    )
+    inside = (m < rows) & (n < columns)
     GATED: tl.constexpr = len(weights) > 1
-    end(
-        results[0], results[len(weights) - 1], ending, m, m, n, m < rows, columns, GATED, ACTIVATION
-    )
+    end(results[0], results[len(weights) - 1], ending, fetched, m, n, inside, GATED, ACTIVATION)
+    if BESIDE:  # The next kernel waits for this one alone.
+        tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
