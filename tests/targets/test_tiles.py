@@ -1,21 +1,23 @@
-"""Every tile of a Triton table gives a product the same bits."""
+"""Every tile of a Triton table gives a product the same bits, and so does the tuner's."""
+
+import uuid
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from conftest import shared_device
-from devices import NAMES
 from quantised import random_blocks
 
 import greta
+from greta.diagnostics import tune
+from greta.diagnostics.random_model import small_checkpoint
 from greta.intents.formats import FORMATS
-from greta.kernels.triton import tables
+from greta.kernels.triton import tables, tuning
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name in ("cuda", "rocm")])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", "q4_k", "q5_0"])
-def test_every_tile_and_the_shared_kernels_give_the_same_bits(name, phase, format, monkeypatch):
-    dev, random = shared_device(name), np.random.default_rng(0)
+def test_every_tile_and_the_shared_kernels_give_the_same_bits(gpu, phase, format, monkeypatch):
+    dev, random = gpu, np.random.default_rng(0)
     x = dev.tensor(random.standard_normal((70, 1280)), "float32")
     if FORMATS[format].dtype is None:
         weights, w = "quantised", greta.Weight(random_blocks(random, format, 80, 1280), dev)
@@ -32,3 +34,33 @@ def test_every_tile_and_the_shared_kernels_give_the_same_bits(name, phase, forma
     assert [tile for tile in others if bits(tile) != want] == []
     with tables.shared_only():
         assert bits(first) == bits(others[-1]) == want
+
+
+def test_the_tuner_keeps_the_fastest_tile_that_has_the_same_bits(gpu, monkeypatch):
+    entry = f"test-{uuid.uuid4()}"
+    stored = {}
+    monkeypatch.setattr(tuning, "_entry", lambda device: entry)
+    monkeypatch.setattr(tuning, "disk", SimpleNamespace(read=stored.get, write=stored.__setitem__))
+    slow, fast, wrong = (tables.Tile(16, 32, depth, 2, 2) for depth in (32, 64, 128))
+    monkeypatch.setattr(
+        tuning,
+        "variants",
+        lambda device, shape, usual: [fast, wrong, slow] if shape.sides == 2 else [],
+    )
+    measure = tune._Step.measure
+
+    def staged(step, forced):
+        """Real results, but times of our choosing, and a tile whose bits differ."""
+        (gated,) = (tile for shape, tile in forced.items() if shape.sides == 2)
+        results = measure(step, forced)[1]
+        return {wrong: 1, fast: 2, slow: 3}.get(gated, 4), results + [b""] * (gated == wrong)
+
+    monkeypatch.setattr(tune._Step, "measure", staged)
+    model = greta.LLM(small_checkpoint(), gpu, context=16)._engine.model
+    gain = tune.search(model, "decode", 1, 1)
+    assert (gain.tried, gain.changed, gain.before_ms, gain.after_ms) == (3, 1, 4, 2)
+
+    tuning._kept.cache_clear()  # as in another process
+    shape = tuning.Shape("bf16", "decode", 1, 2, 1024, 256)
+    assert tuning.tile(gpu._info, shape, slow) == fast
+    assert tuning.tile(gpu._info, shape._replace(rows=2), slow) == slow

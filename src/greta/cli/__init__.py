@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from greta.cli import bench, devices, lock, run, serve
+from greta.cli import bench, check, devices, lock, run, serve
 from greta.cli.terminal import notice
 from greta.errors import Error
 
@@ -44,7 +44,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (run.run, serve.serve, bench.bench, devices.devices, lock.lock):
+for _command in (run.run, serve.serve, bench.bench, devices.devices, check.check, lock.lock):
     app.command()(_reporting(_command))
 
 

@@ -26,18 +26,26 @@ def bench(
     prefill: Annotated[int, Option(min=1, help="Tokens of the prompt.")] = 512,
     decode: Annotated[int, Option(min=1, help="Tokens to generate.")] = 128,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each.")] = 3,
+    tune: Annotated[
+        bool, Option("--tune", help="First search faster tiles with the same bits, and keep them.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     profile: options.Profile = None,
 ) -> None:
     """Measure prefill and decode rates, and the share of memory bandwidth that decoding reaches."""
     with profiling.into(profile), terminal.loading_bar():
         report = measure.run(
-            model, open_device(device), prefill, decode, repeats, revision, quantize
+            model, open_device(device), prefill, decode, repeats, revision, quantize, tune
         )
     if as_json:
         print(json.dumps(asdict(report), indent=2))
         return
     print(f"{report.model} ({', '.join(report.formats)}) on {report.device} ({report.device_name})")
+    for gain in report.tuning:
+        print(
+            f"tuned {gain.phase} of {gain.rows}: {gain.before_ms:.3f} to {gain.after_ms:.3f} ms a "
+            f"step; {gain.changed} new tile(s) of {gain.tried} tried"
+        )
     for name, rate in (("prefill", report.prefill), ("decode", report.decode)):
         print(
             f"{name:<8}{rate.tokens:>5} tokens {rate.median:>10,.1f} tokens/s "

@@ -21,7 +21,11 @@ def notice(text: str) -> None:
 
 
 # The events that tell of progress, with `done` and `total`, and the label of each one's bar.
-_BARS = {"model.loading": "Loading", "kernel.compiling": "Compiling kernels"}
+_BARS = {
+    "model.loading": "Loading",
+    "kernel.compiling": "Compiling kernels",
+    "kernel.tuning": "Trying tiles",
+}
 
 
 @contextmanager

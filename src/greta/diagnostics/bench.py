@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from greta.diagnostics import tune as tuner
 from greta.diagnostics.random_model import is_random, random_checkpoint
+from greta.errors import Unsupported
 from greta.intents import Checksum, Elementwise
 from greta.llm import LLM
 from greta.llm.checkpoints import open_checkpoint
@@ -40,6 +42,7 @@ class Report:
     bytes_per_token: int
     bandwidth_gb_s: float  # what the device can read
     bandwidth_share: float  # how much of that decoding reads
+    tuning: tuple[tuner.Gain, ...] = ()
 
 
 def run(
@@ -50,7 +53,13 @@ def run(
     repeats: int,
     revision: str | None = None,
     quantize: str | None = None,
+    tune: bool = False,
 ) -> Report:
+    if tune and device.kind not in tuner.BACKENDS:
+        raise Unsupported(
+            f"{device.id} has one kernel for each product, so there is nothing to tune; "
+            f"--tune is for {' and '.join(tuner.BACKENDS)}"
+        )
     if is_random(model):
         checkpoint, quantize = random_checkpoint(model, quantize), None
     else:
@@ -59,6 +68,7 @@ def run(
     context = max(prefill + 1, decode + 2)
     with LLM(checkpoint, device, quantize=quantize, context=context) as llm:
         weights, random = llm._engine.model, np.random.default_rng(0)
+        gains = tuner.tune(weights, prefill) if tune else []
 
         def prompt(tokens: int) -> list[int]:
             """A new one each time, as a repeat would come from the prefix cache."""
@@ -77,6 +87,7 @@ def run(
         bytes_per_token=weights.bytes_per_token,
         bandwidth_gb_s=bandwidth / 1e9,
         bandwidth_share=decode_rate.median * weights.bytes_per_token / bandwidth,
+        tuning=tuple(gains),
     )
 
 

@@ -1,9 +1,12 @@
 """How far a plan's result may lie from the float64 reference."""
 
+import math
 import re
 
+import numpy as np
+
 from greta import dtypes
-from greta.dtypes import DType
+from greta.dtypes import Array, DType
 from greta.intents import Attention
 from greta.intents.products import Layer
 from greta.ops.planner import Plan
@@ -33,3 +36,19 @@ def allowed_error(plan: Plan) -> float:
         return FLOAT32
     twice = isinstance(plan.intent, Attention) or "decoded in float16" in plan.explain()
     return _UNITS[dtype] * (2 if twice else 1)
+
+
+def share(got: Array, want: Array, error: float) -> float:
+    """The worst difference, as a share of one rounding of the result plus `error` of its row.
+
+    Integers, and values that are not finite, must be equal.
+    """
+    want = np.broadcast_to(want, got.shape)
+    if got.dtype not in dtypes.FLOATS:
+        return 0.0 if np.array_equal(got, want) else math.inf
+    unit, got, finite = _UNITS.get(got.dtype, 2**-23), got.astype(np.float64), np.isfinite(want)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return math.inf
+    got, want = np.where(finite, got, 0), np.where(finite, want, 0)
+    bound = unit / 2 * np.abs(want) + error * np.abs(want).max(axis=-1, keepdims=True)
+    return float(np.nan_to_num(np.abs(got - want) / np.maximum(bound, 1e-30), nan=math.inf).max())

@@ -37,6 +37,15 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 32,
     },
 }
+_SMALL = {
+    **_LLAMA_3,
+    "vocab_size": 1000,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 _MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}  # llama.cpp's: this format, with some Q6_K
 _DEVIATION = 0.02
 _BLOCKS = 1 << 18  # more than any matrix has rows
@@ -56,14 +65,21 @@ def random_checkpoint(name: str, quantize: str | None = None) -> Checkpoint:
     format = recipe[0] if recipe else (quantize or "bf16").lower()
     if format not in (known := [*FORMATS, *_MIXES]):
         raise InvalidArgument(f"there is no format {format}; use one of {', '.join(known)}")
+    return _checkpoint(shape, SHAPES[shape], format)
 
-    c = LLAMA.read(Settings(name, SHAPES[shape]))
+
+def small_checkpoint() -> Checkpoint:
+    return _checkpoint("random:small", _SMALL, "bf16")
+
+
+def _checkpoint(shape: str, settings: dict[str, Any], format: str) -> Checkpoint:
+    c = LLAMA.read(Settings(shape, settings))
     random = np.random.default_rng(0)
     tensors = {}
     for stem, size in _shapes(c).items():
         values: Array | Blocks = np.ones(size[-1], np.float32)
         if len(size) == 2:
-            values = _matrix(FORMATS[_format_in(format, stem, c)], size, random)
+            values = random_matrix(FORMATS[_format_in(format, stem, c)], size, random)
         tensors[f"{stem}.weight"] = Stored(stem, values)
     return Checkpoint(
         name=shape if format == "bf16" else f"{shape}:{format}", config=c, tensors=tensors
@@ -99,7 +115,9 @@ def _format_in(recipe: str, stem: str, c: Config) -> str:
     return "q6_k" if more else _MIXES[recipe]
 
 
-def _matrix(format: Format, shape: tuple[int, ...], random: np.random.Generator) -> Array | Blocks:
+def random_matrix(
+    format: Format, shape: tuple[int, ...], random: np.random.Generator
+) -> Array | Blocks:
     """Each row is a window on one sequence, a block further on. The device gets real copies."""
     (rows, columns), step = shape, format.block_bytes
     start = int(random.integers(_BLOCKS - rows - columns)) * step

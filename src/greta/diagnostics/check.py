@@ -1,0 +1,135 @@
+"""Proving a device: ops against float64 NumPy, and the invariance of a small model's bits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from greta import dtypes
+from greta.diagnostics import bounds, compiling
+from greta.diagnostics.cases import Case, Matrices, cases
+from greta.diagnostics.random_model import small_checkpoint
+from greta.dtypes import Array
+from greta.errors import Error
+from greta.intents.blocks import Blocks
+from greta.llm import LLM, Completion
+from greta.ops.elementwise import fill
+from greta.ops.planner import plan
+from greta.ops.weight import Weight
+from greta.runtime.device import Device
+from greta.runtime.device import device as open_device
+
+_MODEL_ERROR = 2**-5  # of the largest logit; two layers of bfloat16 products stay well within it
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    passed: bool
+    detail: str
+
+
+def run(device: Device) -> Iterator[Outcome]:
+    """Each outcome as it becomes known. An error in one check fails it, and the rest go on."""
+    table = list(cases())
+    for case in table:
+        _attempt(case.name, partial(_prepare, device, case))  # It fails again below, if at all.
+    for case in table:
+        yield _attempt(case.name, partial(check_op, device, case))
+    for name, check in _ModelChecks(device).all().items():
+        yield _attempt(name, check)
+
+
+def _attempt(name: str, check: Callable[[], tuple[bool, str]]) -> Outcome:
+    try:
+        return Outcome(name, *check())
+    except Error as error:
+        return Outcome(name, False, f"{type(error).__name__}: {error}")
+
+
+def _prepare(device: Device, case: Case) -> tuple[bool, str]:
+    operands = _upload(device, case)
+    compiling.begin(device, lambda: plan(case.intent, device)(**operands))
+    return True, ""
+
+
+def _upload(device: Device, case: Case) -> dict[str, Any]:
+    def one(value: Any) -> Any:
+        if isinstance(value, Matrices):
+            return Weight(value.each, device, experts=value.experts)
+        return device.tensor(value) if isinstance(value, np.ndarray) else value
+
+    return {name: one(value) for name, value in case.operands.items()}
+
+
+def _exact(value: Any) -> Any:
+    if isinstance(value, Matrices):
+        each = [_exact(m.decode() if isinstance(m, Blocks) else m) for m in value.each]
+        return np.stack(each) if value.experts else each[0]
+    if isinstance(value, np.ndarray):
+        return value.astype(np.float64 if value.dtype in dtypes.FLOATS else value.dtype)
+    return value
+
+
+def check_op(device: Device, case: Case) -> tuple[bool, str]:
+    chosen, operands = plan(case.intent, device), _upload(device, case)
+    exact = {name: _exact(value) for name, value in case.operands.items()}
+    pairs = [(chosen(**operands).numpy(), case.intent.reference(**exact))]
+    pairs += [(operands[name].numpy(), exact[name]) for name in case.written]
+    worst = max(bounds.share(got, want, bounds.allowed_error(chosen)) for got, want in pairs)
+    return worst < 1, f"{chosen.path}, at {worst:.2f} of its bound"
+
+
+class _ModelChecks:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        ids = np.random.default_rng(0).integers(1000, size=(6, 45)).tolist()
+        self._prompt, self._crowd = ids[0], [row[: 5 + 7 * i] for i, row in enumerate(ids[1:])]
+        self._usual = cache(lambda: self._answer(self._load()))
+
+    def all(self) -> dict[str, Callable[[], tuple[bool, str]]]:
+        others = {
+            "on another run": lambda: self._answer(self._load()),
+            "in a batch": lambda: self._answer(self._load(), self._crowd),
+            "in other prefill chunks": lambda: self._answer(self._load(prefill_chunk=16)),
+            "without a graph": self._eagerly,
+            "from the prefix cache": self._twice,
+        }
+        checks = {f"same bits {name}": partial(self._same, other) for name, other in others.items()}
+        return {"a model's logits against the CPU's": self._against_cpu, **checks}
+
+    def _load(self, **options: Any) -> LLM:
+        """With NaN in every slot of the cache, so that reading an unused one shows."""
+        llm = LLM(small_checkpoint(), self._device, context=64, max_batch=8, **options)
+        for pool in llm._engine.cache.keys + llm._engine.cache.values:
+            fill(pool, np.nan)
+        self._device.synchronize()
+        return llm
+
+    def _answer(self, llm: LLM, crowd: list[list[int]] | None = None) -> Completion:
+        prompts = [*(crowd or ()), self._prompt]
+        return llm.generate(prompts, max_tokens=6, temperature=1, seed=1, logprobs=True)[-1]
+
+    def _eagerly(self) -> Completion:
+        llm = self._load()
+        llm._engine.runner.eager = True
+        return self._answer(llm)
+
+    def _twice(self) -> Completion:
+        llm = self._load()
+        self._answer(llm)
+        return self._answer(llm)
+
+    def _same(self, other: Callable[[], Completion]) -> tuple[bool, str]:
+        want, got = self._usual(), other()
+        if (got.token_ids, got.logprobs) == (want.token_ids, want.logprobs):
+            return True, "identical"
+        return False, f"{got.token_ids} {got.logprobs}, but alone {want.token_ids} {want.logprobs}"
+
+    def _against_cpu(self) -> tuple[bool, str]:
+        got: Array = self._load().logits(self._prompt)
+        want = LLM(small_checkpoint(), open_device("cpu"), context=64).logits(self._prompt)
+        worst = bounds.share(got, want.astype(np.float64), _MODEL_ERROR)
+        return worst < 1, f"at {worst:.2f} of its bound"
