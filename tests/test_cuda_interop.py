@@ -255,5 +255,5 @@ def test_the_cuda_example_prints_what_its_twin_does(tmp_path, capsys):
         pytest.skip("it needs nvcc")
     subprocess.run(["nvcc", EXAMPLES / "two_streams.cu", "-o", tmp_path / "a"], check=True)
     theirs = subprocess.check_output([tmp_path / "a"], text=True)
-    runpy.run_path(EXAMPLES / "two_streams.py")["main"]("cuda")
+    runpy.run_path(str(EXAMPLES / "two_streams.py"))["main"]("cuda")
     assert capsys.readouterr().out.splitlines()[0] == theirs.splitlines()[0]

@@ -62,7 +62,7 @@ def make(pair, tmp_path):
         path = tmp_path / f"my kérnel.{suffix}"
         path.write_text(text.replace(old, new), "utf-8")
         if language == "triton":  # in a module that no other process could import
-            return greta.Kernel(runpy.run_path(path, run_name="__main__")["number"])
+            return greta.Kernel(runpy.run_path(str(path), run_name="__main__")["number"])
         kernel = greta.Kernel(path)
         block = dict(block=64) if language == "cuda" else {}
         return lambda *arguments, **named: kernel(*arguments, **block | named)
@@ -72,7 +72,7 @@ def make(pair, tmp_path):
 
 def test_the_example_runs_in_a_graph(pair, capsys):
     dev, language = pair
-    runpy.run_path(EXAMPLES / "own_kernel.py")["main"](dev, language)
+    runpy.run_path(str(EXAMPLES / "own_kernel.py"))["main"](dev, language)
     assert capsys.readouterr().out.startswith("sum 3000000,")
 
 

@@ -28,7 +28,7 @@ def target(request):
 @pytest.mark.parametrize("language", ["cuda", "triton"])
 def test_the_example_compiles(target, language):
     dev, binaries = dry.device(target)
-    saxpy = runpy.run_path(EXAMPLES / "own_kernel.py")[f"in_{language}"]()
+    saxpy = runpy.run_path(str(EXAMPLES / "own_kernel.py"))[f"in_{language}"]()
     saxpy(2.0, dev.empty(8), dev.empty(8), 8, grid=1)
     (binary,) = binaries
     assert "saxpy" in binary.name

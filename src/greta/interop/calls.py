@@ -90,6 +90,7 @@ class _InPlace(Packed):
             matrix.device.kind in ("cuda", "rocm")
             and matrix.dtype == intent.dtype
             and matrix.is_contiguous()
+            and matrix._span().start % 16 == 0
             and len(matrix) % family(matrix.device).panel == 0
         )
 

@@ -1,0 +1,39 @@
+"""The programs of examples/. decode_graph.py and own_kernel.py run beside their subjects' tests."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+from devices import public_name
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def printed(capsys):
+    def run(name, *arguments):
+        runpy.run_path(str(EXAMPLES / name))["main"](*map(str, arguments))
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_two_streams(printed, backend):
+    assert (
+        printed("two_streams.py", public_name(backend))[0] == f"first 121, last {243 * 4095 + 121}"
+    )
+
+
+def test_profile_mlp(printed, backend, tmp_path):
+    assert "linear" in "".join(printed("profile_mlp.py", public_name(backend), tmp_path / "t.json"))
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert [event["name"] for event in events].count("graph") == 3
+
+
+def test_torch_model(printed, tiny):
+    assert printed("torch_model.py", tiny)[-1] == "the same alone: True"
+
+
+def test_jax_block(printed):
+    assert printed("jax_block.py")[-1] == "the same alone: True"
