@@ -104,6 +104,19 @@ def test_a_silent_worker_is_passed_over(pair, monkeypatch):
     until(lambda: first.state == "ready")
 
 
+def test_a_worker_says_that_it_is_busy_before_its_first_step(pair, monkeypatch):
+    """Or a long one would count as the silence of an idle worker."""
+    remote, reports = pair.checkout(), []
+    receive = remote._link._receive
+    monkeypatch.setattr(
+        remote._link, "_receive", lambda p: reports.append(receive(p)) or reports[-1]
+    )
+    until(lambda: reports)
+    remote.generate("a", max_tokens=2)
+    first = next(report.status for report in reports if report.status.busy)
+    assert (first.waiting, first.running) == (1, 0)
+
+
 def test_a_worker_that_hangs_is_replaced(tiny, monkeypatch):
     with WorkerPool(tiny, "cpu", **SMALL) as pool:
         remote = pool.checkout()
@@ -171,7 +184,7 @@ def test_a_device_that_is_lost_while_idle_ends_its_process(tiny, monkeypatch):
     server = process._Process(Connection, process.Spec(str(tiny), "cpu", SMALL))
     with pytest.raises(greta.DeviceLost):
         server.serve()
-    assert len(sent) == 2
+    assert [type(message).__name__ for message in sent] == ["Ready", "Report", "Report"]
 
 
 def test_a_worker_is_pinned_to_its_devices_numa_node(tiny, monkeypatch):

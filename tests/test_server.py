@@ -182,6 +182,13 @@ def test_a_forced_tool_call_and_the_turn_after_it(server, choice):
     server.ok(CHAT, SHORT | {"messages": [*PING["messages"], answer["message"], result]})
 
 
+@pytest.mark.parametrize("parameters", [None, [], {"type": "object", "properties": []}])
+def test_a_tool_without_parameters(server, parameters):
+    tools = [{"type": "function", "function": {"name": "now", "parameters": parameters}}]
+    (answer,) = server.ok(CHAT, PING | {"tools": tools, "tool_choice": "required"})["choices"]
+    assert answer["message"]["tool_calls"][0]["function"] == {"name": "now", "arguments": "{}"}
+
+
 def test_json_output(server):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
     form = {"type": "json_schema", "json_schema": {"name": "x", "strict": True, "schema": schema}}

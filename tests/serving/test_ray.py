@@ -2,6 +2,7 @@
 
 import socket
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import greta
 from greta.serve import ray_app
 
 SMALL = dict(max_batch=4, prefill_chunk=64)
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 ASK = {
     "messages": [{"role": "user", "content": "ping"}],
     **dict(max_tokens=24, seed=11, n=2, top_logprobs=2, return_token_ids=True, ignore_eos=True),
@@ -26,6 +28,14 @@ def ray():
     home folder has a cluster's configuration. And it finds its own address by the route to a public
     one, unless clusters of several machines are off.
     """
+
+    def replicas_on_loopback():
+        """A replica's own gRPC port is on every interface, and Ray has no option for that."""
+        from ray.serve._private import replica
+
+        bind = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: bind(server, "127.0.0.1:0")
+
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         for name, value in {
@@ -33,6 +43,8 @@ def ray():
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
+            "RES_OPTIONS": "attempts:0",  # No name server is asked, not even about localhost.
             "GRETA_CPU_THREADS": "1",
         }.items():
             patch.setenv(name, value)
@@ -44,7 +56,8 @@ def ray():
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         try:
             cluster.add_node(**node)
-            ray.init(cluster.address, _node_ip_address="127.0.0.1")
+            hook = {"worker_process_setup_hook": replicas_on_loopback}
+            ray.init(cluster.address, _node_ip_address="127.0.0.1", runtime_env=hook)
             yield ray
             serve.shutdown()
         finally:
@@ -55,6 +68,12 @@ def ray():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def connections(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.net_connections()
+    return []
 
 
 def bits(answer):
@@ -69,7 +88,7 @@ def worker_of(client):
 
 def both_workers(client, without=None):
     seen = set()
-    until(lambda: seen.add(worker_of(client)) or len(seen - {None, without}) == 2, 300)
+    until(lambda: seen.add(worker_of(client)) or len(seen - {None, without}) == 2, 120)
     return seen - {None, without}
 
 
@@ -81,7 +100,7 @@ def test_two_nodes_give_the_embedded_bits_and_survive_the_loss_of_a_replica(ray,
     ray.serve.start(
         proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": client.port}
     )
-    deployment = {"max_replicas_per_node": 1, "health_check_period_s": 1}
+    deployment = {"max_replicas_per_node": 1}
     arguments = dict(model=str(tiny), device="cpu", replicas="2", deployment=deployment, **SMALL)
     ray.serve.run(ray_app(arguments))
 
@@ -91,7 +110,10 @@ def test_two_nodes_give_the_embedded_bits_and_survive_the_loss_of_a_replica(ray,
     answers()
     workers = both_workers(client)
     replicas = [psutil.Process(pid).parent() for pid in workers]
-    assert len({replica.environ()["RAY_NODE_ID"] for replica in replicas}) == 2
+    nodes = [{p.pid for p in r.parents() if p.name() == "raylet"} for r in replicas]
+    assert len(nodes[0]) == len(nodes[1]) == len(nodes[0] | nodes[1]) - 1 == 1
+    sockets = (c for p in psutil.Process().children(recursive=True) for c in connections(p))
+    assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets} <= {"127.0.0.1", "::1"}
     chunks = client.ask(CHAT, ASK | {"stream": True, "n": 1}).chunks
     assert [t for c in chunks for t in c["choices"][0]["token_ids"]] == want[0][0]["token_ids"]
     assert client.ask(TEXT, {"prompt": [1] * 600}).error(400)["code"] == "context_length_exceeded"

@@ -11,6 +11,7 @@ from greta.cli import options, terminal
 from greta.errors import InvalidArgument
 from greta.hardware import selection
 from greta.llm import DEFAULT_MODEL
+from greta.llm.api import MAX_BATCH
 from greta.serve import WorkerPool
 from greta.serve.limits import Limits
 
@@ -32,7 +33,7 @@ def serve(
     quantize: options.Quantize = None,
     locked: options.Locked = False,
     context: Annotated[int | None, Option(help="The most tokens of a prompt and answer.")] = None,
-    max_batch: Annotated[int, Option(help="Sequences that a worker runs at once.")] = 64,
+    max_batch: Annotated[int, Option(help="Sequences that a worker runs at once.")] = MAX_BATCH,
     prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None,
     cache_tokens: Annotated[int | None, Option(help="The size of a worker's KV cache.")] = None,
     max_queue: Annotated[

@@ -14,6 +14,7 @@ from greta.runtime.device import Device
 from greta.runtime.device import device as open_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_BATCH = 64
 
 # Defaults, for most devices and for one with this much memory of its own.
 _ROOMY_BYTES = 30 << 30
@@ -44,7 +45,7 @@ class LLM(Client, Closing):
         revision: str | None = None,
         quantize: str | None = None,
         context: int | None = None,
-        max_batch: int = 64,
+        max_batch: int = MAX_BATCH,
         prefill_chunk: int | None = None,
         cache_tokens: int | None = None,
     ) -> None:

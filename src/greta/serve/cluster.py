@@ -7,6 +7,7 @@ from typing import Any
 from greta import hardware
 from greta.errors import DeviceUnavailable, InvalidArgument, Unsupported
 from greta.llm import DEFAULT_MODEL
+from greta.llm.api import MAX_BATCH
 from greta.llm.engine.job import check_range
 from greta.serve.limits import Limits
 from greta.serve.link import WorkerLost
@@ -48,12 +49,15 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
             f"device is {device!r}, but must be auto, cuda, rocm, vulkan or cpu, with no index"
         )
     limits = Limits(**{name: options.pop(name) for name in options.keys() & Limits._fields})
+    replicas = options.pop("replicas", 1)
     settings = {
         "name": "greta",
-        "num_replicas": options.pop("replicas", 1),
+        "num_replicas": replicas,
         "ray_actor_options": {"num_gpus": int(device != "cpu")},
-        # More than a replica takes, so that it is ours that answers 429.
-        "max_ongoing_requests": 2 * (options.get("max_batch", 64) + limits.max_queue),
+        # The queue is Ray's, so that a request goes to whichever replica has room first.
+        "max_ongoing_requests": options.get("max_batch", MAX_BATCH),
+        "max_queued_requests": max(1, replicas * limits.max_queue),
+        "backpressure_config": {"status_code": 429, "retry_after_s": 1},
         "graceful_shutdown_timeout_s": limits.drain_seconds,
     }
     replica = serve.deployment(**settings | deployment)(serve.ingress()(_Replica))

@@ -76,7 +76,7 @@ class Link:
 
     @property
     def stalled(self) -> bool:
-        patience = _STEP_PATIENCE if self.status.running else _IDLE_PATIENCE
+        patience = _STEP_PATIENCE if self.status.busy else _IDLE_PATIENCE
         return time.monotonic() - self._heard > patience
 
     def submit(self, jobs: Sequence[Job], sink: Sink) -> Callable[[], None]:

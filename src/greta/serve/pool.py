@@ -42,6 +42,8 @@ class WorkerPool(Closing):
             raise InvalidArgument("the list of devices is empty; a pool needs at least one")
         self._spec = Spec(os.fspath(model), "", options)
         self._checkpoint, _ = self._spec.open()  # One download serves every worker.
+        if os.path.exists(model):  # A worker may be restarted after a change of directory.
+            self._spec = self._spec._replace(model=os.path.abspath(model))
         self._lock = threading.Lock()
         self._closed = False
         self._replicas: list[Worker] = []

@@ -51,7 +51,7 @@ class _Process:
         self._outbox: deque[tuple[int, Update]] = deque()
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._helper = ThreadPoolExecutor(1)
-        self._leaving = False
+        self._leaving = self._busy = False
         threading.Thread(target=self._listen, daemon=True).start()
 
         checkpoint, options = spec.open()
@@ -77,14 +77,15 @@ class _Process:
     def serve(self) -> None:
         engine = self._engine
         while self._requests or self._outbox or not self._leaving:
-            if not engine.busy and not self._wake.wait(_HEARTBEAT):
-                self._probe()
-            self._wake.clear()
             try:
-                if engine.busy:
+                if self._busy:  # as the last report has it, so that a long step is expected
                     engine.step()
-            except Error:  # The requests of that step have been told.
-                if not self._device.healthy:
+                elif self._wake.wait(_HEARTBEAT):
+                    self._wake.clear()
+                else:
+                    self._probe()
+            except Error:  # If it came from a step, the requests in that have been told.
+                if not (self._busy and self._device.healthy):
                     raise
             finally:
                 self._report()
@@ -99,9 +100,10 @@ class _Process:
             raise DeviceLost(f"{self._device.id} computes 1 + 1 as {found}; check the hardware")
 
     def _report(self) -> None:
-        scheduler = self._engine.scheduler
+        scheduler, self._busy = self._engine.scheduler, self._engine.busy
         updates = [self._outbox.popleft() for _ in range(len(self._outbox))]
         status = Status(
+            self._busy,
             len(scheduler.running),
             len(scheduler.waiting) + len(scheduler.arrivals),
             scheduler.pages.count - scheduler.pages.idle,

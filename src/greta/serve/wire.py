@@ -43,6 +43,7 @@ class Ready(NamedTuple):
 
 
 class Status(NamedTuple):
+    busy: bool = False
     running: int = 0
     waiting: int = 0
     pages_used: int = 0

@@ -180,7 +180,7 @@ def parse(kind: type[Parsed], data: bytes) -> Parsed:
         raise Refusal(400, f"the body is not valid JSON: {error}", "invalid_json") from None
     if not isinstance(document, dict):
         raise Refusal(400, f"the body must be a JSON object, not {document!r:.80}", "invalid_json")
-    _check_depth(document)
+    check_depth(document)
     try:
         return kind.model_validate(document)
     except ValidationError as error:
@@ -199,12 +199,12 @@ def _not_a_number(spelling: str) -> NoReturn:
     raise ValueError(f"{spelling} is no number")
 
 
-def _check_depth(document: object) -> None:
+def check_depth(document: object) -> None:
     """Schemas and tools are later walked, copied and pickled by recursion."""
-    level = [document]
-    for _ in range(_MAX_DEPTH):
+    level: list[Any] = [[document]]
+    for _ in range(_MAX_DEPTH + 1):
         groups = (value.values() if isinstance(value, dict) else value for value in level)
-        level = [item for group in groups for item in group if isinstance(item, dict | list)]  # type: ignore[attr-defined]
+        level = [item for group in groups for item in group if isinstance(item, dict | list)]
         if not level:
             return
     raise Refusal(400, f"the body is nested more than {_MAX_DEPTH} deep", "invalid_json")

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from greta.errors import InvalidArgument, ModelError
 from greta.llm.tokenizer import Tokenizer
-from greta.serve.http.bodies import CalledFunction, Message, ToolCall
+from greta.serve.http.bodies import CalledFunction, Message, ToolCall, check_depth
 from greta.serve.http.errors import Refusal
 
 Turn: TypeAlias = dict[str, Any]
@@ -125,6 +125,7 @@ def _parsed(function: CalledFunction) -> dict[str, Any]:
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments.strip() or "{}")
+        check_depth(arguments)
     return {"name": function.name, "arguments": {} if arguments is None else arguments}
 
 

@@ -105,6 +105,8 @@ def _moved(schema: Any, root: str) -> Any:
     for key in ("$id", "$schema"):
         if isinstance(moved.get(key), str):
             del moved[key]
+    if moved.get("properties") == []:  # PHP's and Lua's empty object
+        moved["properties"] = {}
     if isinstance(target := moved.get("$ref"), str) and (target == "#" or target[:2] == "#/"):
         moved["$ref"] = root + target[1:]
     return moved
