@@ -1,7 +1,7 @@
 """From an intent to the kernel that serves it on a device."""
 
 import textwrap
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from greta import telemetry
@@ -11,6 +11,7 @@ from greta.intents.base import Result
 from greta.intents.formats import Packed
 from greta.kernels import composed, cpu, slang, triton
 from greta.kernels.table import Encoder, Family, Kernel
+from greta.ops import replay
 from greta.runtime.device import Device, device
 from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
@@ -55,6 +56,7 @@ class Plan:
     device: Device
     _kernel: Kernel
     _passed_over: tuple[str, ...]
+    _replays: replay.Replays = field(default_factory=replay.Replays, init=False, compare=False)
 
     @property
     def path(self) -> str:
@@ -91,6 +93,13 @@ class Plan:
         stream: Stream | None = None,
         **named: Any,
     ) -> Tensor:
+        call = None
+        if isinstance(out, Tensor) and not self.device._captures:
+            call = replay.describe(named, (*positional, *named.values(), out))
+            if call and (commands := self._replays.get(call.key)) is not None:
+                self.device._stream(stream)._enqueue(commands, call.blocks)
+                return out
+
         operands = self._bind(positional, named)
         for name, value in {**operands, "out": out}.items():
             if isinstance(value, Tensor | Packed) and value.device is not self.device:
@@ -101,6 +110,8 @@ class Plan:
         work = _Encoder(self.device._stream(stream))
         out = self._encode(work, out, operands)
         work.submit()
+        if call:
+            self._replays.keep(call, work._commands, work._blocks)
         return out
 
     @property

@@ -170,7 +170,7 @@ def _fill(data: Tensor, experts: list[list[_Source]], rows: range, progress: Pro
     """Write those rows to [experts, panels, bytes], and give their peak."""
     (matrix, format), kernels = experts[0][0], family(data.device)
     depth, panel = matrix.shape[1], kernels.panel
-    step = tiles(_CHUNK, panel * depth)
+    step = tiles(_CHUNK if data.device._info.shares_host_memory else 4 * _CHUNK, panel * depth)
 
     def chunk(expert: int, start: int) -> float:
         target, own = data[expert, start : start + step], rows[start * panel :][: step * panel]

@@ -1,6 +1,7 @@
 """Attention and RoPE on CUDA and HIP."""
 
 from greta import dtypes
+from greta.compilers.triton.job import Constant
 from greta.drivers.protocol import DeviceInfo
 from greta.intents import Attention, RoPE
 from greta.kernels import arguments
@@ -23,19 +24,20 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
     keys = min(struct["table_width"] * struct["page_size"], 2**30)
     paging = (struct["page_table"], struct["lengths"], struct["table_width"], struct["pages"])
 
+    # Chains beyond the most keys that there can be would only add zeros.
+    span = tile.run * tile.keys
+    chains = min(tile.chains, ceiling(tiles(keys, span), least=2))
     sums, statistics = out, None
-    if tile.chains > 1:
-        sums = work.empty((batch, tokens, heads, tile.chains, dim), dtypes.float32)
-        statistics = work.empty((batch, tokens, heads, tile.chains, 2), dtypes.float32)
-    groups = batch * tiles(tokens * sharing, tile.rows) * intent.kv_heads * tile.chains
-    # The page table's load takes a share of the pipeline's stages. More of them take the shared
-    # memory in which a unit could run several groups, which a crowded decode step wants more.
-    crowded = tile.chains > 1 and groups > work.info.units
-    stages = 2 * tile.stages - 1 if paged and not crowded else tile.stages
+    if chains > 1:
+        sums = work.empty((batch, tokens, heads, chains, dim), dtypes.float32)
+        statistics = work.empty((batch, tokens, heads, chains, 2), dtypes.float32)
+    groups = batch * tiles(tokens * sharing, tile.rows) * intent.kv_heads
+    workers = ceiling(tiles(tile.fill * work.info.units, groups), most=chains)
+    stages = 2 * tile.stages - 1 if paged else tile.stages  # The page table's load takes a share.
     launch(
         work,
         "attention.attention",
-        groups,
+        groups * workers,
         Options(tile.warps, stages, tables.attention_mfma(work.info, intent)),
         4 * out.size * keys,
         2 * batch * intent.kv_heads * keys * dim * intent.kv_dtype.itemsize,
@@ -52,13 +54,15 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
         keys=Varying(keys),
         window=Varying(struct["window"]) if intent.causal else None,
         scale=float(intent.scale),
+        workers=Varying(workers) if chains > 1 else Constant(1),
         SHARING=sharing,
         DIM=dim,
         PAGE=struct["page_size"] if paged else None,
         WIDTH=width,
         ROWS=tile.rows,
         KEYS=tile.keys,
-        CHAINS=tile.chains,
+        RUN=tile.run,
+        CHAINS=chains,
         WINDOWED=intent.window is not None,
     )
     if statistics is not None:
@@ -66,13 +70,17 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
             work,
             "attention.merge",
             batch * tokens * heads,
-            Options(warps=ceiling(width // 128)),
+            Options(warps=ceiling(width * chains // 1024, most=4)),
             sums=sums,
             statistics=statistics,
+            lengths=struct["lengths"],
             out=Out(out),
+            rows=Varying(tokens * heads),
+            keys=Varying(keys),
             DIM=dim,
             WIDTH=width,
-            CHAINS=tile.chains,
+            SPAN=span,
+            CHAINS=chains,
         )
 
 

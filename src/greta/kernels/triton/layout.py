@@ -3,9 +3,9 @@
 Floats lie row after row. A quantised weight is panels of 16 rows, and a panel is steps of 256
 values. A step is the low plane, the high plane and the side words of those rows.
 
-A step's values are reordered, and rows of x are staged to match. Value 32 (4h + g) + 8s + 4r + e
-stands at place 64s + 32h + 16r + 4g + e. A thread of a matrix unit holds the places of one g, so it
-needs two groups' scales and not all eight.
+A step's values are reordered, and rows of x are staged to match. Place 64s + 32h + 16r + 4g + e
+holds value 32 (4h + g) + 16 (s % 2) + 8r + 2e + s // 2. A thread of a matrix unit has the places of
+one g, so it needs two groups' scales and not all eight, and packing moves whole words.
 
 In a plane of b bits, a row's place p is in its 16-bit word p % 16b, from bit b (p // 16b) on. The
 plane is b chunks, each with 16 words of every row.
@@ -16,6 +16,7 @@ are each row's eight scales, or pairs of scale and offset.
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 
 import numpy as np
 
@@ -91,15 +92,12 @@ def pack(encoded: Encoded) -> Array:
             field = np.pad(field, ((0, 0), (0, spare)))
         return field.reshape(-1, PANEL, field.shape[1] // count, count).swapaxes(1, 2)
 
-    codes = encoded.codes()
-    if shape.low == 8:
-        codes = codes ^ np.uint8(128)  # from signed
-    fours = by_step(codes.view(np.uint32), STEP // 4)
-    fours = fours.reshape(*fours.shape[:3], 2, 4, 4, 2).transpose(0, 1, 5, 3, 6, 2, 4)
-    codes = np.ascontiguousarray(fours).reshape(*fours.shape[:2], -1).view(np.uint8)
-    fields = [_plane(codes, shape.low, 0)]
-    if shape.high:
-        fields.append(_plane(codes, shape.high, shape.low))
+    fields = []
+    for plane, bits in zip(encoded.planes, encoded.format.planes, strict=True):
+        words = np.ascontiguousarray(plane).view(np.uint16)
+        if bits == 8:
+            words = words ^ np.uint16(0x8080)  # from signed
+        fields.append(_plane(by_step(words, 16 * bits), bits))
 
     assert encoded.scales is not None
     scales, groups = encoded.scales.view(np.uint16), STEP // GROUP
@@ -108,16 +106,22 @@ def pack(encoded: Encoded) -> Array:
     else:
         block = np.pad(scales, ((0, 0), (0, 0), (0, 2 - scales.shape[2])))
         fields += [by_step(encoded.factors, groups), by_step(block, 2)]
-    steps = np.concatenate([field.reshape(*field.shape[:2], -1) for field in fields], axis=2)
-    return steps.reshape(len(steps), -1).view(np.uint8)
+    runs = [np.ascontiguousarray(x).reshape(*x.shape[:2], -1).view(np.uint8) for x in fields]
+    return np.concatenate(runs, axis=2).reshape(rows // PANEL, -1)
 
 
-def _plane(codes: Array, bits: int, lowest: int) -> Array:
-    """From [panels, steps, the chunks of places]."""
-    layers = codes.reshape(*codes.shape[:2], -1, bits * PANEL * 16)
-    words = np.zeros(layers[..., 0, :].shape, np.uint16)
-    for index in range(layers.shape[2]):
-        words |= (layers[..., index, :] >> lowest & (1 << bits) - 1).astype(
-            np.uint16
-        ) << bits * index
-    return words
+def _plane(words: Array, bits: int) -> Array:
+    """From `Encoded`'s groups to chunks. Four words, which are those of one g, move as a unit."""
+    if bits == 1:  # Two words serve all four.
+        words = words.reshape(*words.shape[:3], -1, 2)
+        words = np.concatenate([words, words >> 1], axis=4)
+    units = words.view(np.uint64).reshape(*words.shape[:3], 2, 4, -1)  # [..., row, h, g, unit]
+    if bits >= 4:
+        return units.reshape(*units.shape[:5], -1, 2).transpose(0, 1, 5, 3, 6, 2, 4)
+    # Each four bits of a word belong to one s already. Within them, h and r change places.
+    mask = np.uint64(0x1111_1111_1111_1111 * ((1 << bits) - 1))
+    chunks = np.zeros((*units.shape[:2], bits, PANEL, 4), np.uint64)
+    for h, r in product(range(2), range(2)):
+        field, chunk = divmod(2 * h + r, bits)
+        chunks[:, :, chunk] |= (units[:, :, :, h, :, 0] >> 2 * r & mask) << bits * field
+    return chunks

@@ -34,6 +34,13 @@ class Ending(NamedTuple):
     scale: Tensor | None = None
     bias: Tensor | None = None
 
+    def of(self, columns: slice) -> "Ending":
+        residual, scale, bias = (
+            None if x is None else x[..., columns] for x in (self.residual, self.scale, self.bias)
+        )
+        out = Out(self.out.tensor[..., columns])
+        return self._replace(out=out, residual=residual, scale=scale, bias=bias)
+
 
 class Experts(NamedTuple):
     members: Tensor  # [experts, rows]
@@ -271,8 +278,18 @@ def persistent(
     activation: str | None,
 ) -> None:
     (rows, depth), sides, columns = x.shape, len(weights), len(weights[0])
-    count = tiles(rows, tile.rows) * tiles(sides * columns, tile.columns)
-    groups = min(count, tile.persistent * work.info.units)
+    down, slots = tiles(rows, tile.rows), tile.persistent * work.info.units
+    count = down * tiles(sides * columns, tile.columns)
+    groups = min(count, slots)
+    # A last wave that would leave half of the units idle takes tiles of half the width.
+    cut = (count - count % slots) // down * tile.columns // sides
+    left = down * tiles(sides * (columns - cut), tile.columns)
+    if tile.columns == 256 and cut > 0 and count < 8 * slots and 0 < 2 * left <= slots:
+        narrow = tile._replace(columns=128, stages=5)
+        for part, span in ((tile, slice(cut)), (narrow, slice(cut, None))):
+            halves = tuple(weight[span] for weight in weights)
+            persistent(work, part, x, halves, ending.of(span), activation)
+        return
     launch(
         work,
         "hopper.persistent",

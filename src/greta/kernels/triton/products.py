@@ -77,20 +77,18 @@ def _product(
     out = operands.rows(work, out)
     rows = Rows(operands.rows(work, x), dense(work, norm, dtypes.float32), intent.norm_eps)
     residual = None if residual is None else operands.rows(work, residual)
-    scales = dense(work, scale, dtypes.float32) if isinstance(scale, Tensor) else None
-    bias = dense(work, bias, dtypes.float32)
+    ending = Ending(
+        Out(out),
+        out.strides[0],
+        residual=residual,
+        residual_stride=None if residual is None else residual.strides[0],
+        alpha=None if isinstance(scale, Tensor) or scale == 1 else float(scale),
+        scale=dense(work, scale, dtypes.float32) if isinstance(scale, Tensor) else None,
+        bias=dense(work, bias, dtypes.float32),
+    )
     for index, (columns, segment) in enumerate(weight._parts()):
-        ending = Ending(
-            Out(out[:, columns]),
-            out.strides[0],
-            residual=None if residual is None else residual[:, columns],
-            residual_stride=None if residual is None else residual.strides[0],
-            alpha=None if isinstance(scale, Tensor) or scale == 1 else float(scale),
-            scale=None if scales is None else scales[columns],
-            bias=None if bias is None else bias[columns],
-        )
         segments = (segment, up._segments[index]) if up else (segment,)
-        multiply.Product(work, intent, segments, experts).launch(rows, ending)
+        multiply.Product(work, intent, segments, experts).launch(rows, ending.of(columns))
 
 
 def _expert_product(

@@ -34,7 +34,9 @@ class AttentionTile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    chains: int = 1
+    chains: int = 1  # the most that share a row's keys
+    run: int = 1  # how many blocks in a row go to one chain
+    fill: int = 0  # groups a unit that work on the chains; it has no bearing on the bits
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ _HOPPER = Table(
     },
     fill={"quantised": 11},
     prefill=AttentionTile(64, 64, 4, 3),
-    decode=AttentionTile(16, 64, 4, 3, chains=16),
+    decode=AttentionTile(16, 64, 4, 2, chains=64, run=2, fill=3),
 )
 
 # 64 KiB of LDS holds one step of both operands, and the next waits in registers. A wave has 64
@@ -89,7 +91,7 @@ _CDNA = Table(
     },
     fill={"16-bit": 2, "quantised": 3},
     prefill=AttentionTile(128, 64, 4, 1),
-    decode=AttentionTile(16, 64, 4, 1, chains=32),
+    decode=AttentionTile(16, 64, 4, 1, chains=64, run=2, fill=2),
     dies=8,
 )
 
@@ -102,7 +104,7 @@ _MODEST = Table(
     },
     fill={"16-bit": 2, "quantised": 3},
     prefill=AttentionTile(64, 32, 4, 1),
-    decode=AttentionTile(16, 32, 2, 1, chains=16),
+    decode=AttentionTile(16, 32, 2, 1, chains=32, run=4, fill=4),
 )
 
 
@@ -173,7 +175,7 @@ def attention(device: DeviceInfo, intent: Attention) -> AttentionTile:
     chosen = table(device)
     tile = chosen.decode if intent.phase == "decode" else chosen.prefill
     if intent.kv_dtype == dtypes.float32:
-        return AttentionTile(16, 16, 4, 1, tile.chains)
+        return tile._replace(rows=16, keys=16, warps=4, stages=1)
     if intent.head_dim > 128:
         return tile._replace(rows=min(tile.rows, 64), keys=32, warps=min(tile.warps, 4))
     return tile

@@ -20,6 +20,7 @@ from greta.kernels.triton.source.common import (
     nan,
     power_of_two,
     sum_of_parts,
+    tree_sum,
     wide,
 )
 
@@ -39,22 +40,25 @@ def attention(
     keys: Scalar,
     window: Scalar,
     scale: Scalar,
+    workers: Scalar,
     SHARING: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    RUN: tl.constexpr,
     CHAINS: tl.constexpr,
     WINDOWED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A `window` makes it causal. With several CHAINS, blocks are dealt to them in turn; `out` gets
-    each one's sums and `statistics` its peak and total, for `merge`."""
+    """A `window` makes it causal. With several CHAINS, runs of RUN blocks are dealt to them in
+    turn, and the chains to `workers` groups. `out` then gets each chain's sums and `statistics` its
+    peak and total, for `merge`."""
     begin(OVERLAP)
     down = tl.cdiv(tokens * SHARING, ROWS)
     group = tl.program_id(0)
-    chain, group = group % CHAINS, group // CHAINS
+    worker, group = group % workers, group // workers
     kv_head, group = group % kv_heads, group // kv_heads
     top, batch = (down - 1 - group % down) * ROWS, wide(group // down)  # the longest rows first
 
@@ -89,35 +93,52 @@ def attention(
         high = tl.maximum(keys - tokens + earliest + 1, 0)
         stop = tl.minimum(keys - tokens + latest + 1, keys)
     view = (queries, scale, start, stop, keys - tokens + token, window)
-    state = (
+    slots = (batch * tokens + token) * kv_heads * SHARING + head
+    if CHAINS == 1:
+        state = _empty(ROWS, WIDTH, KEYS)
+        first, low = start // KEYS * KEYS, tl.cdiv(low, KEYS) * KEYS
+        high = tl.maximum(high // KEYS * KEYS, low)
+        if WINDOWED and first < low:
+            state = _blocks(state, view, pool, first, (low - first) // KEYS, 1, 1, DIM, PAGE, True)
+        if low < high:
+            state = _blocks(state, view, pool, low, (high - low) // KEYS, 1, 1, DIM, PAGE, False)
+        if high < stop:
+            state = _blocks(
+                state, view, pool, high, tl.cdiv(stop - high, KEYS), 1, 1, DIM, PAGE, True
+            )
+        total, sums = _total(state)[:, None], state[2]
+        tl.store(
+            out + slots[:, None] * DIM + d, tl.where(total == 0, 0.0, sums * (1 / total)), inside
+        )
+    else:
+        SPAN: tl.constexpr = RUN * KEYS
+        for chain in range(worker, tl.minimum(tl.cdiv(keys, SPAN), CHAINS), workers):
+            state = _empty(ROWS, WIDTH, KEYS)
+            first = (start // SPAN + (chain - start // SPAN % CHAINS + CHAINS) % CHAINS) * SPAN
+            if first < stop:
+                whole, rest = (stop - first) // (CHAINS * SPAN), (stop - first) % (CHAINS * SPAN)
+                count = whole * RUN + tl.minimum(tl.cdiv(rest, KEYS), RUN)
+                state = _blocks(state, view, pool, first, count, RUN, CHAINS, DIM, PAGE, True)
+            slot = slots * CHAINS + chain
+            tl.store(statistics + 2 * slot, state[0], token < tokens)
+            tl.store(statistics + 2 * slot + 1, _total(state), token < tokens)
+            tl.store(out + slot[:, None] * DIM + d, state[2], inside)
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr) -> Several:
+    """Each row's peak, total and sums, and where a page was not mapped."""
+    return (
         tl.full((ROWS,), -INFINITY, tl.float32),
         tl.zeros((ROWS,), tl.float32),
         tl.zeros((ROWS, WIDTH), tl.float32),
         tl.zeros((KEYS,), tl.int32),
     )
-    first = (start // KEYS + (chain - start // KEYS % CHAINS + CHAINS) % CHAINS) * KEYS
-    if CHAINS == 1:
-        low = tl.cdiv(low, KEYS) * KEYS
-        high = tl.maximum(high // KEYS * KEYS, low)
-        if WINDOWED and first < low:
-            state = _blocks(state, view, pool, first, low, KEYS, DIM, PAGE, True)
-        if low < high:
-            state = _blocks(state, view, pool, low, high, KEYS, DIM, PAGE, False)
-        first = high
-    if first < stop:
-        state = _blocks(state, view, pool, first, stop, CHAINS * KEYS, DIM, PAGE, True)
-    peak, total, sums, unmapped = state
 
-    if paging is not None:
-        total = tl.where(tl.max(unmapped, 0) != 0, nan(), total)
-    slot = ((batch * tokens + token) * kv_heads * SHARING + head) * CHAINS + chain
-    if CHAINS == 1:
-        sums = tl.where(total[:, None] == 0, 0.0, sums * (1 / total)[:, None])
-    else:
-        tl.store(statistics + 2 * slot, peak, token < tokens)
-        tl.store(statistics + 2 * slot + 1, total, token < tokens)
-        inside &= total[:, None] != 0
-    tl.store(out + slot[:, None] * DIM + d, sums, inside)
+
+@triton.jit
+def _total(state: Several) -> Tile:
+    return tl.where(tl.max(state[3], 0) != 0, nan(), state[1])
 
 
 @triton.jit
@@ -126,19 +147,21 @@ def _blocks(
     view: Several,
     pool: Several,
     first: Scalar,
-    last: Scalar,
-    STRIDE: tl.constexpr,
+    count: Scalar,
+    RUN: tl.constexpr,
+    CHAINS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[Tile, Tile, Tile, Tile]:
-    """Take in the blocks of keys that begin from `first` up to `last`."""
+    """Take in `count` blocks of a chain, from key `first` on."""
     peak, total, sums, unmapped = state
     queries, scale, start, stop, positions, window = view
     k, v, strides, table, pages = pool
     within, d = tl.arange(0, unmapped.shape[0]), tl.arange(0, sums.shape[1])[None, :]
-    tl.assume(first < last)  # With a way round the loop, the assembler makes each wgmma wait.
-    for block in range(first, last, STRIDE):
+    tl.assume(count > 0)  # With a way round the loop, the assembler makes each wgmma wait.
+    for index in range(count):
+        block = first + (index // RUN * (CHAINS * RUN) + index % RUN) * unmapped.shape[0]
         key = block + within
         wanted = (key >= start) & (key < stop) if MASKED else within >= 0  # Others may be NaN.
         if table is None:
@@ -174,20 +197,29 @@ def _blocks(
 def merge(
     sums: Pointer,
     statistics: Pointer,
+    lengths: Pointer,
     out: Pointer,
+    rows: Scalar,
+    keys: Scalar,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
     CHAINS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Join one head's chains, as a tree."""
+    """Join one head's chains as a tree, in which those without keys are zeros."""
     begin(OVERLAP)
-    head, d = wide(tl.program_id(0)), tl.arange(0, WIDTH)
-    slots = (head * CHAINS + tl.arange(0, CHAINS))[None, :]
-    peaks, totals = tl.load(statistics + 2 * slots), tl.load(statistics + 2 * slots + 1)
-    chains = tl.load(sums + slots * DIM + d[:, None], (d[:, None] < DIM) & (totals != 0), 0.0)
+    head, d, chain = wide(tl.program_id(0)), tl.arange(0, WIDTH), tl.arange(0, CHAINS)
+    if lengths is not None:
+        keys = tl.minimum(tl.load(lengths + head // rows), keys)
+    slots, used = head * CHAINS + chain, chain * SPAN < keys
+    peaks = tl.load(statistics + 2 * slots, used, -INFINITY)
+    totals = tl.load(statistics + 2 * slots + 1, used, 0.0)
+    chains = tl.load(
+        sums + slots[None, :] * DIM + d[:, None], (d[:, None] < DIM) & used[None, :], 0.0
+    )
 
     peak = tl.max(peaks)
     fades = tl.exp2(peaks - tl.where(peak == -INFINITY, 0.0, peak))
-    total, mixed = sum_of_parts(fades * totals), sum_of_parts(fades * chains)
+    total, mixed = tree_sum(fades * totals), sum_of_parts(fades[None, :] * chains)
     tl.store(out + head * DIM + d, tl.where(total == 0, 0.0, mixed / total), d < DIM)

@@ -46,11 +46,11 @@ def excess(peak: Tile) -> Tile:
 
 @triton.jit
 def tree_sum(x: Tile) -> Scalar:
-    """Half upon half, until one is left. The order of tl.sum follows the tile's layout,
+    """Neighbours in pairs, then pairs in pairs. The order of tl.sum follows the tile's layout,
     which the compiler picks by a tensor's alignment."""
     for _ in tl.static_range(16):
         if x.shape[0] > 2:
-            x = tl.sum(tl.reshape(x, (2, x.shape[0] // 2)), 0)
+            x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2)), 1)
     return tl.sum(x, 0)
 
 
@@ -77,8 +77,8 @@ def _sigmoid(x: Tile) -> Tile:
 
 @triton.jit
 def sum_of_parts(x: Tile) -> Tile:
-    """Along the second axis: neighbours in pairs, then pairs in pairs."""
-    for _ in tl.static_range(5):
+    """The same tree, along the second axis."""
+    for _ in tl.static_range(6):
         if x.shape[1] > 2:
             x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
     return tl.sum(x, 1)

@@ -14,7 +14,8 @@ STEP = tl.constexpr(layout.STEP)
 def value_at(place: Tile) -> Tile:
     """Which value of a row stands at this place of the packed order."""
     quarter, half, run, group = place >> 6 & 3, place >> 5 & 1, place >> 4 & 1, place >> 2 & 3
-    return (place & -256) + (4 * half + group) * 32 + 8 * quarter + 4 * run + (place & 3)
+    within = 16 * (quarter & 1) + 8 * run + 2 * (place & 3) + (quarter >> 1)
+    return (place & -256) + 32 * (4 * half + group) + within
 
 
 @triton.jit
@@ -56,7 +57,7 @@ def scales_at(
     """Those of COUNT places from `first`, as [rows, 4 or 8 groups]."""
     groups = tl.arange(0, 8) if COUNT == 64 else first // 32 % 2 * 4 + tl.arange(0, 4)
     bits = side(step[:, None], (rows % PANEL)[:, None], groups[None, :], True, CODEC)
-    return scales(bits, first // 128, CODEC)
+    return scales(bits, first // 64 % 2, CODEC)
 
 
 @triton.jit

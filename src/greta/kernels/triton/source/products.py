@@ -129,8 +129,8 @@ def linear(
     n = column * COLUMNS + tl.arange(0, COLUMNS)
     part, whole = grid % PARTS, tl.cdiv(depth, STEP)
     TURN: tl.constexpr = DEPTH if CODEC is None else STEP  # the depth of one turn of the loop
-    first = part * whole // PARTS * (STEP // TURN)
-    last = tl.minimum((part + 1) * whole // PARTS * (STEP // TURN), tl.cdiv(depth, TURN))
+    first = part * whole // PARTS * STEP // TURN
+    last = tl.cdiv(tl.minimum((part + 1) * whole // PARTS * STEP, depth), TURN)
 
     # Columns past the end are not stored, so any weights will do for them.
     held = tl.minimum(n, columns - 1)

@@ -53,8 +53,8 @@ def stage(
         value, gained = _gained(x, gain, done + k, depth)
         squares = tl.fma(value, value, squares)
         if PACKED:  # as formats.value_at has it
-            gained = tl.reshape(gained, (BLOCK // STEP, 2, 4, 4, 2, 4))
-            gained = tl.reshape(tl.permute(gained, (0, 3, 1, 4, 2, 5)), (BLOCK,))
+            gained = tl.reshape(gained, (BLOCK // STEP, 2, 4, 2, 2, 4, 2))
+            gained = tl.reshape(tl.permute(gained, (0, 6, 3, 1, 4, 2, 5)), (BLOCK,))
         tl.store(out + row * width + done + k, gained * fit, done + k < width)
     if gain is not None:
         factor *= rms_factor(squares, depth, eps)

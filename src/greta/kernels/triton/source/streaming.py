@@ -121,7 +121,7 @@ def _step(sums: Several, held: Several, fits: Several, x: Tile, CODEC: tl.conste
 def _decode(share: Several, fit: Scalar, FIRST: tl.constexpr, CODEC: tl.constexpr) -> Several:
     """As formats.halves, for a thread's four places of the sixteen from FIRST: two words of two."""
     chunks, sides = share
-    scale, offset = formats.scales(sides[FIRST // 32 % 2], FIRST // 128, CODEC)
+    scale, offset = formats.scales(sides[FIRST // 32 % 2], FIRST // 64 % 2, CODEC)
     times = _twice(scale * fit)
     plus = _twice(tl.fma(scale, CODEC.middle, offset) * fit) if CODEC.offsets else 0
     UP: tl.constexpr = CODEC.raised(FIRST)
