@@ -11,6 +11,24 @@ struct GemmArguments {
   float alpha, beta;
 };
 
+// From [columns][depth]. Where the depth is contiguous, as in a plain weight, a square at a time.
+static void fill_panel(float (*panel)[kPanel], Elements from, const Matrices& b, size_t columns,
+                       size_t depth) {
+  for (size_t c = 0; c < columns; c += kLanes) {
+    size_t k = 0;
+    for (; b.column_stride == 1 && c + kLanes <= columns && k + kLanes <= depth; k += kLanes) {
+      Floats square[kLanes];
+      UNROLL for (int i = 0; i < kLanes; i++) square[i] = from.read((c + i) * b.row_stride + k);
+      transpose(square);
+      UNROLL for (int i = 0; i < kLanes; i++) store(&panel[k + i][c], square[i]);
+    }
+    for (; k < depth; k++) {
+      const size_t at = c * b.row_stride + k * b.column_stride;
+      store(&panel[k][c], from.gather(at, b.row_stride, columns - c));
+    }
+  }
+}
+
 KERNEL greta_gemm(const GemmArguments& a, uint32_t task) {
   const size_t panels = tiles(a.n, kPanel), row_tiles = tiles(a.m, kTileRows);
   const size_t batch = task / panels / row_tiles;
@@ -32,12 +50,7 @@ KERNEL greta_gemm(const GemmArguments& a, uint32_t task) {
         store(&x[r][k], left.gather(at, a.a.column_stride, depth - k));
       }
     }
-    for (size_t k = 0; k < depth; k++) {
-      for (size_t c = 0; c < columns; c += kLanes) {
-        const size_t at = c * a.b.row_stride + (start + k) * a.b.column_stride;
-        store(&panel[k][c], right.gather(at, a.b.row_stride, columns - c));
-      }
-    }
+    fill_panel(panel, right + start * a.b.column_stride, a.b, columns, depth);
     multiply(Strided{x[0], kDepth}, rows, panel[0], depth, sums[0]);
   }
 

@@ -88,6 +88,32 @@ INLINE float max_of(Floats x) {
   return reduce(x, [](float a, float b) { return a > b ? a : b; });
 }
 
+// Lane j of vector i changes places with lane i of vector j.
+INLINE void transpose(Floats (&square)[kLanes]) {
+#if defined(__AVX2__)
+  Floats pairs[8], fours[8];
+  UNROLL for (int i = 0; i < 8; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(square[i], square[i + 1]);
+  }
+  UNROLL for (int i = 0; i < 8; i += 2) {
+    const int first = i / 4 * 4 + i / 2 % 2;
+    fours[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+    fours[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
+  }
+  UNROLL for (int i = 0; i < 4; i++) {
+    square[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+    square[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+  }
+#else
+  float lanes[kLanes][kLanes];
+  std::memcpy(lanes, square, sizeof lanes);
+  UNROLL for (int i = 0; i < kLanes; i++) {
+    UNROLL for (int j = 0; j < kLanes; j++) square[i][j] = lanes[j][i];
+  }
+#endif
+}
+
 INLINE Words widen(const void* shorts) {
 #if defined(__AVX2__)
   return bits_as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(shorts)));
