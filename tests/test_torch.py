@@ -127,8 +127,8 @@ def logits_of_each(model, rows, left):
     return [row[real == 1].float() for row, real in zip(logits, mask, strict=True)]
 
 
-def test_switched_smollm2_is_as_close_to_fp32_as_bf16_is_in_padded_batches_too():
-    count = int(os.environ.get("GRETA_TEST_TOKENS", 256))
+@pytest.mark.parametrize("count", [128, pytest.param(2048, marks=pytest.mark.slow)])
+def test_switched_smollm2_is_as_close_to_fp32_as_bf16_is_in_padded_batches_too(count):
     ids = transformers.AutoTokenizer.from_pretrained(REAL)(PROSE).input_ids[:count]
     rows = [ids[: count * 3 // 8], ids[count * 3 // 8 :]]
     exact, model = models.load(REAL), models.load(REAL, torch.bfloat16)
@@ -185,6 +185,7 @@ def test_a_switched_models_logits_do_not_depend_on_the_batch():
     assert same(ops.switch(model))
 
 
+@pytest.mark.slow
 def test_a_switched_model_compiles_whole():
     model, batch = ops.switch(small("llama")), padded([[5] * 3, [7] * 6], left=True)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
