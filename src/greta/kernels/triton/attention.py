@@ -70,7 +70,7 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
             work,
             "attention.merge",
             batch * tokens * heads,
-            Options(warps=ceiling(width * chains // 1024, most=4)),
+            Options(warps=ceiling(width // 128)),
             sums=sums,
             statistics=statistics,
             lengths=struct["lengths"],

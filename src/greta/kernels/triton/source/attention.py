@@ -19,10 +19,10 @@ from greta.kernels.triton.source.common import (
     excess,
     nan,
     power_of_two,
-    sum_of_parts,
-    tree_sum,
     wide,
 )
+
+BATCH = tl.constexpr(16)
 
 
 @triton.jit
@@ -207,19 +207,28 @@ def merge(
     CHAINS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Join one head's chains as a tree, in which those without keys are zeros."""
+    """Join one head's chains in ascending order. The loads of a batch of them fly together."""
     begin(OVERLAP)
-    head, d, chain = wide(tl.program_id(0)), tl.arange(0, WIDTH), tl.arange(0, CHAINS)
+    head, d = wide(tl.program_id(0)), tl.arange(0, WIDTH)
     if lengths is not None:
         keys = tl.minimum(tl.load(lengths + head // rows), keys)
-    slots, used = head * CHAINS + chain, chain * SPAN < keys
-    peaks = tl.load(statistics + 2 * slots, used, -INFINITY)
-    totals = tl.load(statistics + 2 * slots + 1, used, 0.0)
-    chains = tl.load(
-        sums + slots[None, :] * DIM + d[:, None], (d[:, None] < DIM) & used[None, :], 0.0
-    )
+    used = tl.minimum(tl.cdiv(keys, SPAN), CHAINS)
 
-    peak = tl.max(peaks)
-    fades = tl.exp2(peaks - tl.where(peak == -INFINITY, 0.0, peak))
-    total, mixed = tree_sum(fades * totals), sum_of_parts(fades[None, :] * chains)
+    peak, total, mixed = -INFINITY, 0.0, tl.zeros((WIDTH,), tl.float32)
+    for first in range(0, used, BATCH):
+        higher = peak
+        chains: Several = ()
+        for index in tl.static_range(BATCH):
+            slot, there = head * CHAINS + first + index, first + index < used
+            own = tl.load(statistics + 2 * slot, there, -INFINITY)
+            weight = tl.load(statistics + 2 * slot + 1, there, 0.0)
+            chains += ((own, weight, tl.load(sums + slot * DIM + d, there & (d < DIM), 0.0)),)
+            higher = tl.maximum(higher, own)
+        base = tl.where(higher == -INFINITY, 0.0, higher)
+        fade = tl.exp2(peak - base)
+        peak, total, mixed = higher, total * fade, mixed * fade
+        for index in tl.static_range(BATCH):
+            fade = tl.exp2(chains[index][0] - base)
+            total += fade * chains[index][1]
+            mixed += fade * chains[index][2]
     tl.store(out + head * DIM + d, tl.where(total == 0, 0.0, mixed / total), d < DIM)
