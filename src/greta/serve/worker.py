@@ -13,6 +13,7 @@ from greta.hardware import selection, system
 from greta.llm.checkpoints import Checkpoint
 from greta.llm.client import Client, Prompter
 from greta.llm.engine import Job, Update
+from greta.llm.engine.job import follow
 from greta.serve.link import Link, Sink, WorkerLost
 from greta.serve.wire import Ready, Spec, Status
 
@@ -102,13 +103,7 @@ class Worker(Client):
         self._wait()
         cancel = self._submit(jobs, lambda index, update: inbox.put((index, update)))
         try:
-            unfinished = len(jobs)
-            while unfinished:
-                index, update = inbox.get()
-                if isinstance(update.outcome, Error):
-                    raise update.outcome
-                unfinished -= update.outcome is not None
-                yield index, update
+            yield from follow(len(jobs), inbox.get)
         finally:
             cancel()
 

@@ -1,7 +1,7 @@
 """What the engine is asked, and what it answers. All of it can cross to another process."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -134,3 +134,13 @@ class Update(NamedTuple):
             [score for update in updates for score in update.prompt_scores],
             updates[-1].outcome,
         )
+
+
+def follow(jobs: int, take: Callable[[], tuple[int, Update]]) -> Iterator[tuple[int, Update]]:
+    """Updates with their jobs' indices, until that many jobs have ended. One that fails raises."""
+    while jobs:
+        index, update = take()
+        if isinstance(update.outcome, Error):
+            raise update.outcome
+        jobs -= update.outcome is not None
+        yield index, update

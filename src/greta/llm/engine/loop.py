@@ -11,7 +11,7 @@ from greta.dtypes import Array
 from greta.errors import Error
 from greta.llm.engine.batch import Shapes
 from greta.llm.engine.grammar import Grammars
-from greta.llm.engine.job import Job, Sampling, Update
+from greta.llm.engine.job import Job, Sampling, Update, follow
 from greta.llm.engine.pages import PAGE_SIZE, pages_for
 from greta.llm.engine.request import Request
 from greta.llm.engine.runner import Flight, Runner
@@ -110,19 +110,16 @@ class Engine:
     def _drive(
         self, requests: Sequence[Request], inbox: deque[tuple[int, Update]]
     ) -> Generator[tuple[int, Update], None, None]:
+        def take() -> tuple[int, Update]:
+            while not inbox:
+                with self._lock:
+                    if not inbox:  # Another thread's step may have filled it.
+                        self.step()
+            return inbox.popleft()
+
         try:
             self.submit(requests)
-            unfinished = len(requests)
-            while unfinished:
-                while not inbox:
-                    with self._lock:
-                        if not inbox:  # Another thread's step may have filled it.
-                            self.step()
-                index, update = inbox.popleft()
-                if isinstance(update.outcome, Error):
-                    raise update.outcome
-                unfinished -= update.outcome is not None
-                yield index, update
+            yield from follow(len(requests), take)
         finally:
             for request in requests:
                 self.cancel(request)
