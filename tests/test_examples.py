@@ -4,6 +4,7 @@ import json
 import runpy
 from pathlib import Path
 
+import models
 import pytest
 from devices import public_name
 
@@ -31,8 +32,9 @@ def test_profile_mlp(printed, backend, tmp_path):
     assert [event["name"] for event in events].count("graph") == 3
 
 
-def test_torch_model(printed, tiny):
-    assert printed("torch_model.py", tiny)[-1] == "the same alone: True"
+def test_torch_model(printed, tiny_copy):
+    models.edit_json(tiny_copy / "tokenizer_config.json", eos_token="</s>")
+    assert printed("torch_model.py", tiny_copy)[-1] == "the same alone: True"
 
 
 def test_jax_block(printed):

@@ -192,6 +192,14 @@ def test_a_switched_model_compiles_whole():
     assert torch.equal(compiled(**batch).logits, model(**batch).logits)
 
 
+def test_a_window_that_only_the_mask_tells_of_is_kept():
+    model, ids = small("phimoe", sliding_window=5, num_local_experts=2), torch.arange(1, 13)[None]
+    wanted = model(ids).logits
+    with pytest.warns(UserWarning, match="Experts"):
+        ops.switch(model)
+    torch.testing.assert_close(model(ids).logits, wanted, atol=1e-4, rtol=1e-4)
+
+
 def test_what_cannot_be_switched_is_named():
     with pytest.warns(UserWarning, match="no stand-in for attention"):
         ops.switch(small("gemma2"))

@@ -22,8 +22,13 @@ def into(path: Path | None) -> AbstractContextManager[None]:
 
 @contextmanager
 def _profiled(path: Path) -> Iterator[None]:
-    with profile() as taken:
-        yield
-    notice(taken.table())
-    taken.save(path)
-    notice(f"The trace is in {path}; open it with Perfetto.")
+    """What ran before an error or Ctrl-C is kept too."""
+    taken = None
+    try:
+        with profile() as taken:
+            yield
+    finally:
+        if taken and taken.kernels:
+            notice(taken.table())
+            taken.save(path)
+            notice(f"The trace is in {path}; open it with Perfetto.")

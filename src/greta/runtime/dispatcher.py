@@ -151,8 +151,8 @@ class Dispatcher:
             self.wait(Point(timeline, timeline.last - _MAX_IN_FLIGHT // 2))
         with self.lock:
             self.collect()
-            if observers and batch.commands:
-                batch = observers[0](self, timeline, batch)
+            for observe in observers if batch.commands else ():
+                batch = observe(self, timeline, batch)
             try:
                 point = self._submit(timeline, batch, after)
             except BaseException:

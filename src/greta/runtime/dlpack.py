@@ -20,7 +20,7 @@ HOST = (CPU, 0)
 UNORDERED = -1  # the stream of a consumer that orders the work itself
 DEFAULT_STREAMS = {"cuda": 1, "rocm": 0}
 FORBIDDEN_STREAMS = {"cuda": (0,), "rocm": (1, 2)}
-_READ_ONLY = 1
+_READ_ONLY, _COPIED = 1, 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6
 
@@ -69,11 +69,15 @@ class Description(NamedTuple):
     read_only: bool = False
 
 
-def make(array: Array, place: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
+def make(
+    array: Array, place: tuple[int, int], max_version: tuple[int, int] | None, copied: bool = False
+) -> Any:
     """A capsule that keeps the array alive, and says that its address is one of `place`."""
     plain = array.view("uint16") if array.dtype == dtypes.bfloat16 else array
     capsule = plain.__dlpack__(max_version=max_version)
-    tensor, _ = _open(capsule)
+    tensor, managed = _open(capsule)
+    if managed and copied:
+        managed.flags |= _COPIED
     tensor.device_type, tensor.device_id = place
     if plain is not array:
         tensor.code = next(code for code, kind in _KINDS.items() if kind == "bfloat")
@@ -81,23 +85,23 @@ def make(array: Array, place: tuple[int, int], max_version: tuple[int, int] | No
 
 
 def describe(capsule: Any) -> Description:
-    tensor, flags = _open(capsule)
+    tensor, managed = _open(capsule)
     kind = _KINDS.get(tensor.code, f"DLPack type {tensor.code} of bits ")
     name = "bool" if tensor.code == _BOOL else f"{kind}{tensor.bits}"
     dtype = dtypes.resolve(name if tensor.lanes == 1 else f"{name}x{tensor.lanes}")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
     address = (tensor.data or 0) + tensor.byte_offset
-    return Description(address, shape, strides, dtype, bool(flags & _READ_ONLY))
+    return Description(address, shape, strides, dtype, bool(managed and managed.flags & _READ_ONLY))
 
 
-def _open(capsule: Any) -> tuple[_Tensor, int]:
+def _open(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
     name = _name(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if name == b"dltensor":
-        return _Tensor.from_address(_pointer(capsule, name)), 0
+        return _Tensor.from_address(_pointer(capsule, name)), None
     if name != b"dltensor_versioned":
         raise InvalidArgument(f"__dlpack__ gave {capsule!r}, which is no unused DLPack capsule")
     managed = _Versioned.from_address(_pointer(capsule, name))
     if managed.major != VERSION[0]:
         raise Unsupported(f"the array is in DLPack {managed.major}, and greta reads {VERSION[0]}")
-    return managed.tensor, managed.flags
+    return managed.tensor, managed

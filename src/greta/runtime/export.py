@@ -78,7 +78,9 @@ def capsule(
     if wanted == dlpack.HOST:
         if stream not in (None, dlpack.UNORDERED):
             raise _CannotLend(f"the host has no streams, but DLPack's stream is {stream!r}")
-        return dlpack.make(array(tensor, copy=copy), wanted, max_version)
+        return dlpack.make(
+            array(tensor, copy=copy), wanted, max_version, copy or not _on_host(tensor)
+        )
     if wanted != here:
         raise _CannotLend(
             f"{tensor!r} is on DLPack's device {here}, and can go to the host but not to {wanted}"
@@ -102,7 +104,7 @@ def capsule(
             dispatcher.sharing.hold(stream, [(at.timeline.queue, at.ticket) for at in points])
     if copy and stream == dlpack.UNORDERED:
         dispatcher.wait(*points)  # The consumer knows nothing of the stream that copies.
-    return dlpack.make(_lend(tensor), here, max_version)
+    return dlpack.make(_lend(tensor), here, max_version, bool(copy))
 
 
 def _on_host(tensor: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """greta as one of transformers' attention implementations.
 
-Padding reaches it as a mask [batch, 1, 1, keys], beside which causality and the window still apply,
-as they do for FlashAttention. Any other pattern comes whole, as [batch, 1, tokens, keys].
+Padding reaches it as a mask [batch, 1, 1, keys], beside which causality still applies. Not every
+model tells its attention of a sliding window, so the mask does, by being of type `_WINDOWED`. Any
+other pattern comes whole, as [batch, 1, tokens, keys].
 """
 
 from functools import partial
@@ -16,6 +17,7 @@ from greta.errors import Unsupported
 from greta.intents import Phase
 from greta.interop.torch import ops
 
+_WINDOWED = torch.uint8
 # What some families add to the scores.
 _EXTRAS = ("softcap", "s_aux", "position_bias", "head_mask", "dropout", "output_attentions")
 
@@ -41,15 +43,22 @@ def _mask(
     attention_mask: Tensor | None = None,
     **rest: Any,
 ) -> Tensor | None:
+    config, window = rest.get("config"), rest.get("local_size")
     causal = (
         rest.pop("allow_is_causal_skip", False)  # It has nothing laid over it.
-        and not getattr(rest.get("config"), "attention_chunk_size", None)
+        and not getattr(config, "attention_chunk_size", None)
+        and window in (None, getattr(config, "sliding_window", None))
         and not isinstance(q_offset, Tensor)
         and q_offset + q_length == kv_offset + kv_length  # The cache has no empty slots.
     )
     if causal or rest.get("mask_function") is masking_utils.bidirectional_mask_function:
         padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        return None if padding is None else padding[:, None, None, kv_offset:][..., :kv_length]
+        if padding is not None:
+            padding = padding[:, None, None, kv_offset : kv_offset + kv_length]
+        if not window:
+            return padding
+        everything = torch.ones((1, 1, 1, kv_length), dtype=_WINDOWED, device=rest["device"])
+        return everything if padding is None else padding.to(_WINDOWED)
     return masking_utils.sdpa_mask(
         q_length=q_length,
         kv_length=kv_length,
@@ -72,7 +81,9 @@ def _attention(
     sliding_window: int | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    mask = attention_mask
+    mask, window = attention_mask, None
+    if mask is not None and mask.dtype == _WINDOWED and mask.shape[1:3] == (1, 1):
+        mask, window = mask.bool(), sliding_window or layer.config.sliding_window
     unknown = [name for name in _EXTRAS if isinstance(rest.get(name), Tensor) or rest.get(name)]
     if mask is not None and (mask.dtype != torch.bool or mask.ndim != 4 or mask.shape[1] != 1):
         unknown.append(f"mask of {mask.dtype} and shape {tuple(mask.shape)}")
@@ -88,7 +99,6 @@ def _attention(
             mask = mask[:, 0]
         else:
             causal = False
-    window = sliding_window if causal else None
     q, k = q.to(v.dtype), k.to(v.dtype)
     mixed = ops.attention(q, k, v, mask, causal=causal, window=window, scale=scaling, phase=phase)
     return mixed.transpose(1, 2).contiguous(), None

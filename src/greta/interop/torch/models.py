@@ -69,15 +69,17 @@ def _norm(layer: nn.Module) -> Callable[..., Tensor] | None:
     eps = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
     if not isinstance(eps, float) or len(inspect.signature(type(layer).forward).parameters) != 2:
         return None
-    weight, random = getattr(layer, "weight", None), torch.Generator().manual_seed(0)
+    weight = getattr(layer, "weight", None)
     shape = getattr(layer, "normalized_shape", (16,) if weight is None else weight.shape)
-    if len(shape) != 1:
+    if not isinstance(shape, tuple) or len(shape) != 1:
         return None
 
+    seeded = torch.Generator().manual_seed(0)
+    random = partial(torch.randn, generator=seeded, dtype=torch.float32, device="cpu")
     probe: Any = copy.deepcopy(layer).to_empty(device="cpu").float()
     for parameter in probe.parameters():
-        parameter.copy_(torch.randn(parameter.shape, generator=random))
-    x = torch.randn(2, 3, *shape, generator=random) + 1
+        parameter.copy_(random(parameter.shape))
+    x = random(2, 3, *shape) + 1
     try:
         wanted = type(layer).forward(probe, x)
     except (RuntimeError, ValueError):  # It works along other axes.
