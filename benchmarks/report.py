@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 Json: TypeAlias = dict[str, Any]
 
 _ENDS = "lowest", "highest"
+_LEGEND = "greta's rate over its peer's. Green meets the marked target, and grey lacks a peer."
 _COLOURS = {True: "#2a7f62", False: "#d1803a", None: "#9a9a9a"}
 
 
@@ -44,7 +45,8 @@ def _figure(sides: Sequence[Json], unit: str = "") -> str:
 
 
 def _title(results: Json) -> str:
-    return f"{results['device']['name']}, {results['device']['kind']}"
+    device = results["device"]
+    return f"{device['name']}, {device['kind']}" + ", on tiny work" * results["tiny"]
 
 
 def draw(runs: Sequence[Json], path: Path) -> None:
@@ -53,7 +55,10 @@ def draw(runs: Sequence[Json], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullLocator
 
-    panels = {_title(run): [row for row in run["rows"] if row["ratio"]] for run in runs}
+    latest: dict[str, Json] = {}  # Runs on one device share a panel.
+    for run in runs:
+        latest.setdefault(_title(run), {}).update({r["name"]: r for r in run["rows"] if r["ratio"]})
+    panels = {title: list(rows.values()) for title, rows in latest.items()}
     heights = [len(rows) + 2 for rows in panels.values()]
     figure = Figure(figsize=(8, 0.6 + 0.22 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
@@ -72,7 +77,8 @@ def draw(runs: Sequence[Json], path: Path) -> None:
     axes.xaxis.set_major_locator(LogLocator(2, subs=(1, 1.5)))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FormatStrFormatter("%.2g"))
-    axes.set_xlabel("greta's rate over its peer's. Green reaches the target's mark.", fontsize=9)
+    axes.tick_params("x", labelsize=7)
+    axes.set_xlabel(_LEGEND, fontsize=8)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "greta"}):
         figure.savefig(path, metadata={"Date": None})
 
