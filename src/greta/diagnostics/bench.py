@@ -17,7 +17,7 @@ from greta.llm.engine import Sampling
 from greta.ops.planner import plan
 from greta.runtime.device import Device
 
-_BANDWIDTH_BYTES = 1 << 30  # far beyond any cache
+_BANDWIDTH_BYTES = 1 << 30  # beyond a processor's caches; a card's are larger
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,8 @@ def run(
 def read_bandwidth(device: Device) -> float:
     """Bytes a second: the best of several passes of a kernel that only reads."""
     info = device._info
-    rows = min(_BANDWIDTH_BYTES, info.max_allocation, info.memory_bytes // 8) // (
-        4 * Checksum.WORDS
-    )
+    wanted = _BANDWIDTH_BYTES * (1 if info.shares_host_memory else 4)
+    rows = min(wanted, info.max_allocation, info.memory_bytes // 8) // (4 * Checksum.WORDS)
     row = device.tensor(
         np.random.default_rng(0).integers(2**32, size=Checksum.WORDS, dtype=np.uint32)
     )

@@ -20,7 +20,7 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
 _BLOCK = 1024  # the elements of a group that sums nothing
-_EACH = 32  # the elements of a row that one thread takes at a time
+_EACH = 16  # the elements of a row that one thread takes; twice that for two sums
 
 
 def _elementwise(work: Encoder, struct: Struct) -> None:
@@ -63,7 +63,8 @@ def _normalise(
     bias: Tensor | None = None,
 ) -> None:
     x, block = operands.rows(work, x), ceiling(intent.dim, 64, 4096)
-    options = Options(warps=ceiling(block // _EACH // work.info.subgroup_size))
+    each = _EACH if isinstance(intent, Norm) and intent.kind == "rms" else 2 * _EACH
+    options = Options(warps=ceiling(block // each // work.info.subgroup_size))
     source: Struct = dict(x=x, stride=x.strides[0])
     target: Struct = dict(out=Out(out), dim=intent.dim, BLOCK=block)
     if isinstance(intent, Softmax):

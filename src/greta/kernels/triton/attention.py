@@ -21,7 +21,8 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
     batch, heads, tokens, dim = out.shape
     tile, width = tables.attention(work.info, intent), ceiling(dim, 16)
     sharing, paged = heads // intent.kv_heads, struct["page_table"] is not None
-    keys = min(struct["table_width"] * struct["page_size"], 2**30)
+    page = struct["page_size"]
+    keys = min(struct["table_width"] * page, 2**30) if struct["pages"] else 0
     paging = (struct["page_table"], struct["lengths"], struct["table_width"], struct["pages"])
 
     # Chains beyond the most keys that there can be would only add zeros.
@@ -57,10 +58,11 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
         workers=Varying(workers) if chains > 1 else Constant(1),
         SHARING=sharing,
         DIM=dim,
-        PAGE=struct["page_size"] if paged else None,
+        PAGE=page if paged else None,
         WIDTH=width,
         ROWS=tile.rows,
         KEYS=tile.keys,
+        ENTRIES=tile.keys // page if paged and tile.keys % page == 0 else tile.keys,
         RUN=tile.run,
         CHAINS=chains,
         WINDOWED=intent.window is not None,
@@ -70,7 +72,9 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
             work,
             "attention.merge",
             batch * tokens * heads,
-            Options(warps=ceiling(width // 128)),
+            Options(
+                warps=ceiling(width // (128 if groups * sharing > work.info.units else 32), most=4)
+            ),
             sums=sums,
             statistics=statistics,
             lengths=struct["lengths"],

@@ -19,6 +19,8 @@ from greta.runtime.work import Out, Work
 
 _FINISH_BLOCK = 512
 _STREAM_ROWS = 8
+_STREAM_REGISTERS = 128  # so that a unit holds 16 warps, and a layer runs in one wave
+_AHEAD = False
 _LONGEST_LONE_NORM = 8192  # The row waits in registers.
 
 
@@ -73,7 +75,11 @@ class Rows:
             work,
             "staging.stage",
             count,
-            Options(warps=min(512 // work.info.subgroup_size, block // 256)),
+            Options(
+                warps=ceiling(
+                    block // 16 // work.info.subgroup_size, most=512 // work.info.subgroup_size
+                )
+            ),
             x=self.x,
             stride=self.x.strides[0],
             gain=self.gain,
@@ -239,7 +245,7 @@ class Product:
             self.work,
             "streaming.stream",
             tiles(self.columns, PANEL),
-            Options(warps=self.parts),
+            Options(warps=self.parts, registers=0 if _AHEAD else _STREAM_REGISTERS),
             2 * x.size * len(self.weights) * self.columns,
             x=x,
             x_stride=x.strides[0],
@@ -254,6 +260,7 @@ class Product:
             ACTIVATION=self.intent.activation,
             PARTS=self.parts,
             BESIDE=beside,
+            AHEAD=_AHEAD or len(self.weights) == 1,
         )
 
 

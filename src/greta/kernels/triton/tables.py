@@ -57,10 +57,13 @@ _HOPPER = Table(
         "16-bit": (
             Tile(128, 256, 64, 8, 4, persistent=1),
             Tile(128, 128, 64, 8, 5, persistent=1),
-            Tile(64, 128, 64, 4, 5),
+            Tile(64, 128, 128, 4, 4),
             Tile(64, 64, 128, 4, 6),
-            Tile(32, 64, 128, 4, 6),
-            Tile(16, 32, 256, 2, 5),
+            Tile(32, 128, 128, 4, 4),
+            Tile(32, 64, 128, 4, 8),
+            Tile(16, 128, 128, 4, 4),
+            Tile(16, 64, 128, 4, 6),
+            Tile(8, 128, 128, 4, 4),
             Tile(8, 32, 256, 2, 5),
         ),
         "quantised": (
@@ -73,7 +76,7 @@ _HOPPER = Table(
     },
     fill={"quantised": 11},
     prefill=AttentionTile(64, 64, 4, 3),
-    decode=AttentionTile(16, 64, 4, 2, chains=64, run=2, fill=3),
+    decode=AttentionTile(16, 64, 2, 2, chains=64, run=2, fill=2),
 )
 
 # 64 KiB of LDS holds one step of both operands, and the next waits in registers. A wave has 64
@@ -146,7 +149,9 @@ def has_mfma(device: DeviceInfo) -> bool:
 def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Tile:
     """The largest tile that the rows fill, and of which there are enough for nearly every unit."""
     candidates = table(device).products[weights]
-    fitting = [tile for tile in candidates if tile.rows < 2 * rows] or [candidates[-1]]
+    fitting = [tile for tile in candidates if tile.rows < 2 * max(rows, candidates[-1].rows)]
+    # Each further tile down reads the weights again.
+    fitting = [tile for tile in fitting if 2 * tile.rows >= fitting[0].rows]
     for tile in fitting:
         if tiles(rows, tile.rows) * tiles(columns, tile.columns) >= 0.7 * device.units:
             return tile

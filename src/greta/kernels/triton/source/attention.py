@@ -47,6 +47,7 @@ def attention(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    ENTRIES: tl.constexpr,
     RUN: tl.constexpr,
     CHAINS: tl.constexpr,
     WINDOWED: tl.constexpr,
@@ -95,16 +96,20 @@ def attention(
     view = (queries, scale, start, stop, keys - tokens + token, window)
     slots = (batch * tokens + token) * kv_heads * SHARING + head
     if CHAINS == 1:
-        state = _empty(ROWS, WIDTH, KEYS)
+        state = _empty(ROWS, WIDTH, ENTRIES)
         first, low = start // KEYS * KEYS, tl.cdiv(low, KEYS) * KEYS
         high = tl.maximum(high // KEYS * KEYS, low)
         if WINDOWED and first < low:
-            state = _blocks(state, view, pool, first, (low - first) // KEYS, 1, 1, DIM, PAGE, True)
+            state = _blocks(
+                state, view, pool, first, (low - first) // KEYS, KEYS, 1, 1, DIM, PAGE, True
+            )
         if low < high:
-            state = _blocks(state, view, pool, low, (high - low) // KEYS, 1, 1, DIM, PAGE, False)
+            state = _blocks(
+                state, view, pool, low, (high - low) // KEYS, KEYS, 1, 1, DIM, PAGE, False
+            )
         if high < stop:
             state = _blocks(
-                state, view, pool, high, tl.cdiv(stop - high, KEYS), 1, 1, DIM, PAGE, True
+                state, view, pool, high, tl.cdiv(stop - high, KEYS), KEYS, 1, 1, DIM, PAGE, True
             )
         total, sums = _total(state)[:, None], state[2]
         tl.store(
@@ -113,12 +118,12 @@ def attention(
     else:
         SPAN: tl.constexpr = RUN * KEYS
         for chain in range(worker, tl.minimum(tl.cdiv(keys, SPAN), CHAINS), workers):
-            state = _empty(ROWS, WIDTH, KEYS)
+            state = _empty(ROWS, WIDTH, ENTRIES)
             first = (start // SPAN + (chain - start // SPAN % CHAINS + CHAINS) % CHAINS) * SPAN
             if first < stop:
                 whole, rest = (stop - first) // (CHAINS * SPAN), (stop - first) % (CHAINS * SPAN)
                 count = whole * RUN + tl.minimum(tl.cdiv(rest, KEYS), RUN)
-                state = _blocks(state, view, pool, first, count, RUN, CHAINS, DIM, PAGE, True)
+                state = _blocks(state, view, pool, first, count, KEYS, RUN, CHAINS, DIM, PAGE, True)
             slot = slots * CHAINS + chain
             tl.store(statistics + 2 * slot, state[0], token < tokens)
             tl.store(statistics + 2 * slot + 1, _total(state), token < tokens)
@@ -126,13 +131,13 @@ def attention(
 
 
 @triton.jit
-def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr) -> Several:
+def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr, ENTRIES: tl.constexpr) -> Several:
     """Each row's peak, total and sums, and where a page was not mapped."""
     return (
         tl.full((ROWS,), -INFINITY, tl.float32),
         tl.zeros((ROWS,), tl.float32),
         tl.zeros((ROWS, WIDTH), tl.float32),
-        tl.zeros((KEYS,), tl.int32),
+        tl.zeros((ENTRIES,), tl.int32),
     )
 
 
@@ -148,6 +153,7 @@ def _blocks(
     pool: Several,
     first: Scalar,
     count: Scalar,
+    KEYS: tl.constexpr,
     RUN: tl.constexpr,
     CHAINS: tl.constexpr,
     DIM: tl.constexpr,
@@ -158,20 +164,28 @@ def _blocks(
     peak, total, sums, unmapped = state
     queries, scale, start, stop, positions, window = view
     k, v, strides, table, pages = pool
-    within, d = tl.arange(0, unmapped.shape[0]), tl.arange(0, sums.shape[1])[None, :]
+    within, d = tl.arange(0, KEYS), tl.arange(0, sums.shape[1])[None, :]
     tl.assume(count > 0)  # With a way round the loop, the assembler makes each wgmma wait.
     for index in range(count):
-        block = first + (index // RUN * (CHAINS * RUN) + index % RUN) * unmapped.shape[0]
+        block = first + (index // RUN * (CHAINS * RUN) + index % RUN) * KEYS
         key = block + within
         wanted = (key >= start) & (key < stop) if MASKED else within >= 0  # Others may be NaN.
         if table is None:
             at = wide(block) * strides[2] + (wide(within) * strides[2])[:, None] + d
         else:
-            page = tl.load(table + key // PAGE, wanted, 0)
-            mapped = (page >= 0) & (page < pages)
-            unmapped |= ~mapped
-            wanted &= mapped
-            at = (wide(page) * strides[0] + wide(key % PAGE) * strides[2])[:, None] + d
+            # One entry of the table for each page where blocks are whole pages, else for each key.
+            firsts = block + tl.arange(0, unmapped.shape[0]) * (KEYS // unmapped.shape[0])
+            listed = (
+                (firsts + KEYS // unmapped.shape[0] > start) & (firsts < stop) if MASKED else True
+            )
+            page = tl.load(table + firsts // PAGE, listed, 0).to(tl.uint32)
+            unmapped = tl.maximum(unmapped, (page >= pages).to(tl.int32))
+            page = tl.minimum(page, pages - 1)[:, None]
+            page = tl.reshape(
+                tl.broadcast_to(page, (page.shape[0], KEYS // page.shape[0])), (KEYS,)
+            )
+            slot = key % PAGE if unmapped.shape[0] == KEYS else within % PAGE
+            at = (wide(page) * strides[0] + wide(slot) * strides[2])[:, None] + d
         held = wanted[:, None] & (d < DIM)
 
         scores = tl.dot(queries, tl.load(k + at, held, 0.0).T, input_precision="ieee")

@@ -30,6 +30,7 @@ def stream(
     ACTIVATION: tl.constexpr,
     PARTS: tl.constexpr,
     BESIDE: tl.constexpr,
+    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """BESIDE says that the kernel before is a product of the same rows. That one lets others start
@@ -42,6 +43,7 @@ def stream(
     x += tl.minimum(row, rows - 1) * wide(x_stride) + first * STEP + 4 * quad
     x = x.to(tl.pointer_type(tl.int64))
 
+    # Holding two weights' next step as well takes so many registers that too few warps fit a unit.
     turns = tl.cdiv(steps, PARTS)
     held = [_fetch(weight + at, row, quad, count > 0, CODEC) for weight in weights]
     if not BESIDE:  # No kernel writes weights, so the first of them need not wait.
@@ -56,12 +58,17 @@ def stream(
     sums = [(zero, zero, zero, zero) for _ in weights]
     for turn in range(turns):
         at += CODEC.panel_words
-        coming = [_fetch(weight + at, row, quad, turn + 1 < count, CODEC) for weight in weights]
+        if AHEAD:
+            coming = [_fetch(weight + at, row, quad, turn + 1 < count, CODEC) for weight in weights]
+        lines = x + tl.minimum(turn + 1, count - 1) * (STEP // 4) + 15 * quad
+        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [lines], tl.int32, False, 1)
         # Without this fence the assembler saves registers by making those loads last.
         tl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], tl.int32, is_pure=False, pack=1)
         # A warp that is done has zeros for its scales, and reads its last step of x again.
         operands = x + tl.minimum(turn, count - 1) * (STEP // 4)
         sums = _step(sums, held, fits, operands, CODEC)
+        if not AHEAD:
+            coming = [_fetch(weight + at, row, quad, turn + 1 < count, CODEC) for weight in weights]
         held = coming
 
     results: Several = ()
