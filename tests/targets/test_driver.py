@@ -123,7 +123,7 @@ def softmax(dev, monkeypatch, change):
         run(self, *(launch | change(**launch)).values(), *rest)
 
     monkeypatch.setattr(Api, "run", changed)
-    return greta.softmax(dev.tensor(np.zeros((2, 2048), np.float32))).numpy()
+    return greta.softmax(dev.tensor(np.zeros((2, 4096), np.float32))).numpy()
 
 
 def function_with(**changes):
@@ -136,7 +136,7 @@ def function_with(**changes):
         (lambda groups, **_: dict(groups=groups + 1), StrayAccess, "softmax.*no allocation holds"),
         (function_with(shared_bytes=4), StrayAccess, "softmax.*ds_write.*beyond 4 of LDS"),
         (function_with(shared_bytes=65537), Misuse, "65,537 bytes of LDS"),
-        (function_with(threads=128), Misuse, "compiled for 256 threads"),
+        (function_with(threads=1024), Misuse, "threads, not 1024"),
         (function_with(handle=8), Misuse, "no live Function"),
         (lambda arguments, **_: dict(arguments=arguments[:-8]), Misuse, "bytes of arguments"),
     ],

@@ -74,7 +74,7 @@ def test_negative_control_another_matrix_instruction_gives_other_bits(hip, monke
     def bits(side):
         monkeypatch.setattr(tables, "product", lambda *_: tables.Tile(64, 64, 64, 4, 1))
         monkeypatch.setattr(tables, "product_mfma", lambda *_: side)
-        return greta.linear(dev.tensor(x, "bfloat16"), weight, out=dev.empty((32, 32))).numpy()
+        return greta.linear(dev.tensor(x, "float32"), weight).numpy()
 
     with open_device("rocm") as dev:
         weight = greta.Weight(matrix, dev, "bf16")
