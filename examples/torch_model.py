@@ -26,7 +26,7 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
         return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
     together = answers(PROMPTS)
-    print(*together, sep="\n")
+    print(*map(repr, together), sep="\n")
     print("the same alone:", together == [answers([prompt])[0] for prompt in PROMPTS])
 
 

@@ -33,9 +33,10 @@ def bench(
     profile: options.Profile = None,
 ) -> None:
     """Measure prefill and decode rates, and the share of memory bandwidth that decoding reaches."""
-    with profiling.into(profile), terminal.loading_bar():
+    profiled = profiling.into(profile)
+    with terminal.loading_bar():
         report = measure.run(
-            model, open_device(device), prefill, decode, repeats, revision, quantize, tune
+            model, open_device(device), prefill, decode, repeats, revision, quantize, tune, profiled
         )
     if as_json:
         print(json.dumps(asdict(report), indent=2))

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,7 +55,9 @@ def run(
     revision: str | None = None,
     quantize: str | None = None,
     tune: bool = False,
+    watched: AbstractContextManager[None] | None = None,
 ) -> Report:
+    """`watched` is entered for the timed runs alone."""
     if tune and device.kind not in tuner.BACKENDS:
         raise Unsupported(
             f"{device.id} has one kernel for each product, so there is nothing to tune; "
@@ -74,8 +77,9 @@ def run(
             """A new one each time, as a repeat would come from the prefix cache."""
             return [int(i) for i in random.integers(weights.config.vocabulary, size=tokens)]
 
-        prefill_rate = _rate(prefill, repeats, lambda: _prefill_seconds(llm, prompt(prefill)))
-        decode_rate = _rate(decode, repeats, lambda: _decode_seconds(llm, prompt(1), decode))
+        with watched or nullcontext():
+            prefill_rate = _rate(prefill, repeats, lambda: _prefill_seconds(llm, prompt(prefill)))
+            decode_rate = _rate(decode, repeats, lambda: _decode_seconds(llm, prompt(1), decode))
     return Report(
         model=llm.name,
         dtype=str(weights.dtype),
