@@ -1,10 +1,12 @@
 """The batching engine: the same bits in any crowd, and the sampler's options."""
 
+import gc
 import io
 import json
 import sys
 from collections import Counter
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from models import EOS, log_softmax, random_ids
 import greta
 from greta.diagnostics.random_model import random_checkpoint
 from greta.llm import progress
-from greta.llm.engine import Sampling, Update
+from greta.llm.engine import Request, Sampling, Update
 from greta.llm.engine.batch import bucket
 from greta.llm.engine.text import Text
 from greta.llm.model import Model
@@ -100,7 +102,10 @@ def alone(llm, options):
 
 @pytest.mark.parametrize(
     ("others", "kind"),
-    [(n, kind) for n in (1, 9, 64) for kind in ("greedy", "sampled")] + [(12, "steered")],
+    [
+        pytest.param(others, kind, marks=[pytest.mark.slow] * (others == 64))
+        for others, kind in [*product((1, 9, 64), ("greedy", "sampled")), (12, "steered")]
+    ],
 )
 def test_one_prompt_among_others_gets_the_same_bits(backend, tiny, others, kind):
     llm = crowded_llm(tiny, shared_device(backend))
@@ -157,6 +162,20 @@ def test_a_cancelled_request_frees_its_pages_in_one_step(llm):
     llm._engine.cancel(request)
     llm._engine.step()
     assert (pages.idle, llm._engine.busy) == (pages.count, False)
+
+
+def test_no_request_is_kept_once_it_has_ended(llm):
+    def alive():
+        gc.collect()
+        return sum(type(thing) is Request for thing in gc.get_objects())
+
+    before = alive()
+    llm.generate([[i] for i in range(200)], max_tokens=2)
+    for request, _ in [submit(llm, [i]) for i in range(100)]:
+        llm._engine.cancel(request)
+    del request
+    llm._engine.step()
+    assert alive() <= before
 
 
 def test_prompts_that_arrive_together_share_their_prefix(llm):

@@ -117,6 +117,7 @@ def test_a_worker_says_that_it_is_busy_before_its_first_step(pair, monkeypatch):
     assert (first.waiting, first.running) == (1, 0)
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_is_replaced(tiny, monkeypatch):
     with WorkerPool(tiny, "cpu", **SMALL) as pool:
         remote = pool.checkout()
@@ -129,6 +130,7 @@ def test_a_worker_that_hangs_is_replaced(tiny, monkeypatch):
         assert link_before.process.wait() == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_restart_that_fails_is_told_and_tried_again(tiny_copy):
     with WorkerPool(tiny_copy, "cpu", **SMALL) as pool:
         remote, config = pool.checkout(), tiny_copy / "config.json"

@@ -389,6 +389,7 @@ def test_sigterm_lets_answers_finish(tiny):
         assert (server.process.wait(), worker.is_running()) == (0, False)
 
 
+@pytest.mark.slow
 def test_an_answer_that_outlasts_the_drain_gets_an_error(tiny):
     with serving(tiny, *SMALL, "--drain-seconds", "1") as server:
         os.kill(server.workers()[0]["pid"], signal.SIGSTOP)
@@ -399,11 +400,13 @@ def test_an_answer_that_outlasts_the_drain_gets_an_error(tiny):
         assert server.process.wait() == 0
 
 
+@pytest.mark.slow
 def test_what_keeps_a_server_from_starting_is_one_line(server, tiny):
     for options, environment, cause in [
         (["--port", str(server.port)], {}, "choose another --host or --port"),
         (["--port", "0"], {"GRETA_API_KEY": ""}, "not empty"),
         (["--port", "0", "--context", "513"], {}, "only 512 positions"),
+        (["--port", "0", "--locked"], {}, "`greta lock` writes it"),
     ]:
         command = [sys.executable, "-m", "greta.cli", "serve", "--device", "cpu", "--model", tiny]
         done = subprocess.run(
