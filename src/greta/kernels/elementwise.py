@@ -10,12 +10,16 @@ from greta.kernels.table import Encoder, Kernel
 from greta.runtime.tensor import Tensor
 
 
-def kernels(launch: Callable[[Encoder, Struct], None]) -> list[Kernel]:
-    """The table's entries, given how the family launches its elementwise kernel."""
+def kernels(launch: Callable[[Encoder, Struct], None], slow_copies: int = 0) -> list[Kernel]:
+    """The table's entries, given how the family launches its elementwise kernel.
+
+    In a graph, the kernel also takes the copies of up to `slow_copies` bytes.
+    """
 
     def elementwise(work: Encoder, intent: Elementwise, out: Tensor, a: Tensor, **b: Any) -> None:
         plain = intent.operation == "copy" and not intent.activation and a.dtype == out.dtype
-        if not (plain and a.is_contiguous() and out.is_contiguous()):
+        brief = work.capturing and out.nbytes <= slow_copies
+        if brief or not (plain and a.is_contiguous() and out.is_contiguous()):
             for struct in arguments.elementwise(intent, out, a, **b):
                 launch(work, struct)
         elif a._span() != out._span():

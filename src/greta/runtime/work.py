@@ -44,6 +44,10 @@ class Work:
         self._commands: list[Command] = []
         self._blocks: set[Block] = set()
 
+    @property
+    def capturing(self) -> bool:
+        return self._stream._capture is not None
+
     def empty(self, shape: Shape, dtype: DType) -> Tensor:
         """Device memory for a result or a temporary."""
         nbytes, capture = math.prod(shape) * dtype.itemsize, self._stream._capture

@@ -19,6 +19,7 @@ from greta.kernels.triton.tables import ceiling
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
+_SLOW_COPIES = 1 << 18  # Handing over to a copy engine and back takes longer than these do.
 _BLOCK = 1024  # the elements of a group that sums nothing
 _EACH = 16  # the elements of a row that one thread takes; twice that for two sums
 
@@ -164,6 +165,6 @@ FAMILY = Family(
         Kernel(Route, "vector", "one warp a row, in float32", _route),
         Kernel(Mix, "vector", "one pass, in float32", _mix),
         Kernel(Checksum, "vector", "one group a row", _checksum),
-        *elementwise.kernels(_elementwise),
+        *elementwise.kernels(_elementwise, _SLOW_COPIES),
     ],
 )

@@ -19,8 +19,6 @@ from greta.runtime.work import Out, Work
 
 _FINISH_BLOCK = 512
 _STREAM_ROWS = 8
-_STREAM_REGISTERS = 128  # so that a unit holds 16 warps, and a layer runs in one wave
-_AHEAD = False
 _LONGEST_LONE_NORM = 8192  # The row waits in registers.
 
 
@@ -71,15 +69,12 @@ class Rows:
         factors = work.empty((count,), dtypes.float32) if scaled else None
         self.staged = work.empty((count, width), dtype), factors
         block = _stage_block(width)
+        each = 8 if count < work.info.units else 16  # values a thread
         launch(
             work,
             "staging.stage",
             count,
-            Options(
-                warps=ceiling(
-                    block // 16 // work.info.subgroup_size, most=512 // work.info.subgroup_size
-                )
-            ),
+            Options(warps=min(block // each, 512) // work.info.subgroup_size or 1),
             x=self.x,
             stride=self.x.strides[0],
             gain=self.gain,
@@ -113,10 +108,10 @@ def matrix(segment: Segment) -> Tensor:
 
 
 def parts(device: DeviceInfo, intent: Linear | ExpertLinear, format: str, columns: int) -> int:
-    columns *= 2 if intent.up_format else 1
+    sides = 2 if intent.up_format else 1
     columns *= intent.top_k if isinstance(intent, ExpertLinear) else 1
     kind = tables.kind(formats.resolve(format).dtype)
-    return tables.parts(device, kind, intent.phase, columns, intent.in_features)
+    return tables.parts(device, kind, intent.phase, sides, columns, intent.in_features)
 
 
 class Product:
@@ -245,7 +240,7 @@ class Product:
             self.work,
             "streaming.stream",
             tiles(self.columns, PANEL),
-            Options(warps=self.parts, registers=0 if _AHEAD else _STREAM_REGISTERS),
+            Options(warps=self.parts * len(self.weights)),
             2 * x.size * len(self.weights) * self.columns,
             x=x,
             x_stride=x.strides[0],
@@ -260,7 +255,6 @@ class Product:
             ACTIVATION=self.intent.activation,
             PARTS=self.parts,
             BESIDE=beside,
-            AHEAD=_AHEAD or len(self.weights) == 1,
         )
 
 

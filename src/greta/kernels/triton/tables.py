@@ -63,7 +63,7 @@ _HOPPER = Table(
             Tile(32, 64, 128, 4, 8),
             Tile(16, 128, 128, 4, 4),
             Tile(16, 64, 128, 4, 6),
-            Tile(8, 128, 128, 4, 4),
+            Tile(8, 128, 128, 4, 3),
             Tile(8, 32, 256, 2, 5),
         ),
         "quantised": (
@@ -158,14 +158,18 @@ def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Ti
     return fitting[-1]
 
 
-def parts(device: DeviceInfo, weights: Weights, phase: Phase, columns: int, depth: int) -> int:
+def parts(
+    device: DeviceInfo, weights: Weights, phase: Phase, sides: int, columns: int, depth: int
+) -> int:
     """Into how many pieces the depth is cut, at multiples of STEP."""
     chosen = table(device)
     if phase != "decode" or weights not in chosen.fill:
         return 1
     wanted = chosen.fill[weights] * device.units
-    groups = tiles(columns, chosen.products[weights][-1].columns)
-    return min(ceiling(tiles(wanted, groups), 2, 8), ceiling(depth // STEP + 1, least=2) // 2)
+    groups = tiles(sides * columns, chosen.products[weights][-1].columns)
+    return min(
+        ceiling(tiles(wanted, groups), 2 // sides, 8), ceiling(depth // STEP + 1, least=2) // 2
+    )
 
 
 def product_mfma(device: DeviceInfo, operand: DType, phase: Phase, columns: int) -> int:

@@ -1,7 +1,8 @@
 """Quantised products of a few rows on Hopper, with weights going straight to registers.
 
 Every tensor here has one element for each thread. A group takes one panel, and each of its warps
-one part of the depth. The arithmetic is that of `products.linear` and `finish`, bit for bit.
+one part of the depth of the gate or the up weight. The arithmetic is that of `products.linear` and
+`finish`, bit for bit.
 """
 
 import triton
@@ -11,8 +12,6 @@ from greta.kernels.triton.source import formats
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, sum_of_parts, wide
 from greta.kernels.triton.source.ending import end, fetch
 from greta.kernels.triton.source.formats import PANEL, STEP
-
-ROWS = tl.constexpr(8)  # of one mma
 
 
 @triton.jit
@@ -30,23 +29,26 @@ def stream(
     ACTIVATION: tl.constexpr,
     PARTS: tl.constexpr,
     BESIDE: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """BESIDE says that the kernel before is a product of the same rows. That one lets others start
     only after its own wait, so the rows are ready, and the two can run side by side."""
-    thread = tl.arange(0, 32 * PARTS)
-    part, row, quad = thread // 32, thread % 32 // 4, thread % 4
+    SIDES: tl.constexpr = len(weights)
+    thread = tl.arange(0, 32 * PARTS * SIDES)
+    part, row, quad = thread // 32 % PARTS, thread % 32 // 4, thread % 4
+    is_up = thread >= 32 * PARTS
+    fit = tl.where(is_up, fits[SIDES - 1], fits[0])
     first = part * steps // PARTS
     count = (part + 1) * steps // PARTS - first
-    at = wide(tl.program_id(0)) * PANEL * row_stride + first * CODEC.panel_words
+    step = tl.where(is_up, weights[SIDES - 1], weights[0])
+    step += wide(tl.program_id(0)) * PANEL * row_stride + first * CODEC.panel_words
     x += tl.minimum(row, rows - 1) * wide(x_stride) + first * STEP + 4 * quad
     x = x.to(tl.pointer_type(tl.int64))
 
-    # Holding two weights' next step as well takes so many registers that too few warps fit a unit.
-    turns = tl.cdiv(steps, PARTS)
-    held = [_fetch(weight + at, row, quad, count > 0, CODEC) for weight in weights]
-    if not BESIDE:  # No kernel writes weights, so the first of them need not wait.
+    held = _fetch(
+        step, row, quad, count > 0, CODEC
+    )  # No kernel writes weights, so before the wait.
+    if not BESIDE:
         tl.extra.cuda.gdc_wait()
     tl.extra.cuda.gdc_launch_dependents()
 
@@ -55,30 +57,23 @@ def stream(
     n = tl.program_id(0) * PANEL + index // 16 + index // 2 % 2 * 8
     fetched = fetch(ending, m, m, n, m < rows, columns)
     zero = tl.zeros(thread.shape, tl.float32)
-    sums = [(zero, zero, zero, zero) for _ in weights]
-    for turn in range(turns):
-        at += CODEC.panel_words
-        if AHEAD:
-            coming = [_fetch(weight + at, row, quad, turn + 1 < count, CODEC) for weight in weights]
-        lines = x + tl.minimum(turn + 1, count - 1) * (STEP // 4) + 15 * quad
-        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [lines], tl.int32, False, 1)
+    c = (zero, zero, zero, zero)
+    for turn in range(tl.cdiv(steps, PARTS)):
+        step += CODEC.panel_words
+        coming = _fetch(step, row, quad, turn + 1 < count, CODEC)
         # Without this fence the assembler saves registers by making those loads last.
         tl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], tl.int32, is_pure=False, pack=1)
         # A warp that is done has zeros for its scales, and reads its last step of x again.
-        operands = x + tl.minimum(turn, count - 1) * (STEP // 4)
-        sums = _step(sums, held, fits, operands, CODEC)
-        if not AHEAD:
-            coming = [_fetch(weight + at, row, quad, turn + 1 < count, CODEC) for weight in weights]
+        c = _step(c, held, fit, x + tl.minimum(turn, count - 1) * (STEP // 4), CODEC)
         held = coming
 
-    results: Several = ()
-    for side in tl.static_range(len(weights)):
-        c = sums[side]
-        mine = tl.join(tl.join(c[0], c[2]), tl.join(c[1], c[3])) * (1 / fits[side])
-        results += (sum_of_parts(tl.reshape(mine, (PARTS, 128)).T),)
-    inside = (m < rows) & (n < columns)
-    GATED: tl.constexpr = len(weights) > 1
-    end(results[0], results[len(weights) - 1], ending, fetched, m, n, inside, GATED, ACTIVATION)
+    mine = tl.join(tl.join(c[0], c[2]), tl.join(c[1], c[3])) * (1 / fit)[:, None, None]
+    parts = tl.permute(tl.reshape(mine, (SIDES, PARTS, 128)), (2, 0, 1))
+    sums = sum_of_parts(tl.reshape(parts, (128 * SIDES, PARTS)))
+    ups = sums
+    if SIDES > 1:
+        sums, ups = tl.split(tl.reshape(sums, (128, 2)))
+    end(sums, ups, ending, fetched, m, n, (m < rows) & (n < columns), SIDES > 1, ACTIVATION)
     if BESIDE:  # The next kernel waits for this one alone.
         tl.extra.cuda.gdc_wait()
 
@@ -100,32 +95,26 @@ def _fetch(step: Tile, row: Tile, quad: Tile, wanted: Tile, CODEC: tl.constexpr)
 
 
 @triton.jit
-def _step(sums: Several, held: Several, fits: Several, x: Tile, CODEC: tl.constexpr) -> Several:
+def _step(c: Several, held: Several, fit: Tile, x: Tile, CODEC: tl.constexpr) -> Several:
     for index in tl.static_range(STEP // 16):
         b = _split(tl.load(x + 4 * index))
-        updated: Several = ()
-        for side in tl.static_range(len(held)):
-            upper = _decode(held[side][0], fits[side], 16 * index, CODEC)
-            lower = _decode(held[side][1], fits[side], 16 * index, CODEC)
-            c = sums[side]
-            # The order of the sixteen products within one mma does not change their sum.
-            updated += (
-                tl.inline_asm_elementwise(
-                    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-                    "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-                    "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-                    [upper[0], lower[0], upper[1], lower[1], b[0], b[1], c[0], c[1], c[2], c[3]],
-                    (tl.float32, tl.float32, tl.float32, tl.float32),
-                    is_pure=False,
-                    pack=1,
-                ),
-            )
-        sums = updated
-    return sums
+        upper = _decode(held[0], fit, 16 * index, CODEC)
+        lower = _decode(held[1], fit, 16 * index, CODEC)
+        # The order of the sixteen products within one mma does not change their sum.
+        c = tl.inline_asm_elementwise(
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
+            "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+            [upper[0], lower[0], upper[1], lower[1], b[0], b[1], c[0], c[1], c[2], c[3]],
+            (tl.float32, tl.float32, tl.float32, tl.float32),
+            is_pure=False,
+            pack=1,
+        )
+    return c
 
 
 @triton.jit
-def _decode(share: Several, fit: Scalar, FIRST: tl.constexpr, CODEC: tl.constexpr) -> Several:
+def _decode(share: Several, fit: Tile, FIRST: tl.constexpr, CODEC: tl.constexpr) -> Several:
     """As formats.halves, for a thread's four places of the sixteen from FIRST: two words of two."""
     chunks, sides = share
     scale, offset = formats.scales(sides[FIRST // 32 % 2], FIRST // 64 % 2, CODEC)
