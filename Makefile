@@ -10,6 +10,7 @@ unexport PROMPT
 NATIVE := $(wildcard src/greta/*/cpu/*.cpp src/greta/*/cpu/*.h)
 TARGET_TESTS := tests/targets tests/test_op_table.py tests/test_streams.py tests/test_memory.py
 TARGET_TESTS += tests/test_custom_kernels.py tests/test_profiler.py
+TARGET_TESTS += tests/test_invariance.py::test_a_querys_attention_is_the_same_among_any_number
 
 .PHONY: run test test-slow test-serving test-targets lint format clean
 
