@@ -116,6 +116,7 @@ def test_a_repeated_call_follows_its_operands_contents_views_and_numbers(runtime
         greta.fill(x[2], 7)
     assert len(add._replays) >= 4
 
+    runtime.synchronize()
     allocated = runtime.memory_stats().allocated
     x.close()
     assert runtime.memory_stats().allocated < allocated

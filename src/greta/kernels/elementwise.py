@@ -13,12 +13,13 @@ from greta.runtime.tensor import Tensor
 def kernels(launch: Callable[[Encoder, Struct], None], slow_copies: int = 0) -> list[Kernel]:
     """The table's entries, given how the family launches its elementwise kernel.
 
-    In a graph, the kernel also takes the copies of up to `slow_copies` bytes.
+    In a graph, the kernel also takes copies of up to `slow_copies` bytes to and from the host.
     """
 
     def elementwise(work: Encoder, intent: Elementwise, out: Tensor, a: Tensor, **b: Any) -> None:
         plain = intent.operation == "copy" and not intent.activation and a.dtype == out.dtype
-        brief = work.capturing and out.nbytes <= slow_copies
+        crosses = "device" in (a.memory.kind, out.memory.kind) and a.memory.kind != out.memory.kind
+        brief = crosses and work.capturing and out.nbytes <= slow_copies
         if brief or not (plain and a.is_contiguous() and out.is_contiguous()):
             for struct in arguments.elementwise(intent, out, a, **b):
                 launch(work, struct)

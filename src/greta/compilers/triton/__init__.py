@@ -41,8 +41,10 @@ def build_here(function: Any, job: Job) -> Binary:
     """A user's function, which no other process could import. Its Triton is loaded already."""
     name = disk.key(_FORMAT, version(), repr(job))
     if not (entry := disk.read(name)):
+        settings = importlib.import_module("triton").knobs.compilation
         try:
-            with telemetry.timer("kernel.compiled", kernel=job.function):
+            with telemetry.timer("kernel.compiled", kernel=job.function), settings.scope():
+                settings.disable_line_info = True  # ptxas refuses a path that is not ASCII.
                 entry = worker.entry(worker.build(job, function), job)
         except Exception as error:  # Triton raises whatever the failing stage does.
             raise CompileError(

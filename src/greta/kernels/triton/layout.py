@@ -40,8 +40,8 @@ class Codec:
     offsets: int
     share: int
     factor_width: int  # 0 if the scales have one level
+    group_bits: int  # what a group has of its own: its factors, or else its scale and offset
     code_words: int  # of 32 bits, in a row's step
-    side_words: int
     panel_words: int  # in a panel's step
 
     @property
@@ -64,7 +64,9 @@ def codec(name: str) -> Codec | None:
     low, high = (*format.planes, 0)[:2]
     half = 128 if format.table else 1 << low + high - 1
     code_words = (low + high) * STEP // 32
-    side_words = 5 if format.factor_bits else 8 if format.offsets else 4
+    factor_width = min(format.factor_width, 8) if format.factor_bits else 0
+    group_bits = (factor_width or 16) * (1 + format.offsets) * GROUP // format.share
+    side_words = group_bits // 4 + bool(factor_width)
     return Codec(
         low=low,
         high=high,
@@ -73,9 +75,9 @@ def codec(name: str) -> Codec | None:
         middle=half if format.offsets else 0,
         offsets=int(format.offsets),
         share=format.share,
-        factor_width=format.factor_width if format.factor_bits else 0,
+        factor_width=factor_width,
+        group_bits=group_bits,
         code_words=code_words,
-        side_words=side_words,
         panel_words=PANEL * (code_words + side_words),
     )
 
@@ -105,7 +107,10 @@ def pack(encoded: Encoded) -> Array:
         fields.append(by_step(scales, groups * scales.shape[2]))
     else:
         block = np.pad(scales, ((0, 0), (0, 0), (0, 2 - scales.shape[2])))
-        fields += [by_step(encoded.factors, groups), by_step(block, 2)]
+        fields += [
+            by_step(encoded.factors.astype(f"u{shape.group_bits // 8}"), groups),
+            by_step(block, 2),
+        ]
     runs = [np.ascontiguousarray(x).reshape(*x.shape[:2], -1).view(np.uint8) for x in fields]
     return np.concatenate(runs, axis=2).reshape(rows // PANEL, -1)
 

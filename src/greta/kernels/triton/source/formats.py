@@ -27,12 +27,10 @@ def panels(data: Pointer, rows: Tile, row_words: Scalar) -> Tile:
 def side(step: Tile, rows: Tile, groups: Tile, wanted: Tile, CODEC: tl.constexpr) -> Several:
     """Each group's own side bits, and its block's. `step` points to each row's panel."""
     step += PANEL * CODEC.code_words
-    if CODEC.offsets and not CODEC.factor_width:
-        own = tl.load(step + rows * 8 + groups, wanted, 0)
-    else:
-        own = tl.load(step + rows * 4 + groups // 2, wanted, 0) >> groups % 2 * 16
+    BITS: tl.constexpr = CODEC.group_bits
+    own = tl.load(step + rows * (BITS // 4) + groups * BITS // 32, wanted, 0) >> groups * BITS % 32
     if CODEC.factor_width:
-        return own, tl.load(step + PANEL * 4 + rows + groups * 0, wanted, 0)
+        return own, tl.load(step + PANEL * BITS // 4 + rows + groups * 0, wanted, 0)
     else:
         return own, own
 
