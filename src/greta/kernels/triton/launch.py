@@ -35,6 +35,7 @@ class Options(NamedTuple):
     mfma: int = 0  # the side of AMD's matrix instruction
     aligned: bool = True  # whether to tell the compiler what is a multiple of 16
     descriptors: int = 0  # how many the kernel makes for TMA
+    registers: int = 0  # a limit for each thread, on NVIDIA
 
 
 PLAIN = Options()
@@ -111,6 +112,8 @@ def _job(
     settings = dict(num_warps=options.warps, num_stages=options.stages, enable_fp_fusion=False)
     if options.mfma:
         settings["matrix_instr_nonkdim"] = options.mfma
+    if options.registers:
+        settings["maxnreg"] = options.registers
     return Job(
         module=f"{__package__}.source.{module}",
         function=function,

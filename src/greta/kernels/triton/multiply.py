@@ -19,6 +19,7 @@ from greta.runtime.work import Out, Work
 
 _FINISH_BLOCK = 512
 _STREAM_ROWS = 8
+_STREAM_REGISTERS = 128  # so that a unit holds 16 warps, and a layer runs in one wave
 _LONGEST_LONE_NORM = 8192  # The row waits in registers.
 
 
@@ -240,7 +241,7 @@ class Product:
             self.work,
             "streaming.stream",
             tiles(self.columns, PANEL),
-            Options(warps=self.parts * len(self.weights)),
+            Options(warps=self.parts * len(self.weights), registers=_STREAM_REGISTERS),
             2 * x.size * len(self.weights) * self.columns,
             x=x,
             x_stride=x.strides[0],
