@@ -113,8 +113,11 @@ def test_a_repeated_call_follows_its_operands_contents_views_and_numbers(runtime
     for _ in range(2):  # The second round replays the first one's commands.
         for view, number in ((x[:2], 1), (x[2:], 1), (x[::2], 1), (x[::2], 0.5)):
             assert add(view, number, out=out).numpy().tolist() == (view.numpy() + number).tolist()
+            first, second = add(view, number), add(view, number)
+            assert first.memory.address != second.memory.address
+            assert first.numpy().tolist() == second.numpy().tolist() == out.numpy().tolist()
         greta.fill(x[2], 7)
-    assert len(add._replays) >= 4
+    assert len(add._replays.results) >= 4
 
     runtime.synchronize()
     allocated = runtime.memory_stats().allocated

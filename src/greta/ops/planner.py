@@ -15,6 +15,7 @@ from greta.ops import replay
 from greta.runtime.device import Device, device
 from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
+from greta.runtime.work import Work
 
 _FAMILIES = {
     "cpu": cpu.FAMILY,
@@ -94,11 +95,15 @@ class Plan:
         **named: Any,
     ) -> Tensor:
         call = None
-        if isinstance(out, Tensor) and not self.device._captures:
-            call = replay.describe(named, (*positional, *named.values(), out))
-            if call and (commands := self._replays.get(call.key)) is not None:
-                self.device._stream(stream)._enqueue(commands, call.blocks)
-                return out
+        if not self.device._captures:
+            call = replay.describe(named, (*positional, *named.values()))
+        if call and (like := self._replays.results.get(call.key)) and out is None:
+            fresh = Work(self.device._stream(stream)).empty(like.shape, like.dtype)
+            out = Tensor(fresh.memory, like.shape, like.strides, like.dtype, 0)
+        if call and (commands := self._replays.find(call, out)):
+            assert out is not None
+            self.device._stream(stream)._enqueue(*commands)
+            return out
 
         operands = self._bind(positional, named)
         for name, value in {**operands, "out": out}.items():
@@ -108,11 +113,11 @@ class Plan:
                     f"{self.device!r}; move it with device.tensor(x.numpy())"
                 )
         work = _Encoder(self.device._stream(stream))
-        out = self._encode(work, out, operands)
+        result = self._encode(work, out, operands)
         work.submit()
         if call:
-            self._replays.keep(call, work._commands, work._blocks)
-        return out
+            self._replays.keep(call, result, out is None, work)
+        return result
 
     @property
     def _name(self) -> str:

@@ -168,10 +168,11 @@ class Product:
         )
         tile = tuning.tile(device, shape, usual)
         tile = tile._replace(columns=max(tile.columns, PANEL * sides))
-        if self.codec and tile.rows < 64:  # See formats._plane.
-            tile = tile._replace(depth=min(tile.depth, 16 * (self.codec.high or self.codec.low)))
-        if self.codec:  # Warps that shared a panel would each decode it.
-            tile = tile._replace(warps=min(tile.warps, tile.columns // sides // PANEL))
+        if self.codec:
+            # A dot within one field of the narrowest plane is decoded in registers, and warps that
+            # shared a panel would each decode it.
+            depth = min(tile.depth, 16 * (self.codec.high or self.codec.low))
+            tile = tile._replace(depth=depth, warps=min(tile.warps, tile.columns // sides // PANEL))
         return tile
 
     def _tiled(
