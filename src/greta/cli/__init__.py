@@ -1,6 +1,7 @@
 """The `greta` command. Results go to standard output; progress and notices to standard error."""
 
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -50,4 +51,5 @@ for _command in (run.run, serve.serve, bench.bench, devices.devices, check.check
 
 def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    gc.freeze()  # What the imports made lives to the end, so no collection need visit it.
     app(prog_name="greta")

@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Option
 
 from greta.cli import options, profiling, terminal
-from greta.diagnostics import bench as measure
 from greta.llm import DEFAULT_MODEL
 from greta.runtime.device import device as open_device
 
@@ -33,6 +32,8 @@ def bench(
     profile: options.Profile = None,
 ) -> None:
     """Measure prefill and decode rates, and the share of memory bandwidth that decoding reaches."""
+    from greta.diagnostics import bench as measure  # Other commands start sooner without it.
+
     profiled = profiling.into(profile)
     with terminal.loading_bar():
         report = measure.run(

@@ -7,12 +7,13 @@ import typer
 
 from greta import hardware
 from greta.cli import options, terminal
-from greta.diagnostics import check as checks
 from greta.runtime.device import device as open_device
 
 
 def check(device: options.Device = "auto") -> None:
     """Prove that a device computes right, and with the same bits. The report suits a bug report."""
+    from greta.diagnostics import check as checks  # Other commands start sooner without it.
+
     opened, start = open_device(device), time.perf_counter()
     facts = {"device": f"{opened.id} ({opened.name})", **hardware.identity(opened.id)}
     for name, value in {**facts, "python": platform.python_version()}.items():

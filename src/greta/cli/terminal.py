@@ -8,9 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
 from greta import telemetry
 from greta.errors import InvalidArgument
 from greta.text import decode_text
@@ -31,6 +28,12 @@ _BARS = {
 @contextmanager
 def loading_bar() -> Iterator[None]:
     """Bars over a model's weights and over the kernels that are compiling, on a terminal."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
     progress = Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
@@ -38,7 +41,7 @@ def loading_bar() -> Iterator[None]:
     tasks = {name: progress.add_task(label, visible=False) for name, label in _BARS.items()}
 
     def on_event(name: str, fields: Mapping[str, Any]) -> None:
-        if name in tasks and sys.stderr.isatty():
+        if name in tasks:
             done, total = fields["done"], fields["total"]
             progress.update(tasks[name], completed=done, total=total, visible=done < total)
             if any(task.visible for task in progress.tasks):

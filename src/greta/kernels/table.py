@@ -46,5 +46,6 @@ class Family:
     kernels: Sequence[Kernel]  # The first with no objection is taken.
     pack: Callable[[Encoded], Array]  # whole panels of a weight, as uint8 [panels, bytes]
     panel: int = 1  # the rows that it lays out together; a divisor of 128
+    rescales: bool = True  # whether its kernels need a segment's peak, to fit float16
     # For a format, the type to which its products round x, if they simply cast it.
     casts: Mapping[str, DType] = field(default_factory=dict)

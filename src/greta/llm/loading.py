@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from numbers import Integral
@@ -25,6 +26,7 @@ __all__ = ["Checkpoint", "Loaded", "ModelName", "load", "open_checkpoint"]
 
 ModelName: TypeAlias = str | os.PathLike[str] | Checkpoint
 
+_LAYERS_AT_ONCE = 3  # Small matrices are packed on one thread each.
 _RESIDENT_VALUES = 1 << 23  # how many may be read before their pages are given back
 
 
@@ -86,7 +88,8 @@ def load(
         template.prepare()
     upload = _Upload(checkpoint, parameters, device, quantize)
     stack = tuple(replace(layer, rope=layer.rope.within(context)) for layer in config.stack)
-    outer, *layers = map(upload.group, [parameters.outer, *parameters.layers])
+    with ThreadPoolExecutor(_LAYERS_AT_ONCE) as threads:
+        outer, *layers = threads.map(upload.group, [parameters.outer, *parameters.layers])
     return Loaded(
         checkpoint.name,
         checkpoint.files,

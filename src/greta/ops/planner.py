@@ -2,6 +2,8 @@
 
 import textwrap
 from dataclasses import dataclass, field, fields
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 from greta import telemetry
@@ -9,7 +11,7 @@ from greta.errors import InvalidArgument, Unsupported
 from greta.intents import Elementwise, Intent
 from greta.intents.base import Result
 from greta.intents.formats import Packed
-from greta.kernels import composed, cpu, slang, triton
+from greta.kernels import composed
 from greta.kernels.table import Encoder, Family, Kernel
 from greta.ops import replay
 from greta.runtime.device import Device, device
@@ -17,16 +19,18 @@ from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Work
 
-_FAMILIES = {
-    "cpu": cpu.FAMILY,
-    "vulkan": slang.FAMILY,
-    "cuda": triton.FAMILY,
-    "rocm": triton.FAMILY,
-}
+_FAMILIES = {"cpu": "cpu", "vulkan": "slang", "cuda": "triton", "rocm": "triton"}
 
 
 def family(on: Device) -> Family:
-    return _FAMILIES[on.kind]
+    return _family(_FAMILIES[on.kind])
+
+
+@cache
+def _family(name: str) -> Family:
+    """A process imports only those that it uses."""
+    found: Family = import_module(f"greta.kernels.{name}").FAMILY
+    return found
 
 
 def plan(intent: Intent, on: Device | str = "auto") -> "Plan":

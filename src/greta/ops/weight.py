@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, product
+from itertools import groupby, product, starmap
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,6 +28,7 @@ Matrix: TypeAlias = Array | Tensor | Blocks
 Progress: TypeAlias = Callable[[int], object] | None
 
 _ROWS = 128  # Segments are cut at multiples of this.
+_SERIAL_CHUNKS = 4  # Fewer than this do not pay for their threads.
 _CHUNK = 1 << 20  # values that are packed at a time, which bounds the host memory that it takes
 
 
@@ -176,14 +177,14 @@ def _fill(data: Tensor, experts: list[list[_Source]], rows: range, progress: Pro
         target, own = data[expert, start : start + step], rows[start * panel :][: step * panel]
         encoded = blocks.split(format, _read(experts[expert], own.start, len(target) * panel))
         transfer.initialise(target, kernels.pack(encoded))
-        peak = encoded.peak()
+        peak = encoded.peak() if kernels.rescales else math.inf
         if progress:
             progress(len(own) * depth)
         return peak
 
     chunks = list(product(range(len(data)), range(0, data.shape[1], step)))
-    if len(chunks) == 1:
-        return chunk(*chunks[0])
+    if len(chunks) <= _SERIAL_CHUNKS:
+        return max(starmap(chunk, chunks))
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         return max(threads.map(chunk, *zip(*chunks, strict=True)))
 

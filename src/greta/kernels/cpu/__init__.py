@@ -149,6 +149,7 @@ def _score(work: Encoder, intent: Score, out: Tensor, **given: Tensor) -> None:
 _IN_ORDER = "float32 operands, each sum in ascending order"
 
 FAMILY = Family(
+    rescales=False,
     pack=partial(layouts.side_by_side, panel=_PANEL),
     panel=_PANEL,
     kernels=[

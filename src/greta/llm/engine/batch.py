@@ -47,7 +47,9 @@ class Shapes:
 
     def __init__(self, sequences: int, chunk: int, context_pages: int) -> None:
         self.sequences, self._chunk, self._context_pages = sequences, chunk, context_pages
-        self.narrow, self._wide = min(_NARROW, chunk), min(_WIDE, chunk)
+        # A device that takes short chunks is one where padding costs the most.
+        narrow = _NARROW if chunk > 4 * _WIDE else _NARROW // 2
+        self.narrow, self._wide = min(narrow, chunk), min(_WIDE, chunk)
         self.prefill_rows = chunk // self.narrow
 
     def decode(self, rows: Sequence[Row]) -> Batch:
