@@ -3,10 +3,9 @@
 import hashlib
 import json
 import os
-import shutil
+import platform
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +13,14 @@ from greta import config, hardware
 from greta.errors import Error, InvalidArgument, ModelError
 from greta.intents.base import check_numerics
 from greta.llm import sources
-from greta.text import read_users_file, with_its_line
+from greta.text import read_users_file, replace_file, with_its_line
 
 PATH = Path("greta.lock")
 _VERSION = 1
+_DECIDING = (
+    *("platform", "accelerator", "cpu_kernels"),
+    *("gpu_name", "gpu_architecture", "driver_version", "compiler_version"),
+)
 
 
 class Run(NamedTuple):
@@ -39,7 +42,7 @@ def write(path: Path, run: Run) -> None:
     environment["hardware"] = hardware.identity(run.device)
     if run.model is not None:
         environment["model"] = _model(run)
-    _replace(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+    replace_file(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
 
 
 def differences(path: Path, run: Run) -> list[str]:
@@ -83,16 +86,27 @@ def _check(run: Run) -> None:
 
 def _model(run: Run) -> dict[str, Any]:
     source = sources.locate(run.model or "", run.revision)
-    with ThreadPoolExecutor(4) as pool:
-        digests = list(pool.map(digest, source.files))
-    files = {file.name: text for file, text in zip(source.files, digests, strict=True)}
     return {
         "name": run.model,
         "revision": source.revision,
         "numerics": run.numerics,
         "quantize": _plain(run.quantize),
-        "files": files,
+        "files": digests(source.files),
     }
+
+
+def digests(files: Sequence[Path]) -> dict[str, str]:
+    """By each file's name."""
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip((file.name for file in files), pool.map(digest, files), strict=True))
+
+
+def deciding_facts(device: str) -> dict[str, Any]:
+    """The part of the hardware's identity that can change a bit, beside greta's own code."""
+    identity = hardware.identity(device)
+    on_cpu = identity["accelerator"] == "cpu"
+    libc = " ".join(platform.libc_ver()).strip() if on_cpu else None  # for its sines and logarithms
+    return {**{fact: identity[fact] for fact in _DECIDING}, "libc": libc}
 
 
 def digest(file: Path) -> str:
@@ -165,22 +179,3 @@ def _read(path: Path) -> dict[str, Any]:
             "update greta, or delete the file and run `greta lock`"
         )
     return document
-
-
-def _replace(path: Path, text: str) -> None:
-    """A crash or a full disk leaves the old file whole."""
-    target = Path(os.path.realpath(path))  # A link stays a link.
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -1,10 +1,13 @@
-"""Text, however an editor has saved it."""
+"""Users' text files: read however an editor has saved them, and written whole."""
 
 import codecs
+import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from greta.errors import InvalidArgument
+from greta.errors import Error, InvalidArgument
 
 
 def decode_text(data: bytes) -> str:
@@ -32,3 +35,22 @@ def with_its_line(error: Exception, text: str) -> str:
     if named is None or int(named[1]) > len(lines):
         return str(error)
     return f"{error}, in {lines[int(named[1]) - 1].strip()[:80]!a}"
+
+
+def replace_file(path: Path, text: str) -> None:
+    """A crash or a full disk leaves the old file whole."""
+    target = Path(os.path.realpath(path))  # A link stays a link.
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from greta.llm.api import LLM
+from greta.llm.client import Client
 
 
 class Conversation:
     def __init__(
-        self, llm: LLM, system: str | None, notify: Callable[[str], None], **sampling: Any
+        self, llm: Client, system: str | None, notify: Callable[[str], None], **sampling: Any
     ) -> None:
         self._llm, self._notify, self._sampling = llm, notify, sampling
         self._system = [] if system is None else [{"role": "system", "content": system}]

@@ -1,7 +1,7 @@
 """The decoder that every family is a case of, written with the public ops."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from greta.dtypes import DType
@@ -53,6 +53,12 @@ class Model:
                 routed = layer.experts if len(matrix.shape) == 3 else None
                 total += matrix.nbytes // routed.count * routed.taken if routed else matrix.nbytes
         return total
+
+    def named_parameters(self) -> Iterator[tuple[str, Weight | Tensor]]:
+        groups = {"": self._outer, **{f"blk.{i}.": w for i, w in enumerate(self._layers)}}
+        for prefix, w in groups.items():
+            for table in (w.matrices, w.vectors):
+                yield from ((prefix + name, table[name]) for name in table)
 
     def forward(self, inputs: Inputs, cache: KVCache, phase: Phase) -> Tensor:
         """The residual stream after the last layer: float32 [sequences, tokens, hidden]."""

@@ -1,6 +1,7 @@
 """From an intent to the kernel that serves it on a device."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cache
 from importlib import import_module
@@ -20,6 +21,9 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Work
 
 _FAMILIES = {"cpu": "cpu", "vulkan": "slang", "cuda": "triton", "rocm": "triton"}
+
+# Each is shown a call's plan, operands and result, once the call is queued.
+observers: list[Callable[["Plan", dict[str, Any], Tensor], None]] = []
 
 
 def family(on: Device) -> Family:
@@ -99,7 +103,7 @@ class Plan:
         **named: Any,
     ) -> Tensor:
         call = None
-        if not self.device._captures:
+        if not (self.device._captures or observers):
             call = replay.describe(named, (*positional, *named.values()))
         if call and (like := self._replays.results.get(call.key)) and out is None:
             fresh = Work(self.device._stream(stream)).empty(like.shape, like.dtype)
@@ -121,6 +125,8 @@ class Plan:
         work.submit()
         if call:
             self._replays.keep(call, result, out is None, work)
+        for observe in observers:
+            observe(self, operands, result)
         return result
 
     @property

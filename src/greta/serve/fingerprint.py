@@ -1,12 +1,11 @@
 """`system_fingerprint`: a hash of all that may change an answer's bits, and of nothing else."""
 
-import platform
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from greta import hardware, lock
+from greta import lock
 from greta.compilers import cache
 from greta.drivers.cpu import library_path
 from greta.hardware.software import distribution_version
@@ -16,10 +15,6 @@ from greta.llm.checkpoints import Checkpoint
 _PACKAGE = Path(__file__).parents[1]
 _LAYERS = ("compilers", "intents", "kernels", "llm", "ops", "serve")
 _LIBRARIES = ("llguidance", "tokenizers")
-_DEVICE_FACTS = (
-    *("platform", "accelerator", "cpu_kernels"),
-    *("gpu_name", "gpu_architecture", "driver_version", "compiler_version"),
-)
 
 
 def of_files(checkpoint: Checkpoint) -> str:
@@ -29,15 +24,14 @@ def of_files(checkpoint: Checkpoint) -> str:
 
 
 def of_run(llm: LLM, files: str, options: Mapping[str, Any]) -> str:
-    identity = hardware.identity(llm.device.id)
+    identity = lock.deciding_facts(llm.device.id)
     facts = [
         files,
         str(options.get("quantize")).lower(),
         options.get("numerics", "invariant"),
         # Some families turn their positions more slowly once the context passes a length.
         [layer.rope.frequencies for layer in llm._engine.model.config.stack],
-        [identity[fact] for fact in _DEVICE_FACTS],
-        llm.device.kind == "cpu" and platform.libc_ver(),  # for its sines and logarithms
+        identity,
         [distribution_version(name) for name in _LIBRARIES],
     ]
     code = _sources()

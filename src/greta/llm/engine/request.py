@@ -39,6 +39,7 @@ class Request:
         # The prompt's logits are read for their scores, or to fill `logits`.
         self.logits: Array | None = None
         self.read = 0 if job.sampling.prompt_logprobs else self.prompt_length
+        self.witness: Callable[[Array], object] | None = None  # sees the logits of each draw
 
         sampling = job.sampling
         self.steered = sampling.steered

@@ -68,6 +68,9 @@ class Runner:
         if any(row.draws and row.request.steered for row in rows):
             self._steering.prepare(rows)
             flight.step.redraw(self._steering, flight.side, self.eager)
+        for index, (request, _, _, draws) in enumerate(rows):
+            if request.witness and draws and not request.outcome:
+                request.witness(flight.step.logits[index].numpy())
         if flight.batch.shape.phase == "prefill":
             for index, row in enumerate(rows):
                 if row.request.read < row.stop and not row.request.outcome:

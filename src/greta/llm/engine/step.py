@@ -167,11 +167,11 @@ class Step:
             fed_back = cast(embedding(given["sources"], self._drawn), "int32")
             inputs = inputs._replace(ids=add(inputs.ids, fed_back))
         self.hidden = self._model.forward(inputs, self._cache, phase)
-        self._logits = self._model.logits(self.hidden[:, -1], phase)
+        self.logits = self._model.logits(self.hidden[:, -1], phase)
         self._draw(None)
 
     def _draw(self, steering: Steering | None) -> None:
-        given, logits = self._inputs.device, self._logits
+        given, logits = self._inputs.device, self.logits
         tokens, logprobs, best = self._outputs.device.values()
         settings: dict[str, Any] = {name: given[name] for name in SETTINGS}
         sample(steering.apply(logits) if steering else logits, **settings, out=tokens)
