@@ -198,6 +198,7 @@ def test_the_rest_of_greta_needs_neither_pytorch_nor_jax():
 import sys
 sys.modules.update(dict.fromkeys(["torch", "jax", "triton", "transformers"]))
 import numpy as np, greta, greta.cli, greta.interop
+greta.cli.application()
 with greta.profile() as profile:
     print(np.from_dlpack(greta.rms_norm(greta.from_dlpack(np.full(2, 3, "float32")), eps=0)))
 for name in ("torch", "jax"):

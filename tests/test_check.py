@@ -9,14 +9,14 @@ from devices import public_name
 from typer.testing import CliRunner
 
 import greta
-from greta.cli import app
+from greta.cli import application
 from greta.diagnostics import bounds
 from greta.llm.model import Model
 from greta.ops.planner import Plan
 
 
 def check(device):
-    result = CliRunner().invoke(app, ["check", "--device", device])
+    result = CliRunner().invoke(application(), ["check", "--device", device])
     return result.exit_code, re.findall(r"^FAILED +([^:]*)", result.stdout, re.M), result.stdout
 
 
@@ -73,6 +73,8 @@ def test_the_comparison(got, want, within):
 
 
 def test_tuning_is_refused_where_there_is_no_choice():
-    result = CliRunner().invoke(app, ["bench", "--tune", "--device", "cpu", "--model", "random:1b"])
+    result = CliRunner().invoke(
+        application(), ["bench", "--tune", "--device", "cpu", "--model", "random:1b"]
+    )
     assert result.exit_code == 1
     assert "nothing to tune" in result.stderr

@@ -10,13 +10,13 @@ import pytest
 from typer.testing import CliRunner
 
 from greta import hardware
-from greta.cli import app
+from greta.cli import application
 from greta.llm import sources
 
 
 def greta(*arguments):
     hardware.clear_cache()
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(application(), list(map(str, arguments)), catch_exceptions=False)
     return result.exit_code, result.stdout, result.stderr
 
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import greta
 from greta import hardware
-from greta.cli import app
+from greta.cli import application
 from greta.drivers import vendor
 from greta.hardware import cpu, drm, opening, selection, vulkan
 
@@ -324,7 +324,7 @@ def test_no_probes_failure_escapes(machine, module, name):
 
 
 def devices(*arguments):
-    result = CliRunner().invoke(app, ["devices", *arguments], catch_exceptions=False)
+    result = CliRunner().invoke(application(), ["devices", *arguments], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -4,14 +4,16 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib import import_module
 from typing import NoReturn
 
 import typer
 
-from greta.cli import bench, check, devices, lock, run, serve
 from greta.cli.terminal import notice
 from greta.errors import Error
+
+_COMMANDS = ("run", "serve", "bench", "devices", "check", "lock")
 
 
 def _leave(status: int) -> NoReturn:
@@ -38,18 +40,25 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-app = typer.Typer(
-    help="Run language models on any GPU, or on the CPU.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for _command in (run.run, serve.serve, bench.bench, devices.devices, check.check, lock.lock):
-    app.command()(_reporting(_command))
+def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """Each command is the function of its name, in the module of its name."""
+    app = typer.Typer(
+        help="Run language models on any GPU, or on the CPU.",
+        callback=lambda: None,  # keeps a lone command a subcommand
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for name in commands:
+        app.command()(_reporting(getattr(import_module(f"greta.cli.{name}"), name)))
+    return app
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    gc.freeze()  # What the imports made lives to the end, so no collection need visit it.
+    gc.disable()  # What the imports make lives to the end, so no collection need visit it.
+    app = application([name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS)
+    gc.freeze()
+    gc.enable()
     app(prog_name="greta")

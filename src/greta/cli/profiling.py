@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from greta.cli.terminal import notice
-from greta.diagnostics.profile import profile
 from greta.errors import InvalidArgument
 
 
@@ -23,6 +22,8 @@ def into(path: Path | None) -> AbstractContextManager[None]:
 @contextmanager
 def _profiled(path: Path) -> Iterator[None]:
     """What ran before an error or Ctrl-C is kept too."""
+    from greta.diagnostics.profile import profile  # Other runs start sooner without it.
+
     taken = None
     try:
         with profile() as taken:

@@ -7,10 +7,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from greta import lock
 from greta.cli import options, profiling, terminal
 from greta.errors import InvalidArgument
-from greta.llm import DEFAULT_MODEL, LLM
+from greta.llm import DEFAULT_MODEL, LLM, template
 from greta.llm.conversation import Conversation
 from greta.llm.engine import Sampling
 
@@ -52,7 +51,10 @@ def run(
         raise InvalidArgument("the prompt is empty; give one as an argument or on standard input")
 
     profiled = profiling.into(profile)
+    template.prepare()  # Its process starts while this one needs only one core.
     if locked:
+        from greta import lock  # Other runs start sooner without it.
+
         lock.enforce(model, revision, device, quantize=quantize)
     with terminal.loading_bar():
         llm = LLM(model, device, revision=revision, quantize=quantize, context=context, max_batch=1)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from greta.drivers.commands import Allocation, Command, Copy, Fill, Launch, Program, Stages
 from greta.drivers.cpu import native
-from greta.drivers.protocol import ALIGNMENT, Binary, DeviceInfo, MemoryKind
+from greta.drivers.cpu.heap import Heap
+from greta.drivers.protocol import Binary, DeviceInfo, MemoryKind
 from greta.errors import OutOfMemory
 
 _PIECE = 1 << 18  # the bytes that one task of a copy or fill takes
@@ -36,7 +37,7 @@ class CpuDriver:
         self._native = native.library()
         self._pool = self._native.greta_pool_create(threads)
         self._queues: set[int] = set()
-        self._addresses: set[int] = set()
+        self._heap = Heap()
         self._used = 0
         self._copy, self._fill, self._clock = (
             _entry(self._native, name) for name in ("greta_copy", "greta_fill", "greta_clock")
@@ -49,17 +50,15 @@ class CpuDriver:
         # The system promises more than it has and kills on first touch, so count for ourselves.
         if size > (free := self.free_bytes()):
             raise OutOfMemory(f"{free:,} of the host's {self.info.memory_bytes:,} bytes are left")
-        address = self._native.greta_allocate(size, ALIGNMENT)
+        address = self._heap.allocate(size)
         if not address:
             raise OutOfMemory("the operating system refused the allocation")
-        self._addresses.add(address)
         self._used += size
         return Allocation(address, size, host=address)
 
     def free(self, allocation: Allocation) -> None:
-        self._addresses.remove(allocation.address)
         self._used -= allocation.size
-        self._native.greta_free(allocation.address)
+        self._heap.free(allocation.address)
 
     def load(self, binary: Binary) -> Program:
         return Program(binary.name, _entry(ctypes.CDLL(os.fsdecode(binary.code)), binary.name))
@@ -137,8 +136,7 @@ class CpuDriver:
         for queue in list(self._queues):
             self.destroy_queue(queue)
         self._native.greta_pool_destroy(self._pool)
-        while self._addresses:
-            self._native.greta_free(self._addresses.pop())
+        self._heap.close()
 
 
 def _entry(library: ctypes.CDLL, name: str) -> int:

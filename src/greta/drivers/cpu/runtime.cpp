@@ -1,6 +1,4 @@
 // The C interface of the CPU driver. native.py binds it.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -22,14 +20,7 @@ EXPORT bool greta_has_avx2() {
 
 EXPORT void* greta_allocate(size_t size, size_t alignment) {
   void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, size) != 0) return nullptr;
-#ifdef MADV_HUGEPAGE
-  // Weights are streamed once a token, and small pages would miss the TLB all the way.
-  constexpr uintptr_t kPage = 4096, kHugePage = 2 << 20;
-  const auto start = reinterpret_cast<uintptr_t>(memory) & ~(kPage - 1);
-  if (size >= kHugePage) madvise(reinterpret_cast<void*>(start), size, MADV_HUGEPAGE);
-#endif
-  return memory;
+  return posix_memalign(&memory, alignment, size) == 0 ? memory : nullptr;
 }
 
 EXPORT void greta_free(void* memory) { std::free(memory); }

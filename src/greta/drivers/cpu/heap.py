@@ -1,0 +1,69 @@
+"""Host memory. Large allocations lie side by side, in regions of huge pages.
+
+Weights are streamed once a token, and small pages would miss the TLB all the way; each would also
+take a fault to load. A matrix with a mapping of its own would have small pages at both ends.
+"""
+
+import ctypes
+import mmap
+from contextlib import suppress
+
+from greta.drivers.cpu import native
+from greta.drivers.protocol import ALIGNMENT
+
+_LARGE_BYTES = 256 << 10
+_REGION_BYTES = 64 << 20
+
+
+class Heap:
+    """A piece's pages go back when it is freed, and a region's addresses with its last piece."""
+
+    def __init__(self) -> None:
+        self._native = native.library()
+        self._small: set[int] = set()
+        self._pieces: dict[int, tuple[mmap.mmap, int, int]] = {}  # the region, start and size
+        self._region: mmap.mmap | None = None
+        self._used = 0  # of the region
+
+    def allocate(self, size: int) -> int | None:
+        """None if the system refuses."""
+        if size >= _LARGE_BYTES:
+            return self._carve(size + -size % mmap.PAGESIZE)
+        address: int | None = self._native.greta_allocate(size, ALIGNMENT)
+        if address:
+            self._small.add(address)
+        return address
+
+    def free(self, address: int) -> None:
+        if address in self._pieces:
+            region, start, size = self._pieces.pop(address)
+            with suppress(OSError):  # Locked pages stay until the region goes.
+                region.madvise(mmap.MADV_DONTNEED, start, size)
+        else:
+            self._small.remove(address)
+            self._native.greta_free(address)
+
+    def close(self) -> None:
+        self._region = None
+        self._pieces.clear()
+        while self._small:
+            self._native.greta_free(self._small.pop())
+
+    def _carve(self, size: int) -> int | None:
+        if self._region is None or self._used + size > len(self._region):
+            try:
+                region = mmap.mmap(-1, max(size, _REGION_BYTES), mmap.MAP_PRIVATE)
+            except (OSError, OverflowError):
+                return None
+            with suppress(AttributeError, OSError):  # Not every system has huge pages.
+                region.madvise(mmap.MADV_HUGEPAGE)
+            if size >= _REGION_BYTES:
+                return self._piece(region, 0, size)
+            self._region, self._used = region, 0
+        self._used += size
+        return self._piece(self._region, self._used - size, size)
+
+    def _piece(self, region: mmap.mmap, start: int, size: int) -> int:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(region, start))
+        self._pieces[address] = region, start, size
+        return address
