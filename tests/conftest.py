@@ -46,7 +46,7 @@ def dev(request):
     return shared_device(request.param)
 
 
-@pytest.fixture(params=[name for name in NAMES if name != "cpu-portable"])
+@pytest.fixture(params=[name for name in NAMES if not name.startswith("cpu-")])
 def runtime(request):
     """Every driver, in each form that takes other code."""
     return shared_device(request.param)

@@ -39,7 +39,7 @@ def open_device(name, memory_bytes=None, threads=None):
     """A device of its own. "vulkan-plain" has no matrix units, stages every transfer, and cuts
     launches into short dispatches."""
     if name.startswith("cpu"):
-        isa = "portable" if name == "cpu-portable" else instruction_sets()[0]
+        isa = name.partition("-")[2] or instruction_sets()[0]
         memory_bytes = memory_bytes or cpu.usable_memory()
         return greta.Device(CpuDriver(name, isa, threads or 2, memory_bytes))
     if name in ("cuda", "rocm"):

@@ -13,13 +13,15 @@ from greta.ops.planner import Plan
 
 FLOAT32 = 1e-5  # for sums and functions in float32
 _UNITS = {dtypes.bfloat16: 2**-7, dtypes.float16: 2**-10}  # in the last place
+# An int16 is rounded against the largest of its 32 neighbours, which has at least 14 bits.
+_OPERANDS = _UNITS | {np.dtype(np.int16): 2**-13}
 
 
 def operand_type(plan: Plan) -> DType:
     """The coarsest type to which the plan says that it rounds operands."""
     if isinstance(plan.intent, Layer | Attention):
         paths = " ".join(re.findall(r"path: .*", plan.explain()))
-        for dtype in _UNITS:
+        for dtype in _OPERANDS:
             if re.search(rf"\b{dtype}( and \w+)* operand", paths):
                 return dtype
     return dtypes.float32
@@ -35,7 +37,7 @@ def allowed_error(plan: Plan) -> float:
     if dtype == dtypes.float32:
         return FLOAT32
     twice = isinstance(plan.intent, Attention) or "decoded in float16" in plan.explain()
-    return _UNITS[dtype] * (2 if twice else 1)
+    return _OPERANDS[dtype] * (2 if twice else 1)
 
 
 def share(got: Array, want: Array, error: float) -> float:

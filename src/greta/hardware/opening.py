@@ -25,7 +25,7 @@ def cpu_kernels() -> str:
     chosen = config.cpu_instruction_set() or available[0]
     if chosen not in available:
         raise DeviceUnavailable(
-            f"GRETA_CPU_ISA is {chosen!r}, but this processor runs {' and '.join(available)}"
+            f"GRETA_CPU_ISA is {chosen!r}, but this processor runs {', '.join(available)}"
         )
     return chosen
 

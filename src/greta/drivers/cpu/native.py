@@ -2,7 +2,7 @@
 
 import ctypes
 import importlib.util
-from ctypes import c_bool, c_double, c_size_t, c_uint64, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_size_t, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ class Command(ctypes.Structure):
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
-    "greta_has_avx2": (c_bool,),
+    "greta_instruction_sets": (c_char_p,),
     "greta_allocate": (c_void_p, c_size_t, c_size_t),
     "greta_free": (None, c_void_p),
     "greta_pool_create": (c_void_p, c_size_t),
@@ -61,5 +61,5 @@ def library() -> ctypes.CDLL:
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """The builds of the kernels that this processor can run, the fastest first."""
-    return ("avx2", "portable") if library().greta_has_avx2() else ("portable",)
+    """The builds of the kernels that this processor can run, the default first."""
+    return tuple(library().greta_instruction_sets().decode().split())

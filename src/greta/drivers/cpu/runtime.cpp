@@ -9,12 +9,17 @@
 
 using greta::Command, greta::Queue, greta::ThreadPool;
 
-EXPORT bool greta_has_avx2() {
+// The builds of the kernels that this processor can run, in the order of choice. AVX-512 comes
+// after AVX2 until it has passed the op table on a real processor.
+EXPORT const char* greta_instruction_sets() {
 #if defined(__x86_64__)
   // Every processor with both also has F16C, which not every compiler can ask about.
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
+  return __builtin_cpu_supports("avx512bw") ? "avx2 avx512 portable" : "avx2 portable";
+#elif defined(__aarch64__)
+  return "neon portable";
 #else
-  return false;
+  return "portable";
 #endif
 }
 

@@ -1,6 +1,7 @@
 """The C++ kernels. CMake builds them once for each instruction set."""
 
 import os
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -26,17 +27,21 @@ from greta.intents import (
     Softmax,
     Steer,
 )
+from greta.intents.formats import FORMATS, GROUP
 from greta.kernels import arguments, elementwise, layouts, logits, objections, operands
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
 from greta.kernels.table import Encoder, Family, Kernel
 from greta.runtime.tensor import Tensor
-from greta.runtime.work import Out
+from greta.runtime.work import Argument, Out
 
 # The shapes of a task, as in product.h and elementwise.cpp.
 _PANEL = 32
 _TILE_ROWS = 96
 _ELEMENTS = 16384
+_STAGED_WORDS = 20  # of a group, as in staged.h
+
+_IN_ORDER = "float32 operands, each sum in ascending order"
 
 
 def _launch(
@@ -69,11 +74,35 @@ def _gemm(work: Encoder, intent: GEMM, out: Tensor, a: Tensor, b: Tensor, **scal
     )
 
 
+def _is_quantised(format: str) -> bool:
+    return FORMATS[format].dtype is None
+
+
+def _inputs(work: Encoder, x: Tensor, formats: Iterable[str]) -> dict[bool, Argument]:
+    """The rows of x as float weights read them and as quantised ones do, if either is there."""
+    found = {}
+    for quantised in dict.fromkeys(map(_is_quantised, formats)):
+        if quantised:
+            rows = work.empty((len(x), tiles(x.shape[1], GROUP) * _STAGED_WORDS), dtypes.int32)
+            struct = dict(x=operands.view(x), out=operands.view(Out(rows)), depth=x.shape[1])
+            _launch(work, "stage", len(x), struct)
+        else:
+            rows = x if x.dtype == dtypes.float32 else operands.copied(work, x, dtypes.float32)
+        found[quantised] = operands.view(rows)
+    return found
+
+
+def _operands(intent: Linear | ExpertLinear, device: DeviceInfo) -> str:
+    if any(map(_is_quantised, intent.format)):
+        return "int16 operands with a scale for each 32, summed exactly and then in ascending order"
+    return _IN_ORDER
+
+
 def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any) -> None:
-    x = operands.rows(
-        work, x if x.dtype == dtypes.float32 else operands.copied(work, x, dtypes.float32)
-    )
+    x = operands.rows(work, x)
+    inputs = _inputs(work, x, intent.format)
     for struct, segment, up in arguments.linear(work, intent, out, x, **given):
+        struct["x"] = inputs[_is_quantised(segment.format)]
         tasks = tiles(len(x), _TILE_ROWS) * tiles(segment.rows, _PANEL)
         flops = 2 * x.size * segment.rows * (2 if up else 1)
         _launch(work, f"linear_{segment.format}", tasks, struct, flops)
@@ -88,9 +117,10 @@ def _linear_objection(intent: Linear | ExpertLinear, device: DeviceInfo) -> str 
 def _expert_linear(
     work: Encoder, intent: ExpertLinear, out: Tensor, x: Tensor, **given: Any
 ) -> None:
-    for struct, segment, up in arguments.expert_linear(
-        work, intent, out, operands.rows(work, x), **given
-    ):
+    x = operands.rows(work, x)
+    inputs = _inputs(work, x, intent.format)
+    for struct, segment, up in arguments.expert_linear(work, intent, out, x, **given):
+        struct["x"] = inputs[_is_quantised(segment.format)]
         busy, sides = min(struct["rows"], intent.experts), 2 if up else 1
         flops = 2 * sides * struct["rows"] * segment.rows * intent.in_features
         nbytes = x.nbytes + out.nbytes + sides * busy * segment.data[0].nbytes
@@ -146,8 +176,6 @@ def _score(work: Encoder, intent: Score, out: Tensor, **given: Tensor) -> None:
     _launch(work, "score", len(out), logits.score(work, out, **given))
 
 
-_IN_ORDER = "float32 operands, each sum in ascending order"
-
 FAMILY = Family(
     rescales=False,
     pack=partial(layouts.side_by_side, panel=_PANEL),
@@ -157,16 +185,18 @@ FAMILY = Family(
         Kernel(
             Linear,
             "fused vector",
-            f"register tiles over packed panels; {_IN_ORDER}",
+            "register tiles over packed panels",
             _linear,
             _linear_objection,
+            details=_operands,
         ),
         Kernel(
             ExpertLinear,
             "fused vector",
-            f"each expert's rows together, over packed panels; {_IN_ORDER}",
+            "each expert's rows together, over packed panels",
             _expert_linear,
             _linear_objection,
+            details=_operands,
         ),
         Kernel(Route, "vector", "one task a row", _route),
         Kernel(Mix, "vector", "one task a row, in float32", _mix),

@@ -23,12 +23,14 @@ INLINE void embed(const EmbeddingArguments& a, uint32_t task, Read read) {
 
 template <class Format>
 void embed_packed(const EmbeddingArguments& a, uint32_t task) {
-  alignas(64) float group[kGroup][kPanel];
+  static_assert(Format::kShare % kLanes == 0);
   embed(a, task, [&](size_t row, size_t d, size_t) {
     const char* panel = panel_of<Format>(a.table.address, row, a.dim);
-    if (d % kGroup == 0) unpack<Format>(panel, d, kGroup, group[0]);
-    Floats values;
-    for (int i = 0; i < kLanes; i++) values[i] = group[d % kGroup + i][row % kPanel];
+    const Format vector(panel, d, row % kPanel / kLanes * kLanes);
+    Floats values{};
+    NO_UNROLL for (int i = 0; i < kLanes; i++) {
+      values[i] = vector.at(d + i / 4 * 4, i % 4)[row % kLanes];
+    }
     return values;
   });
 }
@@ -42,5 +44,6 @@ KERNEL greta_embedding_tensor(const EmbeddingArguments& a, uint32_t task) {
     embed_packed<__VA_ARGS__>(a, task);                                       \
   }
 FOR_EACH_FORMAT(DEFINE)
+#undef DEFINE
 
 }  // namespace greta

@@ -50,11 +50,12 @@ struct ExpertLinearArguments {
 };
 
 // Rows that lie anywhere.
+template <class T>
 struct Gathered {
-  const float* const* rows;
+  const T* const* rows;
   size_t start;
 
-  INLINE const float* operator()(size_t row) const { return rows[row] + start; }
+  INLINE const T* operator()(size_t row) const { return rows[row] + start; }
   INLINE Gathered from(size_t row, size_t k) const { return {rows + row, start + k}; }
 };
 
@@ -69,17 +70,17 @@ void expert_linear(const ExpertLinearArguments& a, uint32_t task) {
 
   for (size_t next = 0; next < a.pairs;) {
     size_t pairs[kTileRows], rows = 0;
-    const float* x[kTileRows];
+    const Input<Format>* x[kTileRows];
     for (; next < a.pairs && rows < kTileRows; next++) {
       if (a.choices[next] != expert) continue;
-      x[rows] = reinterpret_cast<const float*>(a.x[next / a.fan].address);
+      x[rows] = reinterpret_cast<const Input<Format>*>(a.x[next / a.fan].address);
       pairs[rows++] = next;
     }
     if (rows == 0) return;
 
     const auto product = [&](const char* weight, Sums sums) {
       const char* panel = panel_of<Format>(weight + expert * a.expert_bytes, first_column, a.depth);
-      multiply_panel<Format>(Gathered{x, 0}, rows, panel, a.depth, sums);
+      multiply_panel<Format>(Gathered<Input<Format>>{x, 0}, rows, panel, a.depth, sums);
     };
     alignas(64) Sums sums, up;
     product(a.weight, sums);
@@ -99,6 +100,7 @@ void expert_linear(const ExpertLinearArguments& a, uint32_t task) {
     expert_linear<__VA_ARGS__>(a, task);                                             \
   }
 FOR_EACH_FORMAT(DEFINE)
+#undef DEFINE
 
 struct MixArguments {
   Rows x, out, residual;  // x has a row for each pair.

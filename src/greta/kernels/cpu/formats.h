@@ -13,6 +13,7 @@ constexpr int kGroup = 32;
 
 template <int kSize>
 struct Plain {
+  static constexpr bool kQuantised = false;
   static constexpr int kBlock = kGroup, kShare = kGroup, kBytes = kSize * kGroup * kPanel;
   const char* panel;
   int column;
@@ -46,8 +47,11 @@ inline constexpr int8_t kNonlinear[16] = {-127, -104, -83, -65, -49, -35, -22, -
                                           1,    13,   25,  38,  53,  69,  89,  113};
 
 // The parameters are those of intents.formats.Format. A share of 0 means that it has no factors.
-template <int kLow, int kHigh, int kZero, bool kOffsets, int kFactorShare = 0, bool kTable = false>
+template <int kLow, int kHigh, int kZeroCode, bool kHasOffsets, int kFactorShare = 0,
+          bool kTable = false>
 struct Quantised {
+  static constexpr bool kQuantised = true, kOffsets = kHasOffsets;
+  static constexpr int kZero = kZeroCode;
   static constexpr int kBlock = kFactorShare ? 256 : kGroup, kGroups = kBlock / kGroup;
   static constexpr int kShare = kFactorShare ? kFactorShare : kGroup;
   static constexpr int kFactorWidth = 16 * kShare / kGroup / (1 + kOffsets);
@@ -66,7 +70,7 @@ struct Quantised {
     const size_t group = k % kBlock / kGroup;
     low = block + kLowPlane + 4 * (group * kLow * kPanel + column);
     high = block + kHighPlane + 4 * (group * kHigh * kPanel + column);
-    scale = load_f16(block + 2 * column) * 0x1p-24f;  // for a level in a word's top byte
+    scale = load_f16(block + 2 * column);
     offset = kOffsets ? load_f16(block + 2 * (kPanel + column)) : Floats{};
     if constexpr (kFactorShare > 0) {
       const Words factors = widen(block + kFactors + 2 * (group * kPanel + column));
@@ -82,23 +86,29 @@ struct Quantised {
     return to_floats(kOffsets ? bits_as<Ints>(on_top >> kDown) : bits_as<Ints>(on_top) >> kDown);
   }
 
-  template <int kBits>
+  // A plane's bits of inputs k to k + 3, from bit kPlace of each byte on.
+  template <int kBits, int kPlace = 0>
   static INLINE Words bits_of(const char* plane, size_t k) {
-    const unsigned quad = k % kGroup / 4;
+    const int quad = k % kGroup / 4, down = quad / kBits * kBits - kPlace;
     const Words word = load<Words>(plane + 4 * (quad % kBits) * kPanel);
-    return word >> (quad / kBits * kBits) & (0x01010101u * ((1 << kBits) - 1));
+    return (down < 0 ? word << -down : word >> down) & (0x01010101u * ((1 << kBits) - 1) << kPlace);
   }
 
-  // Inputs k to k + 3, as the signed bytes of each word.
-  INLINE Words levels(size_t k) const {
+  // Inputs k and k + 2, or the odd two, as a pair of 16-bit integers. Each is its level plus kZero.
+  INLINE Words pair(size_t k, bool odd) const {
+    if constexpr (kLow < 8 && kHigh == 0 && !kTable) {  // One shift and one mask will do.
+      const int quad = k % kGroup / 4, down = quad / kLow * kLow + 8 * odd;
+      const auto shifted = load<UnsignedPairs>(low + 4 * (quad % kLow) * kPanel) >> down;
+      return bits_as<Words>(down + kLow == 16 ? shifted : shifted & uint16_t{(1 << kLow) - 1});
+    }
     Words codes = bits_of<kLow>(low, k);
-    if constexpr (kHigh > 0) codes |= bits_of<kHigh>(high, k) << kLow;
-    if (kTable) return look_up(kNonlinear, codes);
-    return bits_as<Words>(bits_as<Bytes>(codes) - static_cast<uint8_t>(kZero));
+    if constexpr (kHigh > 0) codes |= bits_of<kHigh, kLow>(high, k);
+    return pair_of < kTable || kLow == 8 > (kTable ? look_up(kNonlinear, codes) : codes, odd);
   }
 
   INLINE Floats at(size_t k, int j) const {
-    const Floats level = to_floats(byte_on_top(levels(k), j));
+    const Floats level =
+        to_floats((bits_as<Ints>(pair(k, j % 2) << (j < 2 ? 16 : 0)) >> 16) - kZero);
     return kOffsets ? madd(level, scale, offset) : level * scale;
   }
 };
@@ -125,19 +135,30 @@ INLINE const char* panel_of(const char* weight, size_t output, size_t depth) {
   return weight + output / kPanel * tiles(depth, Format::kBlock) * Format::kBytes;
 }
 
-// Calls `use(k, v, values)` for vector v of each input k of whole groups, with k ascending.
-template <class Format, class Use>
-INLINE void decode(const char* panel, size_t start, size_t stop, int ahead, Use use) {
+// Asks for what lies `ahead` bytes beyond `kCount` inputs from k on. The hardware's own prefetch
+// stops at every page.
+template <class Format, int kCount>
+INLINE void prefetch(const char* panel, size_t k, int ahead) {
   constexpr int kQuadBytes = Format::kBytes / (Format::kBlock / 4);
   // A long block is read in several places at once, so all of it has to arrive early.
   const char* next = panel + ahead + (Format::kBlock > kGroup ? Format::kBytes : 0);
+  UNROLL for (int line = 0; line < kCount / 4 * kQuadBytes; line += 64) {
+    __builtin_prefetch(next + k / 4 * kQuadBytes + line);
+  }
+}
+
+constexpr int kStreamAhead = 2048;
+template <class Format>
+constexpr int kSliceBytes = Format::kBytes * kDepth / Format::kBlock;
+
+// Calls `use(k, v, values)` for vector v of each input k of whole groups, with k ascending.
+template <class Format, class Use>
+INLINE void decode(const char* panel, size_t start, size_t stop, int ahead, Use use) {
   for (size_t share = start; share < stop; share += Format::kShare) {
     Format vectors[kPanelVectors];
     UNROLL for (int v = 0; v < kPanelVectors; v++) vectors[v] = Format(panel, share, v * kLanes);
-    _Pragma("GCC unroll 1") for (size_t k = share; k < share + Format::kShare; k += 4) {
-      UNROLL for (int line = 0; line < kQuadBytes; line += 64) {
-        __builtin_prefetch(next + k / 4 * kQuadBytes + line);
-      }
+    NO_UNROLL for (size_t k = share; k < share + Format::kShare; k += 4) {
+      prefetch<Format, 4>(panel, k, ahead);
       UNROLL for (int v = 0; v < kPanelVectors; v++) {
         Floats values[4];
         UNROLL for (int j = 0; j < 4; j++) values[j] = vectors[v].at(k, j);
@@ -150,8 +171,7 @@ INLINE void decode(const char* panel, size_t start, size_t stop, int ahead, Use 
 // `count` inputs from `start` on, rounded up to whole groups, as slice[count][kPanel].
 template <class Format>
 __attribute__((noinline)) void unpack(const char* panel, size_t start, size_t count, float* slice) {
-  constexpr int kSliceBytes = Format::kBytes * kDepth / Format::kBlock;
-  decode<Format>(panel, start, start + tiles(count, kGroup) * kGroup, kSliceBytes,
+  decode<Format>(panel, start, start + tiles(count, kGroup) * kGroup, kSliceBytes<Format>,
                  [&](size_t k, int v, Floats values) __attribute__((always_inline)) {
                    store(slice + (k - start) * kPanel + v * kLanes, values);
                  });

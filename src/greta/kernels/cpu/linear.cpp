@@ -6,7 +6,7 @@
 namespace greta {
 
 struct LinearArguments {
-  Rows x, out, residual;  // x is float32
+  Rows x, out, residual;  // x is made of Input<Format>
   const char *weight, *up;
   const float *norm, *scale, *bias;  // The planner applies a norm beforehand.
   uint32_t rows, columns, depth;
@@ -19,7 +19,8 @@ void linear(const LinearArguments& a, uint32_t task) {
   const size_t panels = tiles(a.columns, kPanel);
   const size_t first_row = task / panels * kTileRows, first_column = task % panels * kPanel;
   const size_t rows = std::min<size_t>(kTileRows, a.rows - first_row);
-  const Strided x{reinterpret_cast<const float*>(a.x[first_row].address), a.x.stride};
+  const auto* first = reinterpret_cast<const Input<Format>*>(a.x[first_row].address);
+  const Strided x{first, a.x.stride * a.x[0].size() / sizeof *first};
 
   const auto product = [&](const char* weight, Sums sums) {
     multiply_panel<Format>(x, rows, panel_of<Format>(weight, first_column, a.depth), a.depth, sums);
@@ -47,5 +48,6 @@ void linear(const LinearArguments& a, uint32_t task) {
     linear<__VA_ARGS__>(a, task);                                       \
   }
 FOR_EACH_FORMAT(DEFINE)
+#undef DEFINE
 
 }  // namespace greta

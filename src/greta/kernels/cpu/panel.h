@@ -1,19 +1,16 @@
-// Rows of x times one panel of a packed weight. `x(r)` gives the float32 row r.
+// Rows of x times one panel of a packed weight. `x(r)` gives row r, as `Input<Format>`.
 #pragma once
 
-#include "formats.h"
+#include "quantised.h"
 
 namespace greta {
-
-// How far ahead to ask for weights. The hardware's own prefetch stops at every page.
-constexpr int kPrefetchBytes = 2048;
 
 // One row is bound by memory, so whole groups go straight from the decoder into the sums.
 template <class Format>
 __attribute__((noinline)) void stream_panel(const float* x, const char* panel, size_t depth,
                                             float* sums) {
   Floats sum[kPanelVectors] = {};
-  decode<Format>(panel, 0, depth, kPrefetchBytes,
+  decode<Format>(panel, 0, depth, kStreamAhead,
                  [&](size_t k, int v, Floats values) __attribute__((always_inline)) {
                    sum[v] = madd(splat(x[k]), values, sum[v]);
                  });
@@ -22,7 +19,7 @@ __attribute__((noinline)) void stream_panel(const float* x, const char* panel, s
 
 // More rows share one decoding of each slice of the panel. The bits are those of stream_panel.
 template <class Format, class Inputs>
-void multiply_panel(Inputs x, size_t rows, const char* panel, size_t depth, Sums sums) {
+void multiply_floats(Inputs x, size_t rows, const char* panel, size_t depth, Sums sums) {
   size_t start = 0;
   if (rows == 1) {
     start = depth / kGroup * kGroup;
@@ -35,6 +32,15 @@ void multiply_panel(Inputs x, size_t rows, const char* panel, size_t depth, Sums
     const size_t count = std::min<size_t>(kDepth, depth - start);
     unpack<Format>(panel, start, count, slice[0]);
     multiply(x.from(0, start), rows, slice[0], count, sums[0]);
+  }
+}
+
+template <class Format, class Inputs>
+INLINE void multiply_panel(Inputs x, size_t rows, const char* panel, size_t depth, Sums sums) {
+  if constexpr (Format::kQuantised) {
+    multiply_codes<Format>(x, rows, panel, depth, sums);
+  } else {
+    multiply_floats<Format>(x, rows, panel, depth, sums);
   }
 }
 

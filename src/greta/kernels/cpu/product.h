@@ -4,6 +4,8 @@
 // ascending order, whatever the number of rows, the blocking or the vector width.
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
 namespace greta {
@@ -12,17 +14,30 @@ constexpr int kPanel = 32;     // the outputs of a task
 constexpr int kTileRows = 96;  // and its rows
 constexpr int kDepth = 128;    // how much of the sum is unpacked at a time, to stay in the L1 cache
 constexpr int kPanelVectors = kPanel / kLanes;
+// This many rows of two vectors leave, of 16 registers, just those registers that the operands
+// need.
+constexpr int kRegisterRows = 6;
 
 using Sums = float[kTileRows][kPanel];
 
 // Rows of a product's left side that lie `stride` apart.
+template <class T>
 struct Strided {
-  const float* first;
+  const T* first;
   size_t stride;
 
-  INLINE const float* operator()(size_t row) const { return first + row * stride; }
+  INLINE const T* operator()(size_t row) const { return first + row * stride; }
   INLINE Strided from(size_t row, size_t k) const { return {first + row * stride + k, stride}; }
 };
+template <class T>
+Strided(const T*, size_t) -> Strided<T>;
+
+// Calls `tile(row, count)` for runs of rows that fit the registers. The count is a constant.
+template <int kRows = kRegisterRows, class Tile>
+INLINE void each_tile(size_t rows, Tile tile, size_t row = 0) {
+  for (; row + kRows <= rows; row += kRows) tile(row, std::integral_constant<int, kRows>());
+  if constexpr (kRows > 1) each_tile<(kRows > 4 ? 4 : kRows / 2)>(rows, tile, row);
+}
 
 template <int kRows, class Inputs>
 INLINE void multiply_rows(Inputs x, const float* panel, size_t depth, float* sums,
@@ -33,7 +48,7 @@ INLINE void multiply_rows(Inputs x, const float* panel, size_t depth, float* sum
       UNROLL for (int v = 0; v < 2; v++) sum[r][v] =
           load(sums + r * sums_stride + column + v * kLanes);
     }
-    _Pragma("GCC unroll 4") for (size_t k = 0; k < depth; k++) {
+    UNROLL_HOT for (size_t k = 0; k < depth; k++) {
       const float* w = panel + k * kPanel + column;
       const Floats left = load(w), right = load(w + kLanes);
       UNROLL for (int r = 0; r < kRows; r++) {
@@ -53,17 +68,9 @@ INLINE void multiply_rows(Inputs x, const float* panel, size_t depth, float* sum
 template <class Inputs>
 void multiply(Inputs x, size_t rows, const float* panel, size_t depth, float* sums,
               size_t sums_stride = kPanel) {
-  // Six rows of two vectors leave, of 16 registers, just those that the operands need.
-  for (; rows >= 6; rows -= 6, x = x.from(6, 0), sums += 6 * sums_stride) {
-    multiply_rows<6>(x, panel, depth, sums, sums_stride);
-  }
-  switch (rows) {
-    case 1: return multiply_rows<1>(x, panel, depth, sums, sums_stride);
-    case 2: return multiply_rows<2>(x, panel, depth, sums, sums_stride);
-    case 3: return multiply_rows<3>(x, panel, depth, sums, sums_stride);
-    case 4: return multiply_rows<4>(x, panel, depth, sums, sums_stride);
-    case 5: return multiply_rows<5>(x, panel, depth, sums, sums_stride);
-  }
+  each_tile(rows, [&](size_t row, auto count) {
+    multiply_rows<count>(x.from(row, 0), panel, depth, sums + row * sums_stride, sums_stride);
+  });
 }
 
 }  // namespace greta

@@ -7,9 +7,10 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(__AVX2__)
+// The build defines GRETA_AVX2, GRETA_NEON or neither. GRETA_AVX512 widens the first.
+#if defined(GRETA_AVX2)
 #include <immintrin.h>
-#elif defined(__aarch64__)
+#elif defined(GRETA_NEON)
 #include <arm_neon.h>
 #endif
 
@@ -17,11 +18,25 @@
 #define KERNEL extern "C" __attribute__((visibility("default"))) void
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#if defined(GRETA_AVX2) || defined(GRETA_NEON)
+#define UNROLL_HOT _Pragma("GCC unroll 4")
+#else
+#define UNROLL_HOT NO_UNROLL  // The portable build has to compile fast more than to run fast.
+#endif
 
 namespace greta {
 
-#if defined(__AVX2__)
+#if defined(GRETA_AVX512)
+constexpr int kLanes = 16;
+using Register = __m512i;
+using HalfRegister = __m256i;
+#define X86(name) _mm512_##name
+#elif defined(GRETA_AVX2)
 constexpr int kLanes = 8;
+using Register = __m256i;
+using HalfRegister = __m128i;
+#define X86(name) _mm256_##name
 #else
 constexpr int kLanes = 4;
 #endif
@@ -30,6 +45,8 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T = Floats>
@@ -55,6 +72,15 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats abs(Floats x) { return bits_as<Floats>(bits_as<Words>(x) & 0x7fffffffu); }
 
+// As a float, which AMD's processors copy to all lanes as they load it.
+INLINE Words splat_word(const uint32_t* word) {
+#if defined(GRETA_AVX2)
+  return bits_as<Words>(X86(set1_ps)(load<float>(word)));
+#else
+  return Words{} + *word;
+#endif
+}
+
 INLINE Ints lane_indices() {
   Ints indices;
   UNROLL for (int i = 0; i < kLanes; i++) indices[i] = i;
@@ -63,8 +89,10 @@ INLINE Ints lane_indices() {
 
 // a * b + c. The build forbids contraction, so this is the only place where a product may fuse.
 INLINE Floats madd(Floats a, Floats b, Floats c) {
-#if defined(__AVX2__)
-  return _mm256_fmadd_ps(a, b, c);
+#if defined(GRETA_AVX2)
+  return X86(fmadd_ps)(a, b, c);
+#elif defined(GRETA_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -90,7 +118,7 @@ INLINE float max_of(Floats x) {
 
 // Lane j of vector i changes places with lane i of vector j.
 INLINE void transpose(Floats (&square)[kLanes]) {
-#if defined(__AVX2__)
+#if defined(GRETA_AVX2) && !defined(GRETA_AVX512)
   Floats pairs[8], fours[8];
   UNROLL for (int i = 0; i < 8; i += 2) {
     pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
@@ -115,29 +143,58 @@ INLINE void transpose(Floats (&square)[kLanes]) {
 }
 
 INLINE Words widen(const void* shorts) {
-#if defined(__AVX2__)
-  return bits_as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(shorts)));
+#if defined(GRETA_AVX2)
+  return bits_as<Words>(X86(cvtepu16_epi32)(load<HalfRegister>(shorts)));
 #else
   return __builtin_convertvector(load<Shorts>(shorts), Words);
 #endif
 }
 
-// Byte j of each word, times 2^24.
-INLINE Ints byte_on_top(Words words, int j) {
-#if defined(__AVX2__)
-  const Ints from = ((lane_indices() % 4 * 4 + j) << 24) | 0x808080;  // 0x80 gives a zero.
-  return bits_as<Ints>(_mm256_shuffle_epi8(bits_as<__m256i>(words), bits_as<__m256i>(from)));
+// Exact sums of products of 16-bit integers. Each word holds a pair, and its lane gets both.
+class Dots {
+ public:
+#if defined(GRETA_AVX2)
+  INLINE void add(Words a, Words b) {
+    sum_ += bits_as<Ints>(X86(madd_epi16)(bits_as<Register>(a), bits_as<Register>(b)));
+    asm("" : "+v"(sum_));  // Else the compiler reorders the additions, and runs out of registers.
+  }
+  INLINE Ints total() const { return sum_; }
+#elif defined(GRETA_NEON)
+  INLINE void add(Words a, Words b) {
+    const auto left = bits_as<int16x8_t>(a), right = bits_as<int16x8_t>(b);
+    sum_ = vmlal_s16(sum_, vget_low_s16(left), vget_low_s16(right));
+    upper_ = vmlal_high_s16(upper_, left, right);
+  }
+  INLINE Ints total() const { return vpaddq_s32(sum_, upper_); }
 #else
-  return bits_as<Ints>(words << (24 - 8 * j) & 0xff000000u);
+  INLINE void add(Words a, Words b) {
+    const auto high = [](Words pairs) { return bits_as<Ints>(pairs) >> 16; };
+    sum_ += high(a << 16) * high(b << 16) + high(a) * high(b);
+  }
+  INLINE Ints total() const { return sum_; }
 #endif
+
+ private:
+  Ints sum_{};
+#if defined(GRETA_NEON)
+  Ints upper_{};
+#endif
+};
+
+// Bytes 0 and 2 of each word, or 1 and 3, as a pair of 16-bit integers.
+template <bool kSigned>
+INLINE Words pair_of(Words bytes, bool odd) {
+  if (kSigned) return bits_as<Words>(bits_as<Pairs>(odd ? bytes : bytes << 8) >> 8);
+  return odd ? bits_as<Words>(bits_as<UnsignedPairs>(bytes) >> 8) : bytes & 0x00ff00ffu;
 }
 
 // Each byte, which is below 16, replaced by that entry of the table.
 INLINE Words look_up(const int8_t (&table)[16], Words codes) {
-#if defined(__AVX2__)
-  const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(table));
-  return bits_as<Words>(_mm256_shuffle_epi8(twice, bits_as<__m256i>(codes)));
-#elif defined(__aarch64__)
+#if defined(GRETA_AVX2)
+  Words repeated;
+  UNROLL for (int i = 0; i < kLanes; i++) repeated[i] = load<uint32_t>(table + i % 4 * 4);
+  return bits_as<Words>(X86(shuffle_epi8)(bits_as<Register>(repeated), bits_as<Register>(codes)));
+#elif defined(GRETA_NEON)
   return bits_as<Words>(vqtbl1q_s8(vld1q_s8(table), bits_as<uint8x16_t>(codes)));
 #else
   Bytes bytes = bits_as<Bytes>(codes);
@@ -149,8 +206,10 @@ INLINE Words look_up(const int8_t (&table)[16], Words codes) {
 INLINE Floats load_bf16(const void* from) { return bits_as<Floats>(widen(from) << 16); }
 
 INLINE Floats load_f16(const void* from) {
-#if defined(__AVX2__)
-  return _mm256_cvtph_ps(load<__m128i>(from));
+#if defined(GRETA_AVX2)
+  return X86(cvtph_ps)(load<HalfRegister>(from));
+#elif defined(GRETA_NEON)
+  return vcvt_f32_f16(load<float16x4_t>(from));
 #else
   const Words half = widen(from), magnitude = half & 0x7fff;
   const Words normal = (magnitude << 13) + (112u << 23);
@@ -168,8 +227,10 @@ INLINE Shorts to_bf16(Floats x) {
 }
 
 INLINE Shorts to_f16(Floats x) {
-#if defined(__AVX2__)
-  return bits_as<Shorts>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#if defined(GRETA_AVX2)
+  return bits_as<Shorts>(X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(GRETA_NEON)
+  return bits_as<Shorts>(vcvt_f16_f32(x));
 #else
   const Words bits = bits_as<Words>(abs(x));
   const Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;

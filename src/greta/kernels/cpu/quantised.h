@@ -1,0 +1,118 @@
+// Staged rows times one panel of a quantised weight.
+//
+// The values that share a scale are summed exactly, in integers. Those sums then join one chain in
+// ascending order, whatever the number of rows or the vector width.
+#pragma once
+
+#include "staged.h"
+
+namespace greta {
+
+// Adds the share of inputs from k on, given the sums of their products with the levels.
+template <int kShare, bool kOffsets>
+INLINE Floats add_share(Floats sum, Ints dots, Floats scale, Floats offset, const Staged& x,
+                        size_t k) {
+  Floats part = to_floats(dots) * scale;
+  if (kOffsets) part = madd(offset, to_floats(Ints{} + x.total<kShare>(k)), part);
+  return madd(part, splat(x.scale), sum);
+}
+
+// One row is bound by memory, so codes go straight from the decoder into the sums.
+template <class Format>
+__attribute__((noinline)) void stream_codes(const Staged* x, const char* panel, size_t depth,
+                                            float* sums) {
+  constexpr int kShare = Format::kShare;
+  for (size_t first = 0; first < depth; first += kGroup, x++) {
+    prefetch<Format, kGroup>(panel, first, kStreamAhead);
+    NO_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+      Floats sum = load(sums + column);
+      UNROLL for (int share = 0; share < kGroup; share += kShare) {
+        const Format vector(panel, first + share, column);
+        Dots dots;
+        UNROLL for (int k = share; k < share + kShare; k += 4) {
+          dots.add(vector.pair(k, false), x->pair(k, false));
+          dots.add(vector.pair(k, true), x->pair(k, true));
+        }
+        const Ints levels = dots.total() - Format::kZero * x->total<kShare>(share);
+        sum = add_share<kShare, Format::kOffsets>(sum, levels, vector.scale, vector.offset, *x,
+                                                  share);
+      }
+      store(sums + column, sum);
+    }
+  }
+}
+
+// Part of a panel, decoded once for many rows.
+template <int kShare, bool kOffsets>
+struct alignas(64) Levels {
+  uint32_t pairs[kDepth / 2][kPanel];
+  float scales[kDepth / kShare][kPanel], offsets[kDepth / kShare][kPanel];
+
+  template <class Format>
+  __attribute__((noinline)) void unpack(const char* panel, size_t start, size_t count) {
+    const Words zeros = Words{} + 0x10001u * Format::kZero;
+    for (size_t first = 0; first < count; first += kGroup) {
+      UNROLL for (int share = 0; share < kGroup; share += kShare) {
+        prefetch<Format, kShare>(panel, start + first + share, kSliceBytes<Format>);
+        NO_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+          const Format vector(panel, start + first + share, column);
+          store(&scales[(first + share) / kShare][column], vector.scale);
+          store(&offsets[(first + share) / kShare][column], vector.offset);
+          UNROLL for (int half = share / 2; half < (share + kShare) / 2; half++) {
+            const Pairs codes = bits_as<Pairs>(vector.pair(half / 2 * 4, half % 2));
+            store(&pairs[first / 2 + half][column], codes - bits_as<Pairs>(zeros));
+          }
+        }
+      }
+    }
+  }
+
+  template <int kRows, class Inputs>
+  INLINE void multiply_rows(Inputs x, size_t count, Sums sums) const {
+    for (size_t share = 0; share < count; share += kShare) {
+      const size_t group = share / kGroup, within = share % kGroup / 2;
+      NO_UNROLL for (int column = 0; column < kPanel; column += 2 * kLanes) {
+        Dots dots[kRows][2];
+        UNROLL_HOT for (int i = 0; i < kShare / 2; i++) {
+          const uint32_t* w = &pairs[share / 2 + i][column];
+          const Words left = load<Words>(w), right = load<Words>(w + kLanes);
+          UNROLL for (int r = 0; r < kRows; r++) {
+            const Words pair = splat_word(x(r)[group].pairs + within + i);
+            dots[r][0].add(left, pair);
+            dots[r][1].add(right, pair);
+          }
+        }
+        UNROLL for (int v = 0; v < 2; v++) {
+          const int at = column + v * kLanes;
+          const Floats scale = load(&scales[share / kShare][at]);
+          const Floats offset = load(&offsets[share / kShare][at]);
+          UNROLL for (int r = 0; r < kRows; r++) {
+            store(&sums[r][at], add_share<kShare, kOffsets>(load(&sums[r][at]), dots[r][v].total(),
+                                                            scale, offset, x(r)[group], share));
+          }
+        }
+      }
+    }
+  }
+
+  template <class Inputs>
+  __attribute__((noinline)) void multiply(Inputs x, size_t rows, size_t count, Sums sums) const {
+    each_tile(rows, [&](size_t row, auto tile) {
+      multiply_rows<tile>(x.from(row, 0), count, sums + row);
+    });
+  }
+};
+
+template <class Format, class Inputs>
+void multiply_codes(Inputs x, size_t rows, const char* panel, size_t depth, Sums sums) {
+  std::memset(sums, 0, rows * sizeof sums[0]);
+  if (rows == 1) return stream_codes<Format>(x(0), panel, depth, sums[0]);
+  Levels<Format::kShare, Format::kOffsets> slice;
+  for (size_t start = 0; start < depth; start += kDepth) {
+    const size_t count = std::min<size_t>(kDepth, depth - start);
+    slice.template unpack<Format>(panel, start, count);
+    slice.multiply(x.from(0, start / kGroup), rows, count, sums);
+  }
+}
+
+}  // namespace greta

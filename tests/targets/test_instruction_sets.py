@@ -1,0 +1,88 @@
+"""The op table, on builds of the CPU kernels that this processor cannot run as they are."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from devices import unavailable
+
+from greta.drivers.cpu import instruction_sets, library_path
+
+ROOT = Path(__file__).parents[2]
+TESTS = [
+    "tests/test_op_table.py::test_op",
+    "tests/test_formats.py::test_a_rows_bits_do_not_depend_on_the_others",
+]
+
+
+def run(*command, **variables):
+    done = subprocess.run(
+        list(map(str, command)), cwd=ROOT, env=os.environ | variables, capture_output=True
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")[-4000:]
+    return done.stdout.decode()
+
+
+@pytest.fixture
+def libraries(tmp_path):
+    """The empty `lib` folder of a copy of the package."""
+    copy = shutil.copytree(
+        ROOT / "src/greta", tmp_path / "greta", ignore=shutil.ignore_patterns("lib")
+    )
+    (copy / "lib").mkdir()
+    return copy / "lib"
+
+
+def assert_passes(python, libraries, instruction_set, **variables):
+    """Without `site`, where an editable install would lead back to the checkout's libraries."""
+    variables |= {"GRETA_TEST_DEVICES": f"cpu-{instruction_set}", "GRETA_TEST_EMULATOR": ""}
+    variables["PYTHONPATH"] = f"{libraries.parents[1]}{os.pathsep}{variables['PYTHONPATH']}"
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    report = run(
+        *python,
+        "-S",
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "pytest_timeout",
+        "--tb=line",
+        *TESTS,
+        **variables,
+    )
+    assert " passed" in report
+    assert " skipped" not in report
+
+
+@pytest.mark.timeout(1800)
+def test_neon_under_qemu(libraries, tmp_path):
+    prefix, compiler = os.environ.get("GRETA_TEST_ARM64"), "aarch64-linux-gnu-g++"
+    if not (prefix and shutil.which("qemu-aarch64") and shutil.which(compiler)):
+        unavailable(f"it needs qemu-aarch64, {compiler}, and GRETA_TEST_ARM64 as in .ci/run")
+    cmake, build = [sys.executable, "-m", "cmake"], tmp_path / "build"
+    options = dict(
+        SYSTEM_NAME="Linux",
+        SYSTEM_PROCESSOR="aarch64",
+        CXX_COMPILER=compiler,
+        BUILD_TYPE="Release",
+        LIBRARY_OUTPUT_DIRECTORY=libraries,
+    )
+    run(*cmake, "-B", build, *(f"-DCMAKE_{name}={value}" for name, value in options.items()))
+    run(*cmake, "--build", build, "--target", "greta_runtime", "greta_kernels_neon")
+    python = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", Path(prefix, "bin/python")]
+    assert_passes(python, libraries, "neon", PYTHONPATH=f"{prefix}/packages")
+
+
+def test_avx512_with_each_intrinsic_as_two_of_avx2(libraries, tmp_path):
+    if "avx2" not in instruction_sets():
+        unavailable("it needs AVX2")
+    shutil.copy(library_path("runtime"), libraries)
+    sources = sorted((ROOT / "src/greta/kernels/cpu").glob("*.cpp"))
+    (unit := tmp_path / "all.cpp").write_text("".join(f'#include "{s}"\n' for s in sources))
+    flags = "-std=c++17 -shared -fPIC -O1 -w -Wno-psabi -ffp-contract=off -mavx2 -mfma -mf16c"
+    flags += " -DGRETA_AVX2 -DGRETA_AVX512 -I tests/targets/avx512"
+    run("c++", *flags.split(), unit, "-o", libraries / "libgreta_kernels_avx512.so")
+    assert_passes([sys.executable], libraries, "avx512", PYTHONPATH=os.pathsep.join(sys.path))
