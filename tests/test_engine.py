@@ -138,6 +138,7 @@ def test_a_batch_shares_its_steps_and_a_step_is_one_graph_launch(llm):
 
 
 def test_the_next_step_is_queued_before_the_last_is_read(llm):
+    llm.generate([[1]], max_tokens=2, ignore_eos=True)  # captures the decode step
     request, updates = submit(llm, [1, 2, 3], ignore_eos=True)
     for step in range(1, 5):
         llm._engine.step()
@@ -316,3 +317,12 @@ def test_a_progress_bar_shows_for_long_work_on_a_terminal(llm, monkeypatch, term
     monkeypatch.setenv("TERM", "xterm")
     llm.generate(["a", "b"], max_tokens=3, ignore_eos=True)
     assert ("6 tokens" in screen.getvalue()) == (terminal and not patience)
+
+
+def test_the_first_token_does_not_wait_for_the_decode_step_to_be_captured(llm):
+    pieces = llm._engine.run([llm._prompter.job(NEEDLE, Sampling(**GREEDY))])
+    before = counted("decode_steps")
+    next(pieces)
+    assert counted("decode_steps") == before
+    next(pieces)
+    assert counted("decode_steps") == before + 2  # From then on, a step is always queued ahead.

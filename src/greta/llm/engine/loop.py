@@ -72,7 +72,8 @@ class Engine:
         """Queue a batch, then deal with the one before while the device works on."""
         with self._lock:
             try:
-                previous, batch = self._flight, self.scheduler.plan()
+                previous = self._flight
+                batch = None if self._holds_first_token() else self.scheduler.plan()
                 self._flight = self.runner.launch(batch) if batch else None
                 if previous:
                     self.runner.collect(previous)
@@ -109,6 +110,11 @@ class Engine:
         for _ in self._drive([request], inbox):
             pass
         return request.logits
+
+    def _holds_first_token(self) -> bool:
+        """The first decode step has to be captured, or even compiled. No token waits for that."""
+        rows = self._flight.batch.rows if self._flight and not self.runner.has_decoded else ()
+        return any(row.draws for row in rows)
 
     @cached_property
     def _grammars(self) -> Grammars:

@@ -45,6 +45,10 @@ class Runner:
         self._side = 0
         self._draining = False
 
+    @property
+    def has_decoded(self) -> bool:
+        return any(shape.phase == "decode" for shape in self._steps)
+
     def warm_up(self) -> None:
         """Compile and capture now what would otherwise hold up the first requests."""
         for index, shape in enumerate(self._shapes.usual()):
