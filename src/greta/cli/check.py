@@ -2,16 +2,87 @@
 
 import platform
 import time
+from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Option
 
 from greta import hardware
 from greta.cli import options, terminal
+from greta.errors import InvalidArgument
 from greta.runtime.device import device as open_device
 
 
-def check(device: options.Device = "auto") -> None:
+def check(
+    device: options.Device = "auto",
+    receipt: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Replay a receipt, and name the first step that differs."),
+    ] = None,
+    against: Annotated[
+        str | None,
+        Option(metavar="DEVICE", help="Run in step with it, and name the first op that differs."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(help="Where a receipt's model is now, or what --against runs; else a random one."),
+    ] = None,
+    revision: options.Revision = None,
+    numerics: Annotated[str | None, Option(help="For --against; portable by default.")] = None,
+    quantize: options.Quantize = None,
+) -> None:
     """Prove that a device computes right, and with the same bits. The report suits a bug report."""
+    if receipt is not None and (numerics or quantize):
+        raise InvalidArgument("a receipt has its own settings; leave out --numerics and --quantize")
+    if receipt is None and revision and not model:
+        raise InvalidArgument("--revision describes a model; add --model")
+    if receipt is not None or against is not None:
+        _compare(device, receipt, against, model, revision, numerics or "portable", quantize)
+    elif model or numerics or quantize:
+        raise InvalidArgument("--model, --numerics and --quantize need --against or --receipt")
+    else:
+        _prove(device)
+
+
+def _compare(
+    device: str,
+    path: Path | None,
+    against: str | None,
+    model: str | None,
+    revision: str | None,
+    numerics: str,
+    quantize: str | None,
+) -> None:
+    from greta.diagnostics import lockstep, random_model, receipt, replay
+    from greta.llm.checkpoints import open_checkpoint
+
+    recorded = None if path is None else receipt.read(path)
+    numerics = recorded.numerics if recorded else numerics
+    one, other = open_device(device), None if against is None else open_device(against)
+    if other:
+        lockstep.check_comparable(numerics, one, other)
+    if recorded:
+        trial = lockstep.Trial.of_receipt(recorded, replay.checkpoint_of(recorded, model, revision))
+    else:
+        checkpoint = open_checkpoint(model, revision) if model else random_model.small_checkpoint()
+        trial = lockstep.Trial.usual(checkpoint, numerics, quantize)
+    places = " and ".join(f"{on.id} ({on.name})" for on in (one, other) if on)
+    terminal.notice(f"{trial.checkpoint.name} on {places}, with {numerics} numerics")
+    if one is other:
+        terminal.notice("Both are one device, so this shows only whether it repeats itself.")
+    with terminal.loading_bar():
+        if other:
+            verdict = lockstep.compare(trial, one, other)
+        else:
+            assert recorded
+            verdict = replay.replay(recorded, trial.checkpoint, one)
+    print(verdict.report)
+    if not verdict.identical:
+        raise typer.Exit(1)
+
+
+def _prove(device: str) -> None:
     from greta.diagnostics import check as checks  # Other commands start sooner without it.
 
     opened, start = open_device(device), time.perf_counter()

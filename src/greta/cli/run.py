@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -10,6 +11,7 @@ from typer import Argument, Option
 from greta.cli import options, profiling, terminal
 from greta.errors import InvalidArgument
 from greta.llm import DEFAULT_MODEL, LLM, template
+from greta.llm.client import Client
 from greta.llm.conversation import Conversation
 from greta.llm.engine import Sampling
 
@@ -32,6 +34,9 @@ def run(
     seed: Annotated[int, Option(help="The same seed gives the same answer.")] = 0,
     locked: options.Locked = False,
     profile: options.Profile = None,
+    receipt: Annotated[
+        Path | None, Option(metavar="FILE", help="Record the run, for `greta check --receipt`.")
+    ] = None,
 ) -> None:
     """Answer a prompt, or with none, chat."""
     sampling: dict[str, Any] = vars(
@@ -52,6 +57,10 @@ def run(
 
     profiled = profiling.into(profile)
     template.prepare()  # Its process starts while this one needs only one core.
+    if receipt is not None:
+        from greta.cli import receipts  # Other runs start sooner without it.
+
+        receipts.check_writable(receipt)
     if locked:
         from greta import lock  # Other runs start sooner without it.
 
@@ -59,8 +68,13 @@ def run(
     with terminal.loading_bar():
         llm = LLM(model, device, revision=revision, quantize=quantize, context=context, max_batch=1)
     terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name}), context {llm.context:,}")
-    conversation = Conversation(llm, system, terminal.notice, **sampling)
-    with profiled:
+    recording: AbstractContextManager[Client] = nullcontext(llm)
+    if receipt is not None:
+        recording = receipts.into(
+            receipt, llm, Sampling(**sampling), revision, "invariant", quantize
+        )
+    with recording as client, profiled:
+        conversation = Conversation(client, system, terminal.notice, **sampling)
         if chatting:
             _chat(conversation)
         else:

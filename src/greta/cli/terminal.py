@@ -22,6 +22,7 @@ _BARS = {
     "model.loading": "Loading",
     "kernel.compiling": "Compiling kernels",
     "kernel.tuning": "Trying tiles",
+    "check.stepping": "Comparing steps",
 }
 
 

@@ -1,0 +1,174 @@
+"""Two devices in step, to find the first op whose bits differ."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from greta import telemetry
+from greta.diagnostics import replay
+from greta.diagnostics.receipt import Receipt
+from greta.diagnostics.replay import Verdict
+from greta.dtypes import Array
+from greta.errors import InvalidArgument, ModelError
+from greta.intents import Phase, RoPECache
+from greta.llm import LLM
+from greta.llm.checkpoints import Checkpoint
+from greta.llm.engine import Sampling
+from greta.llm.engine.pages import PAGE_SIZE, pages_for
+from greta.llm.model import Inputs
+from greta.ops import planner
+from greta.ops.elementwise import fill
+from greta.ops.planner import Plan
+from greta.ops.rows import sample
+from greta.runtime.device import Device
+from greta.runtime.tensor import Tensor
+
+_CHUNK = 128  # prompt tokens at a time. The host holds all that they give, from both devices.
+
+
+class Trial(NamedTuple):
+    """What both devices are to run."""
+
+    checkpoint: Checkpoint
+    numerics: str
+    quantize: str | None
+    context: int
+    sampling: Sampling
+    answers: Sequence[tuple[list[int], int]]  # a prompt, and how many tokens follow it
+
+    @classmethod
+    def of_receipt(cls, receipt: Receipt, checkpoint: Checkpoint) -> "Trial":
+        context = replay.context_for(receipt, checkpoint)
+        answers = [(prompt, len(steps)) for prompt, steps in receipt.answers]
+        return cls(
+            checkpoint, receipt.numerics, receipt.quantize, context, receipt.sampling, answers
+        )
+
+    @classmethod
+    def usual(cls, checkpoint: Checkpoint, numerics: str, quantize: str | None) -> "Trial":
+        """Random ids, past the first block of keys, and a draw that uses every filter."""
+        config = checkpoint.config
+        context = min(80, config.max_positions)
+        steps = -(-context // 10)
+        prompt = np.random.default_rng(0).integers(config.vocabulary, size=context - steps).tolist()
+        sampling = Sampling(temperature=1, top_k=200, top_p=0.95, min_p=0.001)
+        return cls(checkpoint, numerics, quantize, context, sampling, [(prompt, steps)])
+
+
+class _Op(NamedTuple):
+    name: str
+    plan: Plan
+    written: dict[str, Array]
+
+
+def check_comparable(numerics: str, one: Device, other: Device) -> None:
+    facts = replay.unlike(replay.machine(one), replay.machine(other))
+    if numerics == "invariant" and facts:
+        raise InvalidArgument(
+            f"invariant numerics repeat only on the same hardware, so {one.id} and {other.id} need "
+            f"not agree.{facts}\nWith --numerics portable they must."
+        )
+
+
+def compare(trial: Trial, one: Device, other: Device) -> Verdict:
+    sides = [_Side(trial, device) for device in (one, other)]
+    done, total = count(1), sum(steps for _, steps in trial.answers)
+    for number, (prompt, steps) in enumerate(trial.answers, 1):
+        ids = sides[0].llm._prompter.ids(prompt, room=steps)
+        for start, stop, phase in _spans(len(prompt), steps):
+            ours, theirs = (side.run(ids[start:stop], start, phase) for side in sides)
+            for index, (a, b) in enumerate(zip(ours, theirs, strict=True), 1):
+                if difference := _difference(a, b):
+                    step = f"step {max(0, stop - len(prompt)) + 1}"
+                    step += f" of answer {number}" * (len(trial.answers) > 1)
+                    where = f"op {index} of {len(ours)} in {phase} from position {start}"
+                    lines = [f"{a.name} differs, at {step} ({where})", difference]
+                    return Verdict(False, "\n".join([*lines, a.plan.explain(), b.plan.explain()]))
+            if stop == len(ids):
+                ids.append(ours[-1].written["result"].item())
+                if ids[-1] < 0:
+                    raise ModelError("the model's logits are not finite, on either device")
+                telemetry.emit("check.stepping", done=next(done), total=total)
+    return Verdict(True, "identical")
+
+
+def _spans(prompt: int, steps: int) -> Iterator[tuple[int, int, Phase]]:
+    for start in range(0, prompt, _CHUNK):
+        yield start, min(start + _CHUNK, prompt), "prefill"
+    for start in range(prompt, prompt + steps - 1):
+        yield start, start + 1, "decode"
+
+
+def _difference(ours: _Op, theirs: _Op) -> str | None:
+    for name, a in ours.written.items():
+        b = theirs.written[name]
+        # A device may round a result at once, where the other leaves that to the next op.
+        narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+        a, b, bits = a.astype(narrow), b.astype(narrow), f"u{narrow.itemsize}"
+        if (odd := a.view(bits) != b.view(bits)).any():
+            at = tuple(map(int, np.unravel_index(odd.argmax(), odd.shape)))
+            first, second = (
+                f"{x[at].item():.9g} ({x.view(bits)[at]:#x}) on {op.plan.device.id}"
+                for x, op in ((a, ours), (b, theirs))
+            )
+            return (
+                f"Of the {odd.size:,} values of its {name}, {odd.sum():,} differ. The first, at "
+                f"{list(at)}, is {first} and {second}."
+            )
+    return None
+
+
+class _Side:
+    """The model without the engine, whose padding would be compared too."""
+
+    def __init__(self, trial: Trial, device: Device) -> None:
+        self._trial, self._device = trial, device
+        self.llm = LLM(
+            trial.checkpoint,
+            device,
+            numerics=trial.numerics,  # type: ignore[arg-type]
+            quantize=trial.quantize,
+            context=trial.context,
+            max_batch=1,
+            prefill_chunk=_CHUNK,
+        )
+        self._model, self._cache = self.llm._engine.model, self.llm._engine.cache
+        self._names = {id(value): name for name, value in self._model.named_parameters()}
+        for layer, pools in enumerate(zip(self._cache.keys, self._cache.values, strict=True)):
+            for pool in pools:
+                self._names[id(fill(pool, 0))] = f"blk.{layer}"
+
+    def run(self, ids: list[int], start: int, phase: Phase) -> list[_Op]:
+        """The last op draws the next token."""
+        stop, s = start + len(ids), self._trial.sampling
+        given = [ids], [range(start, stop)], [stop], [range(self._cache.pages)]
+        inputs = Inputs(*(self._device.tensor(values, "int32") for values in given))
+        ops: list[_Op] = []
+
+        def observe(plan: Plan, operands: dict[str, Any], result: Tensor) -> None:
+            written = {"result": result}
+            if isinstance(plan.intent, RoPECache):
+                pages = slice(start // PAGE_SIZE, pages_for(stop))
+                written |= {name: operands[name][pages] for name in ("keys", "values")}
+            owner = next(filter(None, (self._names.get(id(x)) for x in operands.values())), None)
+            name = type(plan.intent).__name__ + (f" of {owner}" if owner else "")
+            ops.append(_Op(name, plan, {key: x.numpy() for key, x in written.items()}))
+
+        planner.observers.append(observe)
+        try:
+            hidden = self._model.forward(inputs, self._cache, phase)
+            sample(
+                self._model.logits(hidden[:, -1], phase),
+                temperature=s.temperature,
+                top_k=s.top_k,
+                top_p=s.top_p,
+                min_p=s.min_p,
+                seed=s.seed,
+                position=stop,
+                numerics=self._trial.numerics,  # type: ignore[arg-type]
+            )
+        finally:
+            planner.observers.remove(observe)
+        return ops
