@@ -1,5 +1,6 @@
 """Counters, timers and events. With no subscriber, an event or a timer costs one test."""
 
+import os
 import threading
 import time
 import warnings
@@ -63,3 +64,13 @@ def _timed(name: str, fields: dict[str, object]) -> Iterator[None]:
     start = time.perf_counter()
     yield
     emit(name, seconds=time.perf_counter() - start, **fields)
+
+
+def _after_fork() -> None:
+    """A thread that held the lock is not in the child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,10 +1,12 @@
 """What the runtime asks of a back end."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
 from greta.drivers.commands import Allocation, Command, Program, Stages
+from greta.errors import DeviceUnavailable
 
 MemoryKind: TypeAlias = Literal["device", "pinned", "unified"]
 ALIGNMENT = 256  # of every allocation's address and size
@@ -46,6 +48,15 @@ class Binary:
     shared_bytes: int = 0
     scratch_bytes: int = 0  # of device memory for each group, which Triton's code is passed
     overlaps: bool = False  # It may start early, as it waits for the kernel before it by itself.
+
+
+def refuse_after_fork(library: str, started_in: int) -> None:
+    """A GPU's library has threads and handles that a forked child does not inherit."""
+    if started_in != os.getpid():
+        raise DeviceUnavailable(
+            f"{library} was started before this process was forked, and does not survive that; "
+            'start processes with "spawn"'
+        )
 
 
 class Driver(Protocol):
@@ -100,6 +111,9 @@ class Driver(Protocol):
 
     def wait(self, queue: Queue, ticket: int, seconds: float) -> bool:
         """Block until the queue reaches the ticket. False if the time ran out first."""
+
+    def abandon(self) -> None:
+        """Nobody will read what the queued work writes, so a driver that can skips it."""
 
     def close(self) -> None:
         """Finish or abandon what is queued, and free everything."""

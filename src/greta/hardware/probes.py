@@ -1,5 +1,6 @@
 """Questions that may never be answered, asked side by side under a deadline."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -79,3 +80,13 @@ class Probe(Generic[T]):
         else:
             return work.value  # type: ignore[no-any-return]
         return default
+
+
+def _after_fork() -> None:
+    """A thread that held the lock is not in the child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,6 +1,7 @@
 """An open device, and `greta.device()`, which finds one."""
 
 import math
+import os
 import threading
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, get_args
@@ -157,6 +158,18 @@ def _open(kind: str, index: int) -> Device:
         opened = _opened.get((kind, index))
         if opened and opened.healthy:
             return opened
+        if opened:
+            opened.close()  # A lost device still holds its memory, which the new one will need.
         opened = _opened[kind, index] = Device(opening.open_driver(kind, index), index)
     telemetry.emit("runtime.device_opened", device=opened.id, model=opened.name)
     return opened
+
+
+def _after_fork() -> None:
+    """A thread that held the lock is not in the child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

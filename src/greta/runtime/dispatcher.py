@@ -1,5 +1,6 @@
 """The one path from commands to a driver."""
 
+import os
 import threading
 import weakref
 from collections import deque
@@ -93,18 +94,29 @@ class Dispatcher:
         self.loans: weakref.WeakSet[object] = weakref.WeakSet()  # Each holds the lease.
         self._driver = driver
         self._busy: set[Timeline] = set()
-        weakref.finalize(self.lease, _shut_down, driver, self.reaper, self.loans, self._busy)
+        self._inherited = False  # by a forked child, which has none of the driver's threads
+        _dispatchers.add(self)
+        weakref.finalize(self.lease, _ShutDown(self))
 
     @property
     def usable(self) -> bool:
-        return self.lease is not None and not self._driver.lost
+        return self.lease is not None and not (self._inherited or self._driver.lost)
+
+    def check(self) -> None:
+        """Raise unless the device is usable."""
+        if self._inherited:
+            raise DeviceLost(
+                f"device {self.name} and all that is on it belong to the parent of this forked "
+                'process; open a device after the fork, or start processes with "spawn"'
+            )
+        if self._driver.lost:
+            raise DeviceLost(f"device {self.name} was lost; open it again with greta.device()")
+        if self.lease is None:
+            raise Closed(f"device {self.name} is closed; open it again with greta.device()")
 
     @property
     def driver(self) -> Driver:
-        if self.lease is None:
-            raise Closed(f"device {self.name} is closed; open it again with greta.device()")
-        if self._driver.lost:
-            raise DeviceLost(f"device {self.name} was lost; open it again with greta.device()")
+        self.check()
         return self._driver
 
     @property
@@ -181,6 +193,7 @@ class Dispatcher:
         lease = self.lease  # Another thread may close the device meanwhile.
         while not self.driver.wait(point.timeline.queue, point.ticket, _WAIT_SECONDS):
             pass
+        self.check()  # Work that was abandoned or lost ends a wait too.
         del lease
 
     def pending(self, touching: Block | None = None) -> list[Point]:
@@ -227,18 +240,41 @@ def _ready(commands: Sequence[Command]) -> int:
     return len(launches)
 
 
-def _shut_down(
-    driver: Driver, recordings: Reaper, loans: "weakref.WeakSet[object]", busy: set[Timeline]
-) -> None:
-    """`recordings` is here to outlive the call: work that is still running reads them.
+class _ShutDown:
+    """Runs when the lease dies, or else when the interpreter exits."""
 
-    With memory still on loan, the interpreter is exiting. Its later handlers may read that memory,
-    so the work is finished and the rest is left to the system.
-    """
-    if not loans:
-        driver.close()
-        return
-    with suppress(Error):
-        for timeline in list(busy):
-            while not driver.wait(timeline.queue, timeline.last, _WAIT_SECONDS):
-                pass
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._process = os.getpid()
+        self._dispatcher, self._lease = weakref.ref(dispatcher), weakref.ref(dispatcher.lease)
+        self._driver, self._busy = dispatcher._driver, dispatcher._busy
+        self._loans = dispatcher.loans
+        self._recordings = dispatcher.reaper  # Work that is still running reads them.
+
+    def __call__(self) -> None:
+        if os.getpid() != self._process:
+            return
+        if self._lease() and (dispatcher := self._dispatcher()):
+            with dispatcher.lock:  # Daemon threads and later exit handlers now get an error.
+                dispatcher.lease = None
+        if not self._lease():
+            self._driver.close()
+            return
+        # An array or a waiting thread still needs the memory, so that is left to the system.
+        if not self._loans:
+            self._driver.abandon()
+        with suppress(Error):
+            for timeline in list(self._busy):
+                while not self._driver.wait(timeline.queue, timeline.last, _WAIT_SECONDS):
+                    pass
+
+
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for dispatcher in _dispatchers:
+        dispatcher._inherited, dispatcher.lock = True, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -129,8 +129,11 @@ class CpuDriver:
     def wait(self, queue: int, ticket: int, seconds: float) -> bool:
         return bool(self._native.greta_queue_wait(queue, ticket, seconds))
 
-    def close(self) -> None:
+    def abandon(self) -> None:
         self._native.greta_pool_abandon(self._pool)
+
+    def close(self) -> None:
+        self.abandon()
         for queue in self._queues:  # All stop before any goes, as they may wait on each other.
             self._native.greta_queue_stop(queue)
         for queue in list(self._queues):

@@ -139,6 +139,9 @@ class VulkanDriver:
         outcome: int = api.vkWaitSemaphores(self._context.device, byref(until), int(seconds * 1e9))
         return outcome == vk.SUCCESS
 
+    def abandon(self) -> None:
+        """A GPU finishes what it has been given."""
+
     def close(self) -> None:
         api, device = self._context.api, self._context.device
         with suppress(DeviceLost):

@@ -5,6 +5,7 @@ those that do not load.
 """
 
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ctypes import byref
 from functools import cache
 from typing import Any
 
+from greta.drivers.protocol import refuse_after_fork
 from greta.drivers.vulkan import binding as vk
 from greta.drivers.vulkan.structure import strings
 from greta.errors import DeviceLost, DeviceUnavailable, Error, OutOfMemory
@@ -88,6 +90,7 @@ def _entry_point() -> Any:
 
 class Instance:
     def __init__(self) -> None:
+        self.process = os.getpid()
         find = _entry_point()
         find.restype, find.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_char_p)
         self.handle = ctypes.c_void_p()
@@ -125,4 +128,16 @@ _only_instance = cache(Instance)
 
 def instance() -> Instance:
     with _lock:  # An adapter's handle is good for the instance that listed it, and no other.
-        return _only_instance()
+        only = _only_instance()
+    refuse_after_fork("Vulkan", only.process)
+    return only
+
+
+def _after_fork() -> None:
+    """A thread that held the lock is not in the child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -126,6 +126,7 @@ class Engine:
     ) -> Generator[tuple[int, Update], None, None]:
         def take() -> tuple[int, Update]:
             while not inbox:
+                self.model.device._dispatcher.check()  # In a forked child, the lock may be stuck.
                 with self._lock:
                     if not inbox:  # Another thread's step may have filled it.
                         self.step()
