@@ -4,9 +4,11 @@ import json
 from functools import cache
 
 import pytest
+from models import EOS
 
 from greta.llm.checkpoints import open_checkpoint
 from greta.llm.client import Prompter
+from greta.llm.engine.grammar import Grammars
 from greta.llm.tokenizer import Tokenizer
 from greta.serve.http.errors import Refusal
 from greta.serve.http.tasks import Reader
@@ -203,3 +205,47 @@ def test_calls_are_found_however_the_answer_is_cut(answer, content, count, size)
 
 def test_text_before_a_call_is_not_held_back():
     assert CallFinder(["add"]).push("Let me see. <to") == "Let me see."
+
+
+@pytest.mark.parametrize(
+    ("allowed", "refused"),
+    [
+        ('Any {"name": "Ada"}, é, <s> and {"name": "addition"}.</s>', ""),
+        ('<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call></s>', ""),
+        ('<s>[{"name":"add","parameters":{"a": 2}}, {"name": "free", "arguments": 5}]</s>', ""),
+        ('{\n  "name": "add",\n  "arguments": {"a": 2}\n}</s>', ""),
+        ('{"name": "add", "arguments": {"a": ', "3"),
+        ('{"name": "add", "arguments": {"a": 2', ","),
+        ('{"name": "add", "arguments": {"a": 2}}, {"name": "add", "arguments": {', "}"),
+        ('{"arguments": {"a": 3}, "name": "add"', "}"),
+        ('{"name": "add"', "</s>"),
+        ('{"name": "\\"é/", "arguments": {', '"'),
+    ],
+)
+def test_a_strict_tool_holds_the_model_from_its_name_on(tiny, allowed, refused):
+    made, tokenizer = reader(tiny, "any role")
+    two = {
+        "properties": {"a": {"$ref": "#/$defs/a"}},
+        "required": ["a"],
+        "$defs": {"a": {"const": 2}},
+    }
+    functions = [
+        {"name": "add", "parameters": two, "strict": True},
+        {"name": '"é/', "strict": True},
+        {"name": "free"},
+    ]
+    body = {"messages": [{"role": "user"}], "tools": [{"function": f} for f in functions]}
+    grammar = Grammars(tokenizer, 300, [EOS]).start(
+        made.chat(json.dumps(body).encode()).choices[0].job
+    )
+
+    def permits(token):
+        return grammar.allowed()[token // 32] >> token % 32 & 1
+
+    def ids(words):
+        return tokenizer.encode(f".{words}")[2:]
+
+    for token in ids(allowed):
+        assert permits(token), tokenizer.decode([token], controls=True)
+        grammar.push(token)
+    assert not any(map(permits, ids(refused)))

@@ -11,10 +11,11 @@ from contextlib import closing
 import numpy as np
 import psutil
 import pytest
-from models import EOS, log_softmax
+from models import BOS, EOS, edit_json, log_softmax
 from servers import CHAT, TEXT, Reply, frozen, has_ended, serving, until
 
 import greta
+from greta import lock
 
 PING = {"model": "m", "messages": [{"role": "user", "content": "ping"}]}
 SHORT = PING | {"max_tokens": 6, "temperature": 0}
@@ -166,7 +167,11 @@ def test_echo_of_a_text_has_its_offsets(server):
     assert len(full["choices"][0]["logprobs"]["tokens"]) == 512
 
 
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "add"}}])
+NAMED = {"type": "function", "function": {"name": "add"}}
+ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [NAMED]}}
+
+
+@pytest.mark.parametrize("choice", ["required", NAMED, ALLOWED])
 def test_a_forced_tool_call_and_the_turn_after_it(server, choice):
     body = PING | {"tools": [ADD], "tool_choice": choice, "seed": 1, "logit_bias": {EOS: 100}}
     (answer,) = server.ok(CHAT, body)["choices"]
@@ -189,7 +194,30 @@ def test_a_tool_without_parameters(server, parameters):
     assert answer["message"]["tool_calls"][0]["function"] == {"name": "now", "arguments": "{}"}
 
 
+def test_a_keyword_that_cannot_be_enforced_stops_only_a_strict_tool(server):
+    odd = {"type": "array", "uniqueItems": True, "maxItems": 0}
+    function = {"name": "f", "parameters": {"properties": {"a": odd}, "required": ["a"]}}
+    (answer,) = server.ok(
+        CHAT, PING | {"tools": [{"function": function}], "tool_choice": "required"}
+    )["choices"]
+    assert answer["message"]["tool_calls"][0]["function"]["arguments"] == '{"a": []}'
+    for choice in ("auto", "required"):
+        body = PING | {"tools": [{"function": function | {"strict": True}}], "tool_choice": choice}
+        assert "uniqueItems" in server.ask(CHAT, body).error(400)["message"]
+
+
+def test_a_strict_tool_changes_no_answer_that_does_not_call_it(server):
+    strict = ADD | {"function": ADD["function"] | {"strict": True}}
+    body = SHORT | {"logit_bias": {BOS: 50, 65: 50}, "frequency_penalty": 2, "logprobs": True}
+    free, held = (server.ok(CHAT, body | {"tools": [tool]}) for tool in (ADD, strict))
+    assert free["choices"] == held["choices"]
+    assert "<s>" in content(held)
+
+
 def test_json_output(server):
+    empty = {"type": "object", "properties": [], "additionalProperties": False}  # as PHP writes it
+    form = {"type": "json_schema", "json_schema": {"schema": empty}}
+    assert content(server.ok(CHAT, PING | {"response_format": form})) == "{}"
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
     form = {"type": "json_schema", "json_schema": {"name": "x", "strict": True, "schema": schema}}
     value = json.loads(content(server.ok(CHAT, PING | {"response_format": form})))
@@ -414,3 +442,17 @@ def test_what_keeps_a_server_from_starting_is_one_line(server, tiny):
         )
         assert (done.returncode, cause in done.stderr.splitlines()[-1]) == (1, True), done.stderr
         assert "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_locked_server_starts_only_as_it_was_locked(tiny_copy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lock.write(lock.PATH, lock.Run("cpu", str(tiny_copy)))
+    with serving(tiny_copy, *SMALL, "--locked", "--replicas", "cpu") as server:
+        server.ok(CHAT, SHORT)
+    edit_json(tiny_copy / "config.json", rms_norm_eps=1e-3)
+    with (
+        pytest.raises(pytest.fail.Exception, match=r"(?s)model\.quantize: .*config\.json: locked"),
+        serving(tiny_copy, "--locked", "--quantize", "q8_0"),
+    ):
+        pass

@@ -117,7 +117,7 @@ class _Process:
                 match self._connection.recv():
                     case Run(jobs):
                         self._requests.update(dict.fromkeys(jobs))
-                        if any(job.sampling.json_schema is not None for job in jobs.values()):
+                        if any(job.has_grammar for job in jobs.values()):
                             self._helper.submit(self._start, jobs)
                         else:
                             self._start(jobs)

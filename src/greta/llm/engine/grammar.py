@@ -1,12 +1,15 @@
 """Which tokens keep an answer within a JSON schema. llguidance does the parsing."""
 
+import json
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from greta.dtypes import Array
 from greta.errors import InvalidArgument, ModelError, Unsupported
+from greta.llm.engine.job import Job
 from greta.llm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -18,6 +21,13 @@ _LAYOUT: Any = {
     "item_separator": ", ",
     "key_separator": ": ",
 }
+
+# Free text, until it has named a function as a call does. The rest of that call is then forced.
+_FREE = "start: (TEXT control | {calls})* TEXT\nTEXT: /(?s:.*)/\ncontrol: {controls}\n"
+_CALL = r"""
+call{i}: named{i} /,\s{{0,20}}"(arguments|parameters)": ?/ %json {schema} /\s{{0,20}}\}}/
+named{i}[lazy]: TEXT /"name"\s*:\s*/ {name}
+"""
 
 
 class Grammar:
@@ -55,7 +65,7 @@ class Grammars:
             raise Unsupported(
                 "a JSON schema needs llguidance; install greta with its extra `serve`"
             ) from None
-        self._library = llguidance
+        self._library, self._stop_tokens = llguidance, stop_tokens
         try:
             self._vocabulary = llguidance.LLTokenizer(
                 tokenizer.definition, n_vocab=vocabulary, eos_token=sorted(stop_tokens) or None
@@ -63,13 +73,35 @@ class Grammars:
         except ValueError as error:
             raise ModelError(f"llguidance cannot use the model's tokenizer: {error}") from None
 
-    def start(self, schema: Mapping[str, Any]) -> Grammar:
+    def start(self, job: Job) -> Grammar:
         matcher, limits = (
             self._library.LLMatcher,
             self._library.LLParserLimits(verbose_errors=False),
         )
         try:
-            source = matcher.grammar_from_json_schema(dict(schema), defaults=_LAYOUT)
+            if (schema := job.sampling.json_schema) is None:
+                source = self._with_calls(job.calls)
+            else:
+                source = matcher.grammar_from_json_schema(dict(schema), defaults=_LAYOUT)
         except ValueError as error:
             raise InvalidArgument(f"the JSON schema is malformed: {error}") from None
         return Grammar(matcher(self._vocabulary, source, log_level=0, limits=limits))
+
+    def _with_calls(self, schemas: Mapping[str, Any]) -> str:
+        rules = [
+            _CALL.format(
+                i=i,
+                name=json.dumps(json.dumps(name, ensure_ascii=False), ensure_ascii=False),
+                schema=json.dumps({**schema, "x-guidance": _LAYOUT}),
+            )
+            for i, (name, schema) in enumerate(schemas.items())
+        ]
+        calls = " | ".join(f"call{i}" for i in range(len(rules)))
+        return _FREE.format(calls=calls, controls=self._controls) + "".join(rules)
+
+    @cached_property
+    def _controls(self) -> str:
+        """No text matches a control token, so free text has to list those that may stand in it."""
+        ids = filter(self._vocabulary.is_special_token, range(self._vocabulary.vocab_size))
+        listed = ",".join(str(id) for id in ids if id not in self._stop_tokens)
+        return f"<[{listed}]>" if listed else '""'

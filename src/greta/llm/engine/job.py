@@ -44,10 +44,9 @@ class Sampling:
         return cls(**{name: value for name, value in options.items() if value is not None})
 
     @property
-    def steered(self) -> bool:
-        """Whether a draw depends on more than the logits, so that it waits for the host."""
+    def biased(self) -> bool:
         penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalised or self.logit_bias or self.json_schema is not None)
+        return bool(penalised or self.logit_bias)
 
     def __post_init__(self) -> None:
         for name in ("temperature", "top_k", "top_p", "min_p", "seed"):
@@ -104,6 +103,11 @@ class Job(NamedTuple):
     limit: int  # the most tokens to generate
     choice: int = 0  # which of several answers to one prompt and seed
     controls: bool = False  # whether control tokens keep their spelling in the text
+    calls: Mapping[str, Any] = {}  # by name, a schema for the arguments of a function, if called
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.sampling.json_schema is not None or bool(self.calls)
 
 
 class Scored(NamedTuple):

@@ -57,8 +57,7 @@ class Engine:
         sampling, text = job.sampling, None
         if self._tokenizer:
             text = Text(Detokenizer(self._tokenizer, job.prompt, job.controls), sampling.stop)
-        schema = sampling.json_schema
-        grammar = None if schema is None else self._grammars.start(schema)
+        grammar = self._grammars.start(job) if job.has_grammar else None
         return Request(job, deliver, self._stop_tokens, text, grammar)
 
     def submit(self, requests: Iterable[Request]) -> None:

@@ -42,7 +42,7 @@ class Request:
         self.witness: Callable[[Array], object] | None = None  # sees the logits of each draw
 
         sampling = job.sampling
-        self.steered = sampling.steered
+        self.steered = sampling.biased or job.has_grammar  # Its draws wait for the host.
         self.alternatives = sampling.top_logprobs if sampling.logprobs else -1
         own = {**vars(sampling), "choice": job.choice}
         self.settings = tuple(own[name] for name in SETTINGS if name != "position")

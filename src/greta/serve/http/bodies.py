@@ -133,11 +133,21 @@ class Function(_Object):
     name: str = Field(min_length=1)
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = Field(False, exclude=True)  # It is no part of the prompt.
 
 
 class Tool(_Object):
     type: Literal["function"] = "function"
     function: Function
+
+
+class Allowance(_Object):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = []
+
+
+class AllowedTools(_Object):
+    allowed_tools: Allowance
 
 
 class CalledFunction(_Object):
@@ -166,7 +176,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     tools: list[Tool] = []
-    tool_choice: Literal["none", "auto", "required", "any", ""] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required", "any", ""] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     functions: list[Any] = []
     modalities: list[Literal["text"]] = []

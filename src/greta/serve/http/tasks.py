@@ -9,11 +9,19 @@ from typing import Any
 from greta.errors import ModelError
 from greta.llm.client import ContextExceeded, Prompter
 from greta.serve.http import bodies
-from greta.serve.http.bodies import Body, ChatBody, CompletionBody, Function, Tool, unsupported
+from greta.serve.http.bodies import (
+    AllowedTools,
+    Body,
+    ChatBody,
+    CompletionBody,
+    Function,
+    Tool,
+    unsupported,
+)
 from greta.serve.http.choices import ChatChoice, Choice, TextChoice
 from greta.serve.http.errors import Refusal
 from greta.serve.http.messages import Template, turns_of
-from greta.serve.http.tools import schema_of_calls
+from greta.serve.http.tools import placed, schema_of_arguments, schema_of_calls
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Reader:
         prompts, scored = body.prompts(), body.logprobs is not None
         self._check_count(len(prompts) * body.n)
         sampling = body.sampling(
-            json_schema=body.response_format.required(),
+            json_schema=placed(body.response_format.required()),
             logprobs=scored,
             top_logprobs=body.logprobs or 0,
             prompt_logprobs=scored and body.echo,
@@ -73,13 +81,16 @@ class Reader:
             unsupported("functions", "send them as tools")
         self._check_count(body.n)
         callable, forced = _callable(body)
-        schema = body.response_format.required()
+        schema = placed(body.response_format.required())
         if forced or (callable and schema is not None):
             schema = schema_of_calls(callable, None if forced else schema)
         sampling = body.sampling(
             json_schema=schema, logprobs=body.logprobs, top_logprobs=body.top_logprobs
         )
-        job = self._prompter.job(self._encode(body), sampling)._replace(controls=bool(callable))
+        job = self._prompter.job(self._encode(body), sampling)._replace(
+            controls=bool(callable),
+            calls={f.name: schema_of_arguments(f) for f in callable if f.strict},
+        )
         names, tokenizer = [function.name for function in callable], self._prompter.text
         choices = [
             ChatChoice(job._replace(choice=i), tokenizer, names, body.parallel_tool_calls)
@@ -125,12 +136,17 @@ class Reader:
 def _callable(body: ChatBody) -> tuple[list[Function], bool]:
     """The functions that the answer may call, and whether it must."""
     functions, choice = [tool.function for tool in body.tools], body.tool_choice
-    if isinstance(choice, Tool):
-        functions = [function for function in functions if function.name == choice.function.name]
-    elif choice in ("none", "auto", ""):
-        return [] if choice == "none" else functions, False
-    if not functions:
-        wanted = choice.function.name if isinstance(choice, Tool) else "a call"
+    if choice == "none":
+        return [], False
+    if isinstance(choice, AllowedTools):
+        named, forced = choice.allowed_tools.tools, choice.allowed_tools.mode == "required"
+    elif isinstance(choice, Tool):
+        named, forced = [choice], True
+    else:
+        named, forced = body.tools, choice in ("required", "any")
+    names = {tool.function.name for tool in named}
+    if (absent := names - {function.name for function in functions}) or (forced and not names):
+        wanted = min(absent, default="a call")
         problem = f"tool_choice asks for {wanted:.80}, but tools has no such function"
         raise Refusal(400, problem, param="tool_choice")
-    return functions, True
+    return [function for function in functions if function.name in names], forced

@@ -15,6 +15,8 @@ _OPENERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>")
 _CLOSERS = ("</tool_call>", "<|/tool_call|>")
 _BETWEEN = re.compile(f"(?:[\\s,;]|{'|'.join(map(re.escape, _OPENERS + _CLOSERS))})*")
 _BARE = ('{"', '[{"')  # An answer may also be nothing but its calls.
+# llguidance then passes over the keywords that it cannot enforce.
+_BEST_EFFORT = {"x-guidance": {"lenient": True, "coerce_one_of": True}}
 
 
 class CallFinder:
@@ -62,7 +64,8 @@ class CallFinder:
     def _call(self, value: object) -> dict[str, Any]:
         if not isinstance(value, dict) or str(value.get("name")) not in self._names:
             raise ValueError("no call")
-        arguments = value.get("arguments", value.get("parameters")) or {}
+        given = [value[key] for key in value if key in ("arguments", "parameters")]
+        arguments = (given and given[-1]) or {}  # Of two, a grammar holds the last to its schema.
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
         function = {
@@ -74,9 +77,16 @@ class CallFinder:
         return {"id": id, "type": "function", "function": function}
 
 
+def schema_of_arguments(function: Function) -> dict[str, Any]:
+    """A function takes no more than it names."""
+    schema = {"type": "object"} | function.parameters
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    return dict(placed(closed | schema))
+
+
 def schema_of_calls(functions: Sequence[Function], other: dict[str, Any] | None) -> dict[str, Any]:
     """For an answer that is a call of one of the functions, or else follows the other schema."""
-    parts = {f"part{i}": {"type": "object"} | f.parameters for i, f in enumerate(functions)}
+    parts = {f"part{i}": schema_of_arguments(f) for i, f in enumerate(functions)}
     forms: list[dict[str, Any]] = [
         {
             "type": "object",
@@ -86,22 +96,21 @@ def schema_of_calls(functions: Sequence[Function], other: dict[str, Any] | None)
         }
         for part, f in zip(parts, functions, strict=True)
     ]
-    for schema in parts.values():  # A function takes no more than it names.
-        if "properties" in schema:
-            schema.setdefault("additionalProperties", False)
     if other is not None:
         parts["other"] = other
         forms.append({"$ref": "#/$defs/other"})
-    return {"anyOf": forms, "$defs": {n: _moved(s, f"#/$defs/{n}") for n, s in parts.items()}}
+    whole = {"anyOf": forms, "$defs": {n: placed(s, f"#/$defs/{n}") for n, s in parts.items()}}
+    promised = other is not None or any(function.strict for function in functions)
+    return whole if promised else whole | _BEST_EFFORT
 
 
-def _moved(schema: Any, root: str) -> Any:
-    """A schema whose references to itself still hold inside another."""
+def placed(schema: Any, root: str = "#") -> Any:
+    """A client's schema, in a form that holds at that place in another."""
     if isinstance(schema, list):
-        return [_moved(item, root) for item in schema]
+        return [placed(item, root) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {key: _moved(value, root) for key, value in schema.items()}
+    moved = {key: placed(value, root) for key, value in schema.items()}
     for key in ("$id", "$schema"):
         if isinstance(moved.get(key), str):
             del moved[key]
