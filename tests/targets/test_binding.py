@@ -50,6 +50,7 @@ OWN = {
     },
     "hip": {
         "MEMCPY_DEFAULT": "hipMemcpyDefault",
+        "FUNCTION_MAX_THREADS": "HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK",
         "HOST_COHERENT": "hipHostMallocCoherent",
         "param_end": "HIP_LAUNCH_PARAM_END",
         "units": "hipDeviceAttributeMultiprocessorCount",

@@ -1,7 +1,9 @@
 """The HIP driver over the stand-in library, and that the stand-in notices what it should."""
 
+import ctypes
 import gc
 import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,9 +12,11 @@ import pytest
 from devices import open_device
 
 import greta
+from greta.drivers.commands import Geometry
 from greta.drivers.protocol import Binary
 from greta.drivers.vendor import cards
-from greta.drivers.vendor.api import Api
+from greta.drivers.vendor.api import Api, Function
+from greta.drivers.vendor.hip import rocm_library
 from greta.drivers.vendor.queue import Queue
 from targets.fake_hip import Misuse
 from targets.gfx942 import CodeObject, StrayAccess, UnknownInstruction
@@ -84,6 +88,31 @@ def test_memory_that_another_process_holds_runs_out_as_an_error(hip, dev, monkey
         with pytest.raises(greta.OutOfMemory, match="hipErrorOutOfMemory"):
             dev.alloc(1 << 20)
     assert greta.fill(dev.empty(1 << 18), 3)[-1].numpy() == 3
+
+
+def test_a_full_card_leaves_host_memory_to_be_had(dev, monkeypatch):
+    driver = dev._dispatcher.driver
+    monkeypatch.setattr(driver, "_used", driver.info.memory_bytes)
+    assert dev.alloc(1 << 20, "pinned").nbytes == 1 << 20
+    with pytest.raises(greta.OutOfMemory):
+        dev.alloc(1 << 20)
+
+
+def test_a_group_beyond_the_launch_bounds_is_refused_before_hip_calls_it_a_fault(dev, monkeypatch):
+    monkeypatch.setattr(Function, "over", lambda *_: Geometry((1, 1, 1), (32, 32, 1), 0))
+    with pytest.raises(greta.InvalidArgument, match=r"\(32, 32, 1\), but .* at most \d+ threads"):
+        greta.add(dev.tensor([1]), 1)
+    assert dev.healthy
+
+
+def test_a_library_that_is_loaded_comes_first_and_a_bare_name_last(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    order = rocm_library("made_up")
+    assert (order[0], order[-1]) == (f"{tmp_path}/lib/libmade_up.so.7", "libmade_up.so")
+    build = ["c++", "-shared", "-xc++", "-", "-Wl,-soname,libmade_up.so.6", "-o", tmp_path / "copy"]
+    subprocess.run(build, input=b"", check=True)
+    ctypes.CDLL(str(tmp_path / "copy"))
+    assert rocm_library("made_up") == ["libmade_up.so.6", *order]
 
 
 def test_a_fault_loses_the_device(hip, dev, monkeypatch):

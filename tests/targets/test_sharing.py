@@ -161,6 +161,17 @@ def test_a_foreign_stream_carries_both_libraries_work_in_order(hip, dev, other):
         open_device("rocm").stream("first")
 
 
+def test_work_on_a_foreign_stream_can_be_awaited_while_that_is_captured_or_gone(hip, dev, other):
+    x, stream, library = dev.tensor(VALUES), dev.stream(other), other.hip
+    greta.fill(x, 1, stream=stream)
+    library.capture_begin(other.stream, 2)
+    assert (x.numpy() == 1).all()
+    library.capture_end(other.stream, byref(c_void_p()))
+    greta.fill(x, 2, stream=stream)
+    library.stream_destroy(other.stream)
+    assert (x.numpy() == 2).all()
+
+
 def test_ops_can_be_guests_in_anothers_capture(hip, dev, other):
     """What greta.interop.torch does, from the loading of the kernels on."""
     random = np.random.default_rng(0)

@@ -16,6 +16,7 @@ from greta import telemetry
 from greta.compilers import cache as disk
 from greta.compilers.source import Source
 from greta.drivers.vendor.api import open_library
+from greta.drivers.vendor.hip import rocm_library
 from greta.errors import CompileError
 
 # The name that the compiler gives an instance of this spells out the kernel's type.
@@ -166,10 +167,9 @@ def _nvrtc() -> _Compiler:
 
 @cache
 def _hiprtc() -> _Compiler:
-    names = ["libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6"]
     roots = [Path(root) for root in (os.environ.get("ROCM_PATH"), "/opt/rocm") if root]
     try:
-        library = open_library([*names, *(str(r / "lib" / name) for r in roots for name in names)])
+        library = open_library(rocm_library("hiprtc"))
     except OSError as error:
         raise CompileError(
             f"CUDA C on an AMD GPU needs hipRTC, which is not installed ({error}); install ROCm's "

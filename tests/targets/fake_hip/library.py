@@ -288,6 +288,10 @@ class Library:
         module.function = module.function or self._new(result, Function(module.card, module.code))
         _put(result, module.function)
 
+    def hipFuncGetAttribute(self, result, attribute, function):
+        require(attribute == 0, "only the most threads of a group are implemented")
+        _put(result, self._get(function, Function).code.metadata["max_flat_workgroup_size"], c_int)
+
     def hipModuleUnload(self, handle):
         self.live.pop(self._destroy(handle, Module).function, None)
 
@@ -354,8 +358,13 @@ class Library:
         event.mark = queue.last
 
     def hipEventQuery(self, event):
-        mark = self._get(event, Event).mark
-        return mark and self._poll(mark)
+        if not (mark := self._get(event, Event).mark):
+            return 0
+        stream = mark.stream  # Unlike CUDA, HIP looks at it.
+        alive = stream is self._card.default_stream or any(stream is s for s in self.live.values())
+        require(alive, "the event's stream was destroyed")
+        require(stream.captured is None, "it spoils the capture of the event's stream")
+        return self._poll(mark)
 
     def hipEventSynchronize(self, event):
         if mark := self._get(event, Event).mark:
