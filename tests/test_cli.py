@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -108,6 +109,42 @@ def test_a_mistake_gets_one_line(cause, arguments, stdin):
     (line,) = done.stderr.decode().splitlines()
     assert cause in line
     assert (done.returncode, done.stdout) == (1, b"")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("{run} hi >/dev/full", 1, "greta: [Errno 28] No space left on device\n"),
+        ("{run} hi >&- <&-", 0, "context 512\n"),
+        ("{run} hi 2>&-", 0, ""),
+        ("PYTHONIOENCODING=latin-1 {run} hi", 0, "context 512\n"),
+        (r"""{run} "$(printf 'caf\351')" """, 1, "caf\\udce9'; give it in UTF-8\n"),
+    ],
+)
+def test_odd_streams_and_locales(tiny, line, status, said):
+    command = shlex.join(
+        [*GRETA, "run", "--model", str(tiny), "--device", "cpu", "--max-tokens=12"]
+    )
+    done = subprocess.run(
+        line.format(run=command), shell=True, input=b"", capture_output=True, env=ENVIRONMENT
+    )
+    assert (done.returncode, done.stderr.decode().endswith(said)) == (status, True), done.stderr
+    assert b"context" not in done.stdout
+
+
+def test_a_cache_that_cannot_be_written_gets_one_notice():
+    code = "greta.cli.terminal.prepare(); cache.write('a', b''); cache.write('b', b'')"
+    done = subprocess.run(
+        [sys.executable, "-c", f"import greta.cli; from greta.compilers import cache; {code}"],
+        env=ENVIRONMENT | {"GRETA_CACHE_DIR": os.devnull},
+        capture_output=True,
+    )
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, b"GRETA_CACHE_DIR names another" in line) == (0, True)
+
+
+def test_the_version():
+    assert run("--version").stdout.decode() == f"greta {greta.__version__}\n"
 
 
 def test_bench_reports_rates_and_the_share_of_bandwidth(tiny):

@@ -148,9 +148,23 @@ def test_safetensors_come_alone_and_a_partial_download_is_finished(hub, tiny):
         ("no revision 'v9'", "a/tiny", "v9"),
         ("gated; .*hf auth login", "a/gated", None),
         ("no such folder or file$", "absent.gguf", None),
+        pytest.param("no such folder or file$", "a" * 300, None, id="long"),
     ],
 )
 def test_refusals_come_before_any_weights(hub, cause, name, revision):
     with pytest.raises(greta.ModelError, match=cause):
         open_checkpoint(name, revision)
     assert not [file for file in hub.fetched if not file.endswith(".json")]
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file in the way")
+    with pytest.raises(greta.ModelError, match=r"cache cannot be written .*set HF_HOME"):
+        locate("a/tiny-GGUF")
+
+
+def test_a_hub_that_does_not_answer_is_asked_once(hub, monkeypatch):
+    monkeypatch.setattr(Handler, "reply", lambda *_: None)
+    with pytest.raises(greta.ModelError, match="the download failed"):
+        locate("a/tiny")
+    assert len(hub.requests) == 1

@@ -44,6 +44,22 @@ cache.write("k", bytes(200_000))
     assert cache.read("k") == b"old"
 
 
+def test_a_full_disk_is_no_error_and_keeps_no_draft(folder):
+    full = """
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+cache.write("k", bytes(2000))
+"""
+    assert start(full).wait() == 0
+    assert [path.name for path in folder.rglob("*")] == ["drafts"]
+
+
+def test_a_user_with_no_home_goes_without(monkeypatch):
+    monkeypatch.setenv("GRETA_CACHE_DIR", "~no-such-user/cache")
+    cache.write("k", b"x")
+    assert cache.read("k") is None
+
+
 def test_a_folder_that_cannot_be_made_is_no_error(folder):
     folder.write_text("a file in the way")
     cache.write("k", b"x")

@@ -169,9 +169,12 @@ _PARSERS: dict[str, tuple[Callable[[object], Any], str]] = {
 
 def cache_directory() -> Path:
     """Where compiled kernels are kept: `GRETA_CACHE_DIR`, else the user's cache folder."""
-    if folder := os.environ.get("GRETA_CACHE_DIR"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "greta"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "greta")
+    folder = Path(os.environ.get("GRETA_CACHE_DIR") or usual)
+    try:
+        return folder.expanduser()
+    except RuntimeError:  # A container's user may have no home. Nothing can be written here.
+        return Path(os.devnull)
 
 
 def cpu_threads() -> int | None:

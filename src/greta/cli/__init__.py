@@ -5,20 +5,23 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
-from greta.cli.terminal import notice
+from greta.cli.terminal import notice, prepare
 from greta.errors import Error
+from greta.version import __version__
 
 _COMMANDS = ("run", "serve", "bench", "devices", "check", "lock")
 
 
 def _leave(status: int) -> NoReturn:
     """At once, without waiting for the work that the device has queued."""
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stderr.flush()
     os._exit(status)
 
 
@@ -36,15 +39,33 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
             _leave(130)
         except BrokenPipeError:
             _leave(141)
+        except (OSError, MemoryError) as error:  # such as a full disk behind standard output
+            with suppress(OSError):
+                notice(f"greta: {str(error) or 'this machine is out of memory'}")
+            _leave(1)
 
     return wrapper
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"greta {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Having a callback also keeps a lone command a subcommand."""
 
 
 def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
     """Each command is the function of its name, in the module of its name."""
     app = typer.Typer(
         help="Run language models on any GPU, or on the CPU.",
-        callback=lambda: None,  # keeps a lone command a subcommand
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -56,7 +77,7 @@ def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    prepare()
     gc.disable()  # What the imports make lives to the end, so no collection need visit it.
     app = application([name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS)
     gc.freeze()

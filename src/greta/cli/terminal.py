@@ -17,6 +17,28 @@ def notice(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def prepare() -> None:
+    """Whatever the locale, and whichever streams the parent has closed, text causes no crash."""
+    for name, mode, errors in [
+        ("stdin", "r", "surrogateescape"),
+        ("stdout", "w", "replace"),
+        ("stderr", "w", "backslashreplace"),
+    ]:
+        stream: Any = getattr(sys, name) or open(os.devnull, mode)  # noqa: SIM115
+        stream.reconfigure(errors=errors)
+        setattr(sys, name, stream)
+
+    def on_event(name: str, fields: Mapping[str, Any]) -> None:
+        if name == "kernel_cache.write_failed":
+            unsubscribe()
+            notice(
+                f"Kernels cannot be kept in {fields['folder']} ({fields['reason']}), so each start "
+                "will be slow; GRETA_CACHE_DIR names another folder."
+            )
+
+    unsubscribe = telemetry.subscribe(on_event)
+
+
 # The events that tell of progress, with `done` and `total`, and the label of each one's bar.
 _BARS = {
     "model.loading": "Loading",
@@ -60,7 +82,7 @@ def loading_bar() -> Iterator[None]:
 
 
 def interactive() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    return sys.stdin.isatty()
 
 
 def piped_text(patience: float | None = None) -> str:
@@ -68,7 +90,7 @@ def piped_text(patience: float | None = None) -> str:
 
     A parent process may leave a pipe open for ever, so `patience` limits the wait for a first byte.
     """
-    if sys.stdin is None or interactive():
+    if interactive():
         return ""
     is_file = stat.S_ISREG(os.fstat(sys.stdin.fileno()).st_mode)
     if patience is not None and not is_file and not select.select([sys.stdin], [], [], patience)[0]:

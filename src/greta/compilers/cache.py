@@ -42,11 +42,15 @@ def write(name: str, contents: bytes) -> None:
         drafts.mkdir(parents=True, exist_ok=True)
         _sweep(drafts)
         descriptor, draft = tempfile.mkstemp(dir=drafts)
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(hashlib.sha256(contents).digest() + contents)
-        os.replace(draft, _folder() / name)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(hashlib.sha256(contents).digest() + contents)
+            os.replace(draft, _folder() / name)
+        except OSError:
+            os.unlink(draft)
+            raise
     except OSError as error:
-        telemetry.emit("kernel_cache.write_failed", folder=str(_folder()), reason=str(error))
+        telemetry.emit("kernel_cache.write_failed", folder=str(_folder()), reason=error.strerror)
 
 
 def _folder() -> Path:

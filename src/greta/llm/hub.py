@@ -1,5 +1,6 @@
 """A repository's files, from the Hugging Face hub or from the cache of earlier downloads."""
 
+import errno
 import glob
 import os
 import re
@@ -10,7 +11,8 @@ from pathlib import Path
 from greta.errors import ModelError
 
 _ADDRESS = re.compile(r"^(https?://)?(www\.)?(huggingface\.co|hf\.co)/|^hf://")
-_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_UNWRITABLE = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS)
 
 
 def repository(name: str) -> str | None:
@@ -46,7 +48,9 @@ def list_files(repo: str, revision: str | None) -> list[str]:
     from huggingface_hub import HfApi
 
     with _explained(repo, revision):
-        return HfApi().list_repo_files(repo, revision=revision)
+        # `list_repo_files` would retry aloud for half a minute on a machine with no network.
+        files = HfApi().model_info(repo, revision=revision).siblings
+        return [file.rfilename for file in files or ()]
 
 
 def download(repo: str, revision: str | None, names: list[str]) -> Path:
@@ -60,7 +64,7 @@ def download(repo: str, revision: str | None, names: list[str]) -> Path:
 
 @contextmanager
 def _explained(repo: str, revision: str | None) -> Iterator[None]:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         yield
@@ -74,4 +78,9 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
     except Exception as error:  # The client lets its HTTP library's own errors through.
         first_line = str(error).strip().partition("\n")[0]
         reason = f"there is no such folder or file, and the download failed: {first_line}"
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            reason = (
+                f"{constants.HF_HUB_CACHE} cannot be written ({error.strerror}); "
+                "set HF_HOME to a folder that can"
+            )
     raise ModelError(f"cannot get {repo}: {reason}")

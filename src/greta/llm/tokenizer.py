@@ -197,7 +197,10 @@ def _valid(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidArgument(f"the text is not valid Unicode at character {error.start}") from None
+        raise InvalidArgument(
+            f"the text is not valid Unicode at the end of {text[: error.end][-24:]!a}; "
+            "give it in UTF-8"
+        ) from None
     return text
 
 
