@@ -13,7 +13,7 @@ def python():
     root = os.environ.get("ROCM_PATH", "/opt/rocm")
     if not os.path.exists(f"{root}/lib/libamdhip64.so"):
         unavailable(f"there is no HIP library under {root}; set ROCM_PATH")
-    environment = os.environ | {"ROCR_VISIBLE_DEVICES": "-1"}
+    environment = os.environ | {"ROCR_VISIBLE_DEVICES": "-1", "LD_LIBRARY_PATH": f"{root}/lib"}
     return lambda *arguments: subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True
     )

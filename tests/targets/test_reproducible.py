@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import greta
+from greta.drivers.cpu import library_path
 
 PROGRAM = """
 import hashlib, json, sys
@@ -41,12 +42,14 @@ def run(folder, target, seed):
     """On a copy of the sources in that folder, with a cache there too."""
     sources = Path(greta.__file__).parent
     shutil.copytree(sources, folder / "greta", dirs_exist_ok=True)
+    shutil.copytree(library_path("runtime").parent, folder / "greta/lib", dirs_exist_ok=True)
     environment = os.environ | dict(
         GRETA_CACHE_DIR=str(folder / "cache"),
         PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)),
         PYTHONHASHSEED=str(seed),
     )
-    command = [sys.executable, "-c", PROGRAM, target]
+    # Without `site`, where an editable install would lead back to the checkout.
+    command = [sys.executable, "-S", "-c", PROGRAM, target]
     return json.loads(subprocess.check_output(command, cwd=folder, env=environment))
 
 
