@@ -27,7 +27,7 @@ from greta.intents import (
     Softmax,
     Steer,
 )
-from greta.intents.formats import FORMATS, GROUP
+from greta.intents.formats import FORMATS, GROUP, Segment
 from greta.kernels import arguments, elementwise, layouts, logits, objections, operands
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
@@ -39,6 +39,7 @@ from greta.runtime.work import Argument, Out
 _PANEL = 32
 _TILE_ROWS = 96
 _ELEMENTS = 16384
+_RUN_BYTES = 128 << 10
 _STAGED_WORDS = 20  # of a group, as in staged.h
 
 _IN_ORDER = "float32 operands, each sum in ascending order"
@@ -98,12 +99,20 @@ def _operands(intent: Linear | ExpertLinear, device: DeviceInfo) -> str:
     return _IN_ORDER
 
 
+def _runs(device: DeviceInfo, rows: int, segment: Segment) -> int:
+    """Few rows are bound by memory, which streams best where a task takes many panels in a row."""
+    threads = device.threads
+    wanted = threads * tiles(rows * segment.data.nbytes, threads * _RUN_BYTES)
+    return min(wanted, tiles(segment.rows, _PANEL))
+
+
 def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any) -> None:
     x = operands.rows(work, x)
     inputs = _inputs(work, x, intent.format)
     for struct, segment, up in arguments.linear(work, intent, out, x, **given):
         struct["x"] = inputs[_is_quantised(segment.format)]
-        tasks = tiles(len(x), _TILE_ROWS) * tiles(segment.rows, _PANEL)
+        struct["runs"] = _runs(work.info, len(x), segment)
+        tasks = tiles(len(x), _TILE_ROWS) * struct["runs"]
         flops = 2 * x.size * segment.rows * (2 if up else 1)
         _launch(work, f"linear_{segment.format}", tasks, struct, flops)
 

@@ -12,12 +12,11 @@ struct LinearArguments {
   uint32_t rows, columns, depth;
   Activation activation;
   float alpha, eps;
+  uint32_t runs;  // into how many tasks the panels are cut
 };
 
 template <class Format>
-void linear(const LinearArguments& a, uint32_t task) {
-  const size_t panels = tiles(a.columns, kPanel);
-  const size_t first_row = task / panels * kTileRows, first_column = task % panels * kPanel;
+void linear_tile(const LinearArguments& a, size_t first_row, size_t first_column) {
   const size_t rows = std::min<size_t>(kTileRows, a.rows - first_row);
   const auto* first = reinterpret_cast<const Input<Format>*>(a.x[first_row].address);
   const Strided x{first, a.x.stride * a.x[0].size() / sizeof *first};
@@ -40,6 +39,14 @@ void linear(const LinearArguments& a, uint32_t task) {
       if (a.residual.address) y += a.residual[row].read(column, count);
       a.out[row].write(column, y, count);
     }
+  }
+}
+
+template <class Format>
+void linear(const LinearArguments& a, uint32_t task) {
+  const size_t panels = tiles(a.columns, kPanel), run = task % a.runs;
+  for (size_t panel = run * panels / a.runs; panel < (run + 1) * panels / a.runs; panel++) {
+    linear_tile<Format>(a, size_t{task} / a.runs * kTileRows, panel * kPanel);
   }
 }
 
