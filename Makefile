@@ -12,7 +12,7 @@ TARGET_TESTS := tests/targets tests/test_op_table.py tests/test_streams.py tests
 TARGET_TESTS += tests/test_custom_kernels.py tests/test_profiler.py
 TARGET_TESTS += tests/test_invariance.py::test_a_querys_attention_is_the_same_among_any_number
 
-.PHONY: run test test-slow test-serving test-targets lint format clean
+.PHONY: run test test-slow test-serving test-targets test-sanitizers lint format clean
 
 run: $(VENV)/installed
 	@$(BIN)/greta run -- "$$GRETA_PROMPT" </dev/null
@@ -31,6 +31,9 @@ test-targets: $(VENV)/installed-test $(VENV)/triton-3.6.0 $(VENV)/triton-3.9.0
 	PYTHONPATH="$(abspath $(VENV))/triton-3.6.0" \
 	GRETA_TEST_NEWEST_TRITON="$(abspath $(VENV))/triton-3.9.0" \
 	$(BIN)/pytest -n 2 --dist worksteal $(or $(TESTS),$(TARGET_TESTS))
+
+test-sanitizers: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 tests/sanitizers.py
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check

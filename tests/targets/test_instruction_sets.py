@@ -36,9 +36,10 @@ def libraries(tmp_path):
     return copy / "lib"
 
 
-def assert_passes(python, libraries, instruction_set, **variables):
+def assert_passes(python, libraries, instruction_set, tests=TESTS, **variables):
     """Without `site`, where an editable install would lead back to the checkout's libraries."""
-    variables |= {"GRETA_TEST_DEVICES": f"cpu-{instruction_set}", "GRETA_TEST_EMULATOR": ""}
+    variables.setdefault("GRETA_TEST_DEVICES", f"cpu-{instruction_set}")
+    variables["GRETA_TEST_EMULATOR"] = ""
     variables["PYTHONPATH"] = f"{libraries.parents[1]}{os.pathsep}{variables['PYTHONPATH']}"
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     report = run(
@@ -50,7 +51,7 @@ def assert_passes(python, libraries, instruction_set, **variables):
         "-p",
         "pytest_timeout",
         "--tb=line",
-        *TESTS,
+        *tests,
         **variables,
     )
     assert " passed" in report
