@@ -100,6 +100,7 @@ def test_an_endless_answer_stops_without_a_traceback(backend, tiny_copy, stop, s
         ("no such folder", ["run", "hi", "--device", "cpu", "--model", "./a/[red]/b"], b""),
         ("prompt is empty", ["run"], b" \n"),
         ("not UTF-8", ["run"], b"caf\xe9"),
+        ("numerics is 'fast'", ["run", "hi", "--numerics", "fast"], b""),
         ("top_p is 2.0", ["run", "hi", "--top-p", "2"], b""),
         ("use random:1b or random:8b", ["bench", "--device", "cpu", "--model", "random:9b"], b""),
     ],

@@ -434,6 +434,7 @@ def test_what_keeps_a_server_from_starting_is_one_line(server, tiny):
         (["--port", str(server.port)], {}, "choose another --host or --port"),
         (["--port", "0"], {"GRETA_API_KEY": ""}, "not empty"),
         (["--port", "0", "--context", "513"], {}, "only 512 positions"),
+        (["--port", "0", "--numerics", "fast"], {}, "numerics is 'fast'"),
         (["--port", "0", "--locked"], {}, "`greta lock` writes it"),
     ]:
         command = [sys.executable, "-m", "greta.cli", "serve", "--device", "cpu", "--model", tiny]

@@ -22,6 +22,7 @@ def bench(
     device: options.Device = "auto",
     revision: options.Revision = None,
     quantize: options.Quantize = None,
+    numerics: options.Numerics = "invariant",
     prefill: Annotated[int, Option(min=1, help="Tokens of the prompt.")] = 512,
     decode: Annotated[int, Option(min=1, help="Tokens to generate.")] = 128,
     repeats: Annotated[int, Option(min=1, help="Timed runs of each.")] = 3,
@@ -37,7 +38,16 @@ def bench(
     profiled = profiling.into(profile)
     with terminal.loading_bar():
         report = measure.run(
-            model, open_device(device), prefill, decode, repeats, revision, quantize, tune, profiled
+            model,
+            open_device(device),
+            prefill,
+            decode,
+            repeats,
+            revision,
+            quantize,
+            tune,
+            profiled,
+            numerics,
         )
     if as_json:
         print(json.dumps(asdict(report), indent=2))

@@ -15,7 +15,7 @@ def lock(
     ] = None,
     device: options.Device = "auto",
     revision: options.Revision = None,
-    numerics: Annotated[str, Option(help="The model's numerics mode.")] = "invariant",
+    numerics: options.Numerics = "invariant",
     quantize: options.Quantize = None,
     check: Annotated[
         bool, Option("--check", help="Write nothing: name each difference, and exit 1 on any.")

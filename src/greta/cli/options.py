@@ -11,6 +11,9 @@ Device = Annotated[str, Option(help=f"One of {DEVICE_NAMES}.")]
 Locked = Annotated[
     bool, Option("--locked", help="Refuse to start unless all is as greta.lock records it.")
 ]
+Numerics = Annotated[
+    str, Option(help="invariant: the same bits on one device; portable: on every device.")
+]
 Profile = Annotated[
     Path | None,
     Option(metavar="FILE", help="Time every kernel: print a table, and write a Perfetto trace."),

@@ -22,6 +22,7 @@ def run(
     device: options.Device = "auto",
     revision: options.Revision = None,
     quantize: options.Quantize = None,
+    numerics: options.Numerics = "invariant",
     context: Annotated[
         int | None, Option(help="The most tokens of a chat; by default, what fits.")
     ] = None,
@@ -64,15 +65,14 @@ def run(
     if locked:
         from greta import lock  # Other runs start sooner without it.
 
-        lock.enforce(model, revision, device, quantize=quantize)
+        lock.enforce(model, revision, device, numerics, quantize)
+    loading: dict[str, Any] = dict(revision=revision, quantize=quantize, numerics=numerics)
     with terminal.loading_bar():
-        llm = LLM(model, device, revision=revision, quantize=quantize, context=context, max_batch=1)
+        llm = LLM(model, device, context=context, max_batch=1, **loading)
     terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name}), context {llm.context:,}")
     recording: AbstractContextManager[Client] = nullcontext(llm)
     if receipt is not None:
-        recording = receipts.into(
-            receipt, llm, Sampling(**sampling), revision, "invariant", quantize
-        )
+        recording = receipts.into(receipt, llm, Sampling(**sampling), revision, numerics, quantize)
     with recording as client, profiled:
         conversation = Conversation(client, system, terminal.notice, **sampling)
         if chatting:

@@ -31,6 +31,7 @@ def serve(
     ] = None,
     revision: options.Revision = None,
     quantize: options.Quantize = None,
+    numerics: options.Numerics = "invariant",
     locked: options.Locked = False,
     context: Annotated[int | None, Option(help="The most tokens of a prompt and answer.")] = None,
     max_batch: Annotated[int, Option(help="Sequences that a worker runs at once.")] = MAX_BATCH,
@@ -55,13 +56,14 @@ def serve(
 
     def start() -> WorkerPool:
         for id in dict.fromkeys(selection.expand(devices)) if locked else ():
-            lock.enforce(model, revision, id, quantize=quantize)
+            lock.enforce(model, revision, id, numerics, quantize)
         terminal.notice(f"Loading {model}")
         return WorkerPool(
             model,
             devices,
             revision=revision,
             quantize=quantize,
+            numerics=numerics,
             context=context,
             max_batch=max_batch,
             prefill_chunk=prefill_chunk,

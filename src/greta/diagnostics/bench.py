@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,7 @@ def run(
     quantize: str | None = None,
     tune: bool = False,
     watched: AbstractContextManager[None] | None = None,
+    numerics: Any = "invariant",
 ) -> Report:
     """`watched` is entered for the timed runs alone."""
     if tune and device.kind not in tuner.BACKENDS:
@@ -69,7 +71,7 @@ def run(
         checkpoint = open_checkpoint(model, revision)
     bandwidth = read_bandwidth(device)
     context = max(prefill + 1, decode + 2)
-    with LLM(checkpoint, device, quantize=quantize, context=context) as llm:
+    with LLM(checkpoint, device, quantize=quantize, context=context, numerics=numerics) as llm:
         weights, random = llm._engine.model, np.random.default_rng(0)
         gains = tuner.tune(weights, prefill) if tune else []
 
