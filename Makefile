@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTHONS ?= $(PYTHON)
 PROMPT ?= Why is the sky blue?
 # As written: neither make nor the shell looks inside the prompt.
 override GRETA_PROMPT := $(value PROMPT)
@@ -10,15 +11,22 @@ unexport PROMPT
 NATIVE := $(wildcard src/greta/*/cpu/*.cpp src/greta/*/cpu/*.h)
 TARGET_TESTS := tests/targets tests/test_op_table.py tests/test_streams.py tests/test_memory.py
 TARGET_TESTS += tests/test_custom_kernels.py tests/test_profiler.py
+TARGET_TESTS += 'tests/test_docs.py::test_the_python_runs[kernels.md]'
 TARGET_TESTS += tests/test_invariance.py::test_a_querys_attention_is_the_same_among_any_number
 
-.PHONY: run test test-slow test-serving test-targets test-sanitizers lint format clean
+.PHONY: run test test-install test-slow test-serving test-targets test-sanitizers lint format clean
 
 run: $(VENV)/installed
 	@$(BIN)/greta run -- "$$GRETA_PROMPT" </dev/null
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 $(TESTS)
+
+# The wheel is built from the sdist, so a file that is missing from either shows.
+test-install: $(VENV)/installed-test
+	rm -rf dist
+	$(BIN)/python -m build >/dev/null
+	sh tools/try_install.sh "file://$$(echo "$$PWD"/dist/*.whl | sed 's/ /%20/g')" $(PYTHONS)
 
 test-serving: $(VENV)/installed-test $(VENV)/installed-ray
 	$(BIN)/pytest tests/serving
