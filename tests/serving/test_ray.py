@@ -1,5 +1,6 @@
 """A Ray cluster of two nodes on this machine, beside the embedded server."""
 
+import select
 import socket
 import tempfile
 from contextlib import suppress
@@ -7,12 +8,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from servers import CHAT, TEXT, Client, has_ended, serving, until
+from servers import CHAT, TEXT, Client, Reply, frozen, has_ended, serving, until
 
 import greta
 from greta.serve import ray_app
 
-SMALL = dict(max_batch=4, prefill_chunk=64)
+SMALL = dict(max_batch=4, prefill_chunk=64, max_queue=1)
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 ASK = {
     "messages": [{"role": "user", "content": "ping"}],
@@ -43,7 +44,6 @@ def ray():
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
             "RES_OPTIONS": "attempts:0",  # No name server is asked, not even about localhost.
             "GRETA_CPU_THREADS": "1",
         }.items():
@@ -117,6 +117,12 @@ def test_two_nodes_give_the_embedded_bits_and_survive_the_loss_of_a_replica(ray,
     chunks = client.ask(CHAT, ASK | {"stream": True, "n": 1}).chunks
     assert [t for c in chunks for t in c["choices"][0]["token_ids"]] == want[0][0]["token_ids"]
     assert client.ask(TEXT, {"prompt": [1] * 600}).error(400)["code"] == "context_length_exceeded"
+
+    with frozen(min(workers)), frozen(max(workers)):  # Between them they hold ten sequences.
+        sent = {c.sock: c for c in (client.send(CHAT, ASK | {"n": 1}) for _ in range(11))}
+        (first, *_), _, _ = select.select(list(sent), [], [], 60)
+        assert Reply.read(sent.pop(first)).error(429)["code"] == "queue_full"
+    assert [Reply.read(connection).status for connection in sent.values()] == [200] * 10
 
     (lost,) = (child for child in replicas[0].children() if child.pid in workers)
     replicas[0].kill()

@@ -15,6 +15,8 @@ from greta.serve.pool import WorkerPool
 
 _COUNTS = ("replicas", "context", "max_batch", "prefill_chunk", "cache_tokens", *Limits._fields)
 _TEXTS = ("model", "device", "revision", "quantize", "numerics", "api_key")
+_ROUTER = "ray.serve.experimental.round_robin_router:RoundRobinRouter"
+_REFUSING = 256  # requests that a replica may be turning away at once
 # How Ray tells a process which GPU is its own.
 _VISIBILITY = {
     "cuda": ["CUDA_VISIBLE_DEVICES"],
@@ -50,13 +52,17 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
         )
     limits = Limits(**{name: options.pop(name) for name in options.keys() & Limits._fields})
     replicas = options.pop("replicas", 1)
+    capacity = options.get("max_batch", MAX_BATCH) + limits.max_queue
     settings = {
         "name": "greta",
         "num_replicas": replicas,
         "ray_actor_options": {"num_gpus": int(device != "cpu")},
-        # The queue is Ray's, so that a request goes to whichever replica has room first.
-        "max_ongoing_requests": options.get("max_batch", MAX_BATCH),
-        "max_queued_requests": max(1, replicas * limits.max_queue),
+        # Ray's usual router would overfill the replicas on its own node while others idle.
+        "request_router_config": {"request_router_class": _ROUTER},
+        # A full replica must still get requests, to refuse them in OpenAI's shape. Ray's own
+        # refusal, whose body cannot be set, is left for a flood.
+        "max_ongoing_requests": capacity + _REFUSING,
+        "max_queued_requests": replicas * _REFUSING,
         "backpressure_config": {"status_code": 429, "retry_after_s": 1},
         "graceful_shutdown_timeout_s": limits.drain_seconds,
     }
