@@ -42,10 +42,12 @@ Range visibleTo(uint token, int length) {
 
 // Eight dimensions of a query, scaled.
 Eight query(uint batch, uint head, uint token, uint d) {
-    if (d >= DIM) return {};
-    let at = wide(batch, a.qStrides.x) + wide(head, a.qStrides.y) + wide(token, a.qStrides.z);
-    var values = Elements(a.q, a.type).from(at).read8(d, DIM, ALIGNED);
-    FOR(i, 8) values[i] *= a.scale;
+    Eight values = {};
+    if (d < DIM) {
+        let at = wide(batch, a.qStrides.x) + wide(head, a.qStrides.y) + wide(token, a.qStrides.z);
+        values = Elements(a.q, a.type).from(at).read8(d, DIM, ALIGNED);
+        FOR(i, 8) values[i] *= a.scale;
+    }
     return values;
 }
 
@@ -65,10 +67,14 @@ struct Slot {
             + wide(uint(key) % a.pageSize, a.kvStrides.z);
     }
 
+    // With several returns, the result would hold its registers all around a caller's loop.
     Eight read(Address pool, uint d) {
-        if (!wanted || d >= DIM) return {};
-        if (!mapped) return eight(float4(NAN), float4(NAN));
-        return Elements(pool, DType(KV_TYPE)).from(offset).read8(d, DIM, ALIGNED);
+        Eight values = {};
+        if (wanted && d < DIM) {
+            values = eight(float4(NAN), float4(NAN));
+            if (mapped) values = Elements(pool, DType(KV_TYPE)).from(offset).read8(d, DIM, ALIGNED);
+        }
+        return values;
     }
 };
 
