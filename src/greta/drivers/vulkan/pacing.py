@@ -7,9 +7,10 @@ easily does. Time is estimated from each command's FLOPs and bytes, at pessimist
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from greta.drivers.commands import Command, Launch, Stages
+from greta.drivers.commands import Command, Launch, Span, Stages
 
 SUBMISSION_SECONDS = 0.5
+_GROUP_BYTES = 1 << 20  # A copy or a fill counts as groups of this size.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ INTEGRATED = Pace(0.2e12, 20e9)
 
 
 class Piece(NamedTuple):
-    """Of a launch, the groups from `first` on. A copy or a fill is always one piece."""
+    """Of a command, the groups from `first` on."""
 
     command: Command
     first: int
@@ -37,8 +38,18 @@ class Piece(NamedTuple):
 
     @property
     def last(self) -> bool:
-        command = self.command
-        return not isinstance(command, Launch) or self.first + self.groups == command.groups
+        return self.first + self.groups == _groups(self.command)
+
+    def within(self, span: Span) -> Span:
+        """Its part of a copy's or a fill's bytes."""
+        start = span.start + self.first * _GROUP_BYTES
+        return Span(span.allocation, start, min(span.stop, start + self.groups * _GROUP_BYTES))
+
+
+def _groups(command: Command) -> int:
+    if isinstance(command, Launch):
+        return command.groups
+    return -(-command.destination.size // _GROUP_BYTES)
 
 
 def into_submissions(stages: Stages, pace: Pace, max_groups: int) -> list[list[Piece]]:
@@ -47,7 +58,7 @@ def into_submissions(stages: Stages, pace: Pace, max_groups: int) -> list[list[P
     for stage in stages:
         barrier = True
         for command in stage:
-            groups = command.groups if isinstance(command, Launch) else 1
+            groups = _groups(command)
             each = max(pace.seconds(command) / groups, 1e-12)
             step = min(max_groups, max(1, int(SUBMISSION_SECONDS / each)))
             if isinstance(command, Launch) and command.geometry:

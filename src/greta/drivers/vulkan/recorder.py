@@ -79,11 +79,13 @@ class Recorder:
                 )
                 api.vkCmdDispatch(buffer, *(geometry.grid if geometry else (piece.groups, 1, 1)))
             case Copy(destination=destination, source=source):
+                destination, source = piece.within(destination), piece.within(source)
                 to, to_offset = locate(destination.allocation, destination.start)
                 origin, offset = locate(source.allocation, source.start)
                 region = vk.BufferCopy(srcOffset=offset, dstOffset=to_offset, size=source.size)
                 api.vkCmdCopyBuffer(buffer, origin, to, 1, byref(region))
             case Fill(destination=destination, word=word):
+                destination = piece.within(destination)
                 to, offset = locate(destination.allocation, destination.start)
                 api.vkCmdFillBuffer(buffer, to, offset, destination.size, word)
 
