@@ -12,10 +12,13 @@ import pytest
 from devices import unavailable, vulkan_adapter, vulkan_name
 
 import greta
+from greta.compilers import slang, spirv
 from greta.drivers.commands import Allocation
-from greta.drivers.vulkan import VulkanDriver, adapter, heaps, pacing
+from greta.drivers.vulkan import VulkanDriver, adapter, float_controls, heaps, pacing
 from greta.drivers.vulkan import binding as vk
 from greta.drivers.vulkan.heaps import MemoryType
+from greta.kernels import slang as kernels
+from greta.kernels.slang import products
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -215,6 +218,61 @@ def test_work_over_several_submissions_is_right(monkeypatch):
     assert len(graph._batch.recording.buffers) > 10
     graph.launch()
     np.testing.assert_array_equal(y.numpy(), 3 * np.arange(49_999) + 2)
+
+
+def test_a_long_copy_or_fill_is_cut_too(monkeypatch):
+    monkeypatch.setattr(pacing, "SUBMISSION_SECONDS", 1e-7)
+    dev = greta.Device(VulkanDriver(vulkan_adapter()))
+    values = np.arange(600_000, dtype=np.int32)
+    x, y = dev.tensor(values), dev.tensor(-values)
+    with dev.stream().capture() as graph:
+        greta.copy(y[1:-1], x[2:])
+        greta.fill(x[1:-1], 7)
+    assert len(graph._batch.recording.buffers) == 6
+    graph.launch()
+    np.testing.assert_array_equal(y.numpy(), np.r_[0, values[2:], -values[-1]])
+    np.testing.assert_array_equal(x.numpy(), np.r_[0, np.full(599_998, 7), values[-1]])
+
+
+@pytest.mark.parametrize(
+    ("independence", "lacks", "denormal", "rounding"),
+    [
+        ("ALL", "", {16}, {16, 32}),
+        ("32_BIT_ONLY", "", {16, 64}, {16, 32, 64}),
+        ("32_BIT_ONLY", "Float64", set(), {32}),
+        ("NONE", "Float64", set(), set()),
+    ],
+)
+def test_float_controls_keep_to_what_a_device_allows(independence, lacks, denormal, rounding):
+    about = vk.PhysicalDeviceVulkan12Properties()
+    for name, _ in about._fields_:
+        if name.endswith("Independence"):
+            setattr(about, name, getattr(vk, f"SHADER_FLOAT_CONTROLS_INDEPENDENCE_{independence}"))
+        elif name.startswith("shader") and not (lacks and name.endswith(lacks)):
+            setattr(about, name, True)
+    plain = slang.build(Path(kernels.__file__).with_name("steer.slang"), {"THREADS": 256})
+    modes = float_controls.offered(about)
+    code = float_controls.apply(plain, modes)
+    declared = [words[2:] for opcode, words in spirv.instructions(code) if opcode == 16]
+    widths = [{w[1] for w in declared if w[0] == mode} for mode in (4459, 4461, 4462)]
+    assert widths == [denormal, {32}, rounding]
+    assert float_controls.apply(code, modes) == code
+
+
+@pytest.mark.parametrize("format", ["bf16", "q4_0"])
+def test_the_matrix_tile_with_the_loads_of_wave64(monkeypatch, format):
+    """There a thread brings one part of the left side and two of the right, as it does here."""
+    dev = greta.Device(VulkanDriver(vulkan_adapter()))
+    side = dev._info.matrix_size
+    if side != dev._info.subgroup_size:
+        pytest.skip("it needs matrices as wide as a subgroup, as lavapipe's are")
+    tile = products._MatrixTile(side, side, DOWN=2, ACROSS=4, TALL=1, WIDE=1)
+    monkeypatch.setattr(products._MatrixTile, "of", lambda _: tile)
+    random = np.random.default_rng(0)
+    matrix, x = (random.integers(-7, 8, (n, 96)).astype(np.float32) for n in (70, 37))
+    matrix[:, ::32] = -8  # Q4_0 then holds every value exactly.
+    y = greta.linear(dev.tensor(x), greta.Weight(matrix, dev, format))
+    np.testing.assert_array_equal(y.numpy(), x @ matrix.T)
 
 
 def test_a_lost_device_fails_clearly_until_it_is_opened_again(monkeypatch):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from greta.drivers.vulkan import binding as vk
-from greta.drivers.vulkan import extras
+from greta.drivers.vulkan import extras, float_controls
 from greta.drivers.vulkan.heaps import MemoryType, candidates
 from greta.drivers.vulkan.loader import enumerate_all, instance, version
 from greta.errors import Error
@@ -28,6 +28,7 @@ MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
 MATRIX_FEATURES_1_2 = ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
 MATRIX_FEATURES_1_3 = ("computeFullSubgroups", "subgroupSizeControl")
 
+_MATRIX_SUBGROUPS = 4  # in a workgroup
 _MIN_THREADS = 256
 _MIN_SHARED_BYTES = 32768
 
@@ -45,7 +46,8 @@ class Adapter:
     driver: str  # its name and version
     target: str
     extensions: frozenset[str]
-    extras: frozenset[str] = frozenset()  # features for users' kernels
+    extras: frozenset[str] = frozenset()  # features that only some kernels need
+    float_modes: tuple[float_controls.Mode, ...] = ()
     missing: tuple[str, ...]  # what it lacks of greta's needs
     queue_family: int
     timestamp_bits: int
@@ -57,6 +59,7 @@ class Adapter:
     max_threads: int
     subgroup_size: int
     matrix_size: int | None
+    integer_dots: bool = False  # whether packed ones are accelerated
 
 
 def adapters() -> list[Adapter]:
@@ -158,6 +161,8 @@ def _describe(handle: int) -> Adapter:
         and all(getattr(can_1_2, name) for name in MATRIX_FEATURES_1_2)
         and all(getattr(can_1_3, name) for name in MATRIX_FEATURES_1_3)
         and about_1_3.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
+        and about_1_3.maxComputeWorkgroupSubgroups >= _MATRIX_SUBGROUPS
+        and max_threads >= _MATRIX_SUBGROUPS * about_1_1.subgroupSize
         # With AVX-512, lavapipe 26 crashes on any shader that has a matrix, even one only stored.
         and not (basic.deviceType == vk.PHYSICAL_DEVICE_TYPE_CPU and about_1_1.subgroupSize > 8)
     )
@@ -182,7 +187,8 @@ def _describe(handle: int) -> Adapter:
         target=f"{basic.vendorID:x}-{basic.deviceID:x}-{basic.driverVersion:x}-"
         f"{about_1_1.subgroupSize}-{bytes(basic.pipelineCacheUUID).hex()}",
         extensions=extensions,
-        extras=extras.offered(can.features, can_1_1, can_1_2),
+        extras=extras.offered(can.features, can_1_1, can_1_2, can_1_3),
+        float_modes=float_controls.offered(about_1_2),
         missing=tuple(n for n, met in needs.items() if not met) if has_1_2 else ("Vulkan 1.2",),
         queue_family=family,
         timestamp_bits=timestamp_bits,
@@ -194,6 +200,10 @@ def _describe(handle: int) -> Adapter:
         max_threads=max_threads,
         subgroup_size=about_1_1.subgroupSize,
         matrix_size=_matrix_size(handle) if multiplies else None,
+        integer_dots=bool(
+            can_1_3.shaderIntegerDotProduct
+            and about_1_3.integerDotProduct4x8BitPackedSignedAccelerated
+        ),
     )
 
 
@@ -242,7 +252,10 @@ def _memory(handle: int) -> tuple[tuple[int, ...], tuple[MemoryType, ...]]:
 
 def _matrix_size(handle: int) -> int | None:
     """The largest square product of fp16 tiles that a subgroup sums in fp32."""
-    api = instance().api
+    api, where = instance().api, vk.PhysicalDeviceCooperativeMatrixPropertiesKHR()
+    api.vkGetPhysicalDeviceProperties2(handle, byref(vk.PhysicalDeviceProperties2(pNext=where)))
+    if not where.cooperativeMatrixSupportedStages & vk.SHADER_STAGE_COMPUTE_BIT:
+        return None
     shapes = enumerate_all(
         api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR,
         vk.CooperativeMatrixPropertiesKHR,
@@ -255,5 +268,6 @@ def _matrix_size(handle: int) -> int | None:
         and shape.AType == shape.BType == vk.COMPONENT_TYPE_FLOAT16_KHR
         and shape.CType == shape.ResultType == vk.COMPONENT_TYPE_FLOAT32_KHR
         and shape.scope == vk.SCOPE_SUBGROUP_KHR
+        and not shape.saturatingAccumulation
     ]
     return max(sizes, default=None)

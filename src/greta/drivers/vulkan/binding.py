@@ -19,6 +19,7 @@ COMPONENT_TYPE_FLOAT16_KHR = 0
 COMPONENT_TYPE_FLOAT32_KHR = 1
 DRIVER_ID_MESA_DOZEN = 23
 DRIVER_ID_MESA_RADV = 3
+DRIVER_ID_NVIDIA_PROPRIETARY = 4
 ERROR_DEVICE_LOST = -4
 ERROR_OUT_OF_DEVICE_MEMORY = -2
 ERROR_OUT_OF_HOST_MEMORY = -1
@@ -45,6 +46,9 @@ QUEUE_COMPUTE_BIT = 2
 QUEUE_GRAPHICS_BIT = 1
 SCOPE_SUBGROUP_KHR = 3
 SEMAPHORE_TYPE_TIMELINE = 1
+SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY = 0
+SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL = 1
+SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE = 2
 SHADER_STAGE_COMPUTE_BIT = 32
 SUCCESS = 0
 WHOLE_SIZE = 18446744073709551615
@@ -262,6 +266,15 @@ class PhysicalDeviceCooperativeMatrixFeaturesKHR(Structure):
         ("pNext", c.c_void_p),
         ("cooperativeMatrix", c.c_uint32),
         ("cooperativeMatrixRobustBufferAccess", c.c_uint32),
+    )
+
+
+class PhysicalDeviceCooperativeMatrixPropertiesKHR(Structure):
+    structure_type = 1000506002
+    _fields_ = (
+        ("sType", c.c_int32),
+        ("pNext", c.c_void_p),
+        ("cooperativeMatrixSupportedStages", c.c_uint32),
     )
 
 

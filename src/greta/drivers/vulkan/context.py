@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from ctypes import byref
+from typing import Any
 
 from greta.drivers.vulkan import adapter as needs
 from greta.drivers.vulkan import binding as vk
@@ -33,17 +34,19 @@ def _create_device(adapter: Adapter) -> ctypes.c_void_p:
         return dict.fromkeys(names, True) | extras.within(structure, adapter.extras)
 
     extensions = sorted(adapter.extensions & {"VK_EXT_memory_budget", "VK_KHR_portability_subset"})
-    features_1_2, features_1_3 = on(needs.FEATURES_1_2, vk.PhysicalDeviceVulkan12Features), None
+    features_1_2 = on(needs.FEATURES_1_2, vk.PhysicalDeviceVulkan12Features)
+    features_1_3: dict[str, Any] = on((), vk.PhysicalDeviceVulkan13Features)
     if adapter.matrix_size:
         extensions.append(needs.MATRIX_EXTENSION)
         features_1_2 |= on(needs.MATRIX_FEATURES_1_2)
-        features_1_3 = vk.PhysicalDeviceVulkan13Features(
-            pNext=vk.PhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True),
-            **on(needs.MATRIX_FEATURES_1_3),
+        features_1_3 |= on(needs.MATRIX_FEATURES_1_3)
+        features_1_3["pNext"] = vk.PhysicalDeviceCooperativeMatrixFeaturesKHR(
+            cooperativeMatrix=True
         )
+    newest = vk.PhysicalDeviceVulkan13Features(**features_1_3) if features_1_3 else None
     description = vk.DeviceCreateInfo(
         pNext=vk.PhysicalDeviceVulkan11Features(
-            pNext=vk.PhysicalDeviceVulkan12Features(pNext=features_1_3, **features_1_2),
+            pNext=vk.PhysicalDeviceVulkan12Features(pNext=newest, **features_1_2),
             **on(needs.FEATURES_1_1, vk.PhysicalDeviceVulkan11Features),
         ),
         queueCreateInfoCount=1,

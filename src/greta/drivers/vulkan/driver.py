@@ -45,6 +45,7 @@ class VulkanDriver:
             software=adapter.kind == "software",
             subgroup_size=adapter.subgroup_size,
             matrix_size=adapter.matrix_size,
+            integer_dots=adapter.integer_dots,
             max_grid=adapter.max_groups,
         )
         self._context = context = Context(adapter)

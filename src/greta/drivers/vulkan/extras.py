@@ -1,4 +1,4 @@
-"""Features that only users' kernels need. Each is turned on where the device has it."""
+"""Features that only some kernels need, mostly users'. Each is on where the device has it."""
 
 from collections.abc import Collection
 from typing import Any
@@ -16,6 +16,7 @@ _FEATURES = {
     4449: "uniformAndStorageBuffer8BitAccess",
     4450: "storagePushConstant8",
     5116: "VK_KHR_shader_bfloat16",
+    6019: "shaderIntegerDotProduct",
     6033: "VK_EXT_shader_atomic_float",
 }
 _OP_CAPABILITY, _HEADER_WORDS = 2 << 16 | 17, 5

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from greta.drivers.protocol import Binary
 from greta.drivers.vulkan import binding as vk
-from greta.drivers.vulkan import extras
+from greta.drivers.vulkan import extras, float_controls
 from greta.drivers.vulkan.context import Context
 
 PUSH_CONSTANT_BYTES = 128  # all that Vulkan guarantees
@@ -33,9 +33,10 @@ class Pipelines:
     def create(self, binary: Binary) -> Pipeline:
         context, api, device = self._context, self._context.api, self._context.device
         extras.check(binary, context.adapter.extras)
+        code = float_controls.apply(binary.code, context.adapter.float_modes)
         with ExitStack() as temporaries:
             source = vk.ShaderModuleCreateInfo(
-                codeSize=len(binary.code), pCode=ctypes.create_string_buffer(binary.code)
+                codeSize=len(code), pCode=ctypes.create_string_buffer(code)
             )
             module = context.create(api.vkCreateShaderModule, source)
             temporaries.callback(api.vkDestroyShaderModule, device, module, None)
