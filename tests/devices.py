@@ -36,8 +36,8 @@ def vulkan_adapter(**changes):
 
 
 def open_device(name, memory_bytes=None, threads=None):
-    """A device of its own. "vulkan-plain" has no matrix units, stages every transfer, and cuts
-    launches into short dispatches."""
+    """A device of its own. "vulkan-plain" has integer dot products in place of matrix units,
+    stages every transfer, and cuts launches into short dispatches."""
     if name.startswith("cpu"):
         isa = name.partition("-")[2] or instruction_sets()[0]
         memory_bytes = memory_bytes or cpu.usable_memory()
@@ -48,7 +48,9 @@ def open_device(name, memory_bytes=None, threads=None):
         return greta.Device(VendorDriver(card))
     adapter = vulkan_adapter()
     if name == "vulkan-plain":
-        adapter = replace(adapter, matrix_size=None, kind="discrete", max_groups=23)
+        adapter = replace(
+            adapter, matrix_size=None, integer_dots=True, kind="discrete", max_groups=23
+        )
     if memory_bytes:
         adapter = replace(adapter, heap_sizes=(memory_bytes,) * len(adapter.heap_sizes))
     return greta.Device(VulkanDriver(adapter))

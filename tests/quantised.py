@@ -13,6 +13,15 @@ def dequantise(blocks):
     return gguf.dequantize(blocks.data, gguf.GGMLQuantizationType[blocks.format.upper()])
 
 
+def on_steps(x):
+    """Nearly x, with each 32 as up to 127 steps of four bits. Float16 holds those exactly too."""
+    groups = x.reshape(-1, 32)
+    steps = np.abs(groups).max(axis=1, keepdims=True) / 127
+    fraction, exponent = np.frexp(steps)
+    short = np.ldexp(np.round(16 * fraction), exponent - 4)
+    return (np.round(groups / steps) * short).reshape(x.shape)
+
+
 def random_blocks(random, format, *shape):
     """Every code and factor is random. Scales have either sign, and keep products near 1."""
     entry = FORMATS[format]

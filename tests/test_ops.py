@@ -91,7 +91,7 @@ def test_the_generator_is_philox():
 
 def test_plans_say_which_path_and_why():
     plain = open_device("vulkan-plain")
-    sizes = dict(in_features=64, out_features=64, format="q8_0")
+    sizes = dict(in_features=64, out_features=64, format="bf16")
     prefill = greta.plan(greta.Linear(**sizes, norm_eps=1e-5), plain)
     assert prefill.path == "composed"
     assert "not matrix (cooperative matrices): the device has no" in prefill.explain()

@@ -17,6 +17,7 @@ import tokenizers
 from devices import public_name
 
 import greta
+from greta.diagnostics import bounds
 from greta.llm.sources import locate
 
 REAL = os.environ.get("GRETA_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -34,8 +35,11 @@ def dequantised(path, metadata):
 
 
 def assert_close(llm, exact):
-    ids = models.random_ids(40)
-    assert models.mean_kl(exact.logits(ids), llm.logits(ids)) < 1e-5
+    """The divergence is half the variance of the logits' error. Only int8 operands exceed 1e-5."""
+    ids, model = models.random_ids(40), llm._engine.model
+    product = greta.Linear(in_features=256, out_features=256, format=model.formats)
+    error = bounds.allowed_error(greta.plan(product, model.device))
+    assert models.mean_kl(exact.logits(ids), llm.logits(ids)) < max(1e-5, error**2 / 2)
     ours, theirs = (m.generate([ids], max_tokens=4, logprobs=True)[0] for m in (llm, exact))
     np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=0.02)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 from op_cases import PHASES, Packed, case, linear
-from quantised import QUANTISED, random_blocks
+from quantised import QUANTISED, on_steps, random_blocks
 
 from greta.intents import (
     Embedding,
@@ -28,8 +28,8 @@ def normal(*shape, dtype="float32", scale=1):
 
 
 def short(*shape):
-    """Inputs that no operand type rounds, so that the weights' error is what shows."""
-    return normal(*shape, dtype="bfloat16").astype(np.float32)
+    """Inputs that no quantised product rounds, so that the weights' error is what shows."""
+    return on_steps(normal(*shape))
 
 
 def matrix(format, rows, depth):

@@ -13,8 +13,9 @@ from greta.ops.planner import Plan
 
 FLOAT32 = 1e-5  # for sums and functions in float32
 _UNITS = {dtypes.bfloat16: 2**-7, dtypes.float16: 2**-10}  # in the last place
-# An int16 is rounded against the largest of its 32 neighbours, which has at least 14 bits.
-_OPERANDS = _UNITS | {np.dtype(np.int16): 2**-13}
+# An integer is rounded against the largest of its 32 neighbours, by up to 2^-8 or 2^-15 of that.
+# Four times this allows for neighbours that are smaller. The coarsest type comes first.
+_OPERANDS = {np.dtype(np.int8): 2**-6} | _UNITS | {np.dtype(np.int16): 2**-13}
 
 
 def operand_type(plan: Plan) -> DType:

@@ -1,4 +1,4 @@
-// What the three linear kernels share:
+// What the linear kernels share:
 // out = activation(alpha * scale * x @ weight.T + bias) * (x @ up.T) + residual
 //
 // With `up`, the product's columns alternate between `weight` and `up`. With EXPERTS, a row of out

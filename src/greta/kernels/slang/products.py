@@ -24,6 +24,8 @@ _Product: TypeAlias = Linear | ExpertLinear
 _VECTOR_TILE = 64  # as in tile_vector.slang
 _STREAM_THREADS = 128
 _STREAM_COLUMNS = 8
+_DOT_COLUMNS = 16
+_DOT_TILE = 64
 
 
 class _MatrixTile(NamedTuple):
@@ -90,6 +92,18 @@ def _stage(
     return halves, factors
 
 
+def _stage_digits(work: Encoder, x: Tensor, norm: Tensor | None, eps: float, digits: int) -> Tensor:
+    """x [rows, depth], as digits.slang describes it."""
+    rows, depth = x.shape
+    staged = work.empty((rows, tiles(depth, GROUP) * (GROUP * digits + 16)), dtypes.uint8)
+    struct = dict(
+        x=operands.view(x), norm=norm, staged=Out(staged), depth=depth, eps=np.float32(eps)
+    )
+    symbols = dict(THREADS=_STREAM_THREADS, DIGITS=digits, ALIGNED=aligned(x, norm))
+    launch(work, "stage_digits", rows, struct, **symbols)
+    return staged
+
+
 def _gemm_vector(
     work: Encoder, intent: GEMM, out: Tensor, a: Tensor, b: Tensor, **scalars: float
 ) -> None:
@@ -115,6 +129,7 @@ class _Launch(NamedTuple):
 
     struct: Struct
     symbols: dict[str, Any]
+    format: str
     places: int
     columns: int  # of the gate and up weights together
     weight_bytes: int  # that a row reads
@@ -147,6 +162,7 @@ def _launches(
         yield _Launch(
             {**struct, **more, "fits": (_fit(segment), _fit(up or segment))},
             symbols | decoder(segment.format),
+            segment.format,
             places,
             sides * segment.rows,
             sides * segment.data.shape[1],
@@ -217,6 +233,57 @@ def _linear_matrix(
         )
 
 
+def _digits(intent: _Product, format: str) -> int:
+    """The bytes of an activation. Decoding waits for memory, and has time for two.
+
+    One halves the work of prefill, and its error is lost beside that of weights of four bits.
+    """
+    return 1 if intent.phase == "prefill" and sum(FORMATS[format].planes) <= 4 else 2
+
+
+def _linear_dots(
+    work: Encoder,
+    intent: _Product,
+    out: Tensor,
+    x: Tensor,
+    norm: Tensor | None = None,
+    **given: Any,
+) -> None:
+    x, norm = operands.rows(work, x), operands.dense(work, norm, dtypes.float32)
+    staged = {
+        digits: _stage_digits(work, x, norm, intent.norm_eps or 0, digits)
+        for digits in sorted({_digits(intent, format) for format in intent.format})
+    }
+    tile = _DOT_TILE if intent.phase == "prefill" else None
+    for each in _launches(work, intent, out, x, tile=tile, **given):
+        digits = _digits(intent, each.format)
+        struct = each.struct | {"x": operands.view(staged[digits])}
+        symbols = each.symbols | {"DIGITS": digits}
+        if tile:
+            groups = tiles(each.places, tile) * tiles(each.columns, tile)
+            flops = 2 * groups * tile**2 * intent.in_features
+            symbols |= dict(TILE=tile, SOFTWARE=int(work.info.software))
+            launch(work, "linear_dot_tiles", groups, struct, flops, **symbols)
+        else:
+            groups = each.places * tiles(each.columns, _DOT_COLUMNS)
+            nbytes = each.places * each.weight_bytes
+            launch(
+                work,
+                "linear_dot_stream",
+                groups,
+                struct,
+                0,
+                nbytes,
+                **symbols,
+                COLUMNS=_DOT_COLUMNS,
+            )
+
+
+def _dot_operands(intent: _Product, device: DeviceInfo) -> str:
+    types = (f"int{8 * n}" for n in sorted({_digits(intent, format) for format in intent.format}))
+    return f"{' and '.join(types)} operands with a scale for each {GROUP}"
+
+
 def _fit(segment: Segment) -> np.float32:
     """The power of two that brings a segment's largest weight just under 2^15."""
     if segment.format == "f16":
@@ -232,6 +299,16 @@ def _gemm_matrix_objection(intent: GEMM, device: DeviceInfo) -> str | None:
     if intent.dtype == dtypes.float32:
         return "float32 operands would be rounded"
     return "there is nothing to sum" if intent.k == 0 else _no_matrix_units(intent, device)
+
+
+def _dots_objection(intent: _Product, device: DeviceInfo) -> str | None:
+    if objection := objections.to_packed_product(intent):
+        return objection
+    if any(FORMATS[format].dtype is not None for format in intent.format):
+        return "not all weights are quantised"
+    if device.matrix_size:
+        return "the device has cooperative matrices"
+    return None if device.integer_dots else "the device does not accelerate them"
 
 
 def _stream_objection(intent: _Product, device: DeviceInfo) -> str | None:
@@ -253,6 +330,7 @@ def _vector_objection(intent: _Product, device: DeviceInfo) -> str | None:
 
 
 _MATRIX = "cooperative matrices; float16 operands scaled by powers of two, float32 sums"
+_DOTS = "packed integer dot products; exact within a group, and float32 sums of groups"
 _TILES = "register tiles; float32 operands, each sum in ascending order"
 _STREAM = f"one pass over the weights, norm included; float32 operands in {_STREAM_THREADS} chains"
 
@@ -263,6 +341,9 @@ KERNELS = [
         kernel
         for product in (Linear, ExpertLinear)
         for kernel in (
+            Kernel(
+                product, "fused vector", _DOTS, _linear_dots, _dots_objection, details=_dot_operands
+            ),
             Kernel(product, "fused vector", _STREAM, _linear_stream, _stream_objection),
             Kernel(product, "matrix", _MATRIX, _linear_matrix, _matrix_objection),
             Kernel(product, "fused vector", _TILES, _linear_vector, _vector_objection),

@@ -1,0 +1,28 @@
+// Activations as integers, in the form that packed dot products take.
+#pragma once
+#include "formats.slang"
+
+// A value is DIGITS signed bytes, the most significant first. This has 127 in each.
+static const float LARGEST = DIGITS == 1 ? 127 : 127 * 257;
+
+// One group of one row. Its values are multiples of `step`.
+struct Digits {
+    static const uint VECTORS = 2 * DIGITS + 1;
+
+    uint4 vectors[VECTORS];  // two for each digit, then the four floats below
+
+    uint word(uint digit, uint index) { return vectors[2 * digit + index / 4][index % 4]; }
+    float step() { return asfloat(vectors[VECTORS - 1].x); }
+    float sum() { return asfloat(vectors[VECTORS - 1].y); }
+    float halfSum(uint which) { return asfloat(vectors[VECTORS - 1][2 + which]); }
+
+    static Address locate(Address staged, uint row, uint groups, uint group) {
+        return staged + wide(row, 16 * VECTORS * groups) + 16 * VECTORS * group;
+    }
+
+    static Digits load(Address at) {
+        Digits x;
+        FOR(i, VECTORS) x.vectors[i] = load16(at + 16 * i);
+        return x;
+    }
+};

@@ -1,0 +1,94 @@
+// A group of quantised weights as bytes, and its product with Digits through packed dot products.
+//
+// CENTRED takes a format's ZERO from each byte, which pays if many rows share the weights.
+// Otherwise ZERO is left to the offset.
+#pragma once
+#include "digits.slang"
+
+static const uint SHARES = GROUP / SHARE;
+
+int dot4(uint a, uint b) {
+    return spirv_asm {
+        OpCapability DotProduct;
+        OpCapability DotProductInput4x8BitPacked;
+        OpExtension "SPV_KHR_integer_dot_product";
+        result:$$int = OpSDot $a $b 0
+    };
+}
+
+struct Levels {
+    static const uint VECTORS = 3;
+
+    uint4 vectors[VECTORS];  // two of bytes, then each share's scale and offset
+
+    uint word(uint index) { return vectors[index / 4][index % 4]; }
+    float scale(uint share) { return asfloat(vectors[2][2 * share]); }
+    float offset(uint share) { return asfloat(vectors[2][2 * share + 1]); }
+
+    float dot(Digits x, float sum) {
+        float scaled = 0;
+        FOR(share, SHARES) {
+            int whole = 0;
+            FOR(digit, DIGITS) {
+                whole <<= 8;
+                FOR(i, SHARE / 4) whole += dot4(x.word(digit, 4 * share + i), word(4 * share + i));
+            }
+            scaled = share == 0 ? scale(share) * float(whole) : fma(scale(share), float(whole), scaled);
+            if (OFFSETS || (ZERO != 0 && !CENTRED)) {
+                sum = fma(offset(share), SHARES == 1 ? x.sum() : x.halfSum(share), sum);
+            }
+        }
+        return fma(scaled, x.step(), sum);
+    }
+};
+
+// levelsOf gives four codes' levels. Every thread must have called prepareLevels.
+#ifdef TABLE
+groupshared uint levelOfCode[16];
+
+void prepareLevels(uint t) {
+    if (t < 16) levelOfCode[t] = uint4(TABLE)[t / 4] >> 8 * (t % 4) & 255;
+    GroupMemoryBarrierWithGroupSync();
+}
+
+uint levelsOf(uint codes) {
+    uint levels = 0;
+    FOR(i, 4) levels |= levelOfCode[codes >> 8 * i & 15] << 8 * i;
+    return levels;
+}
+#else
+void prepareLevels(uint t) {}
+
+// By way of 128, no byte borrows from the next.
+uint levelsOf(uint codes) {
+    return CENTRED && ZERO != 0 ? (codes + (128 - ZERO) * 0x01010101u) ^ 0x80808080u : codes;
+}
+#endif
+
+// A whole group as it is stored, with the widest loads that its planes allow.
+struct Stored {
+    Raw rest;
+    uint4 low[2];
+
+    __init(Address row, uint groups, uint group) {
+        rest = quantised.fetch(row, groups, group, 0);
+        low = { rest.first.xyxy, uint4(0) };
+        FOR(i, LOW_BITS / 4) low[i] = load16(row + 4 * LOW_BITS * group + 16 * i);
+    }
+
+    Levels decode() {
+        Levels w = {};
+        FOR(part, EIGHTS) {
+            let at = 2 * part % LOW_BITS;
+            let words = uint2(low[at / 4][at % 4], low[at / 4][at % 4 + 1]);
+            let high = quantised.spread(rest.first.zw, HIGH_BITS, part);
+            let codes = quantised.spread(words, LOW_BITS, part) | high << LOW_BITS;
+            FOR(i, 2) w.vectors[part / 2][part % 2 * 2 + i] = levelsOf(codes[i]);
+        }
+        FOR(share, SHARES) {
+            let by = asuint(quantised.scaleAndOffset(rest, share * SHARE / 8));
+            FOR(i, 2) w.vectors[2][2 * share + i] = by[i];
+        }
+        return w;
+    }
+};

@@ -1,0 +1,60 @@
+// Linear for prefill, through packed dot products. x comes from stage_digits.slang.
+//
+// A workgroup takes TILE x TILE sums, and a thread 8 x 4. Each is one ascending chain of groups.
+#define CENTRED true
+#include "levels.slang"
+#include "linear.slang"
+
+static const uint THREADS = 128, STEP = THREADS / TILE;
+
+// Both have an odd number of vectors, which spreads them over the banks.
+groupshared Digits tileLeft[STEP][TILE];
+groupshared Levels tileRight[STEP][TILE];
+
+[shader("compute")][numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    let down = tiles(places(), TILE);
+    let top = (id.x + a.firstGroup) % down * TILE;
+    let side = (id.x + a.firstGroup) / down * TILE;
+    if (rowIn(top) >= a.rows) return;
+
+    // Each thread brings one group of each side. Even columns take the first half of the slots.
+    let slot = t / STEP;
+    let packed = weightsOf(rowIn(top));
+    let input = inputOf(rowIn(top + slot));
+    let weights = packed.row(side + slot % 32 * 2 + slot / 32);
+    let y = t / 16;
+    let x = t % 16;
+
+    prepareLevels(t);
+    float sums[8][4] = {};
+    for (uint first = 0; first < packed.groups; first += STEP) {
+        let group = min(first + t % STEP, packed.groups - 1);
+        let stored = Stored(weights, packed.groups, group);
+        let digits = Digits.load(Digits.locate(a.x.address, input, packed.groups, group));
+        GroupMemoryBarrierWithGroupSync();
+        tileLeft[t % STEP][slot] = digits;
+        tileRight[t % STEP][slot] = stored.decode();
+        GroupMemoryBarrierWithGroupSync();
+        [loop] for (uint q = 0; q < min(STEP, packed.groups - first); q++) {
+            Levels w[4];
+            FOR(j, 4) w[j] = tileRight[q][x + 16 * j];
+#if SOFTWARE
+            [loop]  // lavapipe has no such instruction, and compiles each one slowly.
+#else
+            [ForceUnroll]
+#endif
+            for (uint i = 0; i < 8; i++) {
+                let row = tileLeft[q][y + 8 * i];
+                FOR(j, 4) sums[i][j] = w[j].dot(row, sums[i][j]);
+            }
+        }
+    }
+
+    // One copy of the epilogue's code, and no register is indexed at run time.
+    [loop] for (uint turn = 0; turn < 16; turn++) {
+        float2 pair = 0;
+        FOR(i, 8) FOR(j, 2) if (turn == 2 * i + j) pair = float2(sums[i][j], sums[i][j + 2]);
+        Epilogue().put(top + y + 8 * (turn / 2), side + 2 * (x + 16 * (turn % 2)), pair);
+    }
+}
