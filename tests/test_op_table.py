@@ -88,14 +88,8 @@ def allowed_error(name, plan):
     return bounds.allowed_error(plan)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_op(dev, name):
-    case = CASES[name]
-    intent, plan = case.intent, greta.plan(case.intent, dev)
-    reference = {key: exact(value) for key, value in case.operands.items()}
-    accumulates = intent.reads_out(**case.operands)
-    want = intent.reference(**reference, **({"out": exact(case.out)} if accumulates else {}))
-
+def prepare(dev, case):
+    """The operands on the device, those of them that are guarded, and the output."""
     guarded = {
         key: Guarded(dev, x) for key, x in case.operands.items() if isinstance(x, np.ndarray)
     }
@@ -107,13 +101,24 @@ def test_op(dev, name):
     } | {key: x.tensor for key, x in guarded.items()}
     template = case.out
     if template is None:
-        shape, dtype, _ = intent.result(**operands)
-        order = intent.out_order or range(len(shape))
+        shape, dtype, _ = case.intent.result(**operands)
+        order = case.intent.out_order or range(len(shape))
         template = np.empty([shape[axis] for axis in order], dtype).transpose(
             np.argsort(order).tolist()
         )
-    out = Guarded(dev, template, poisoned=not accumulates)
+    accumulates = case.intent.reads_out(**case.operands)
+    return operands, guarded, Guarded(dev, template, poisoned=not accumulates)
 
+
+@pytest.mark.parametrize("name", CASES)
+def test_op(dev, name):
+    case = CASES[name]
+    intent, plan = case.intent, greta.plan(case.intent, dev)
+    reference = {key: exact(value) for key, value in case.operands.items()}
+    accumulates = intent.reads_out(**case.operands)
+    want = intent.reference(**reference, **({"out": exact(case.out)} if accumulates else {}))
+
+    operands, guarded, out = prepare(dev, case)
     assert plan(**operands, out=out.tensor) is out.tensor
     error = allowed_error(name, plan)
     assert_close(out.contents(written=True), want, error)

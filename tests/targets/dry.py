@@ -21,10 +21,10 @@ TARGETS = {
 
 
 class _Driver(CpuDriver):
-    def __init__(self, target):
+    def __init__(self, target, changes):
         super().__init__(target, "portable", 1, memory_bytes=192 << 30)
         facts = dict(target=target, threads=1024, matrix_size=16, shares_host_memory=False)
-        self.info = replace(self.info, **facts, **TARGETS[target])
+        self.info = replace(self.info, **facts | TARGETS[target] | changes)
         self.binaries = []
 
     def allocate(self, size, kind):
@@ -42,7 +42,7 @@ class _Driver(CpuDriver):
         return super().record([], reusable)
 
 
-def device(target):
+def device(target, **changes):
     """Also the list of the binaries that it has been asked to load."""
-    driver = _Driver(target)
+    driver = _Driver(target, changes)
     return greta.Device(driver), driver.binaries

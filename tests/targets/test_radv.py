@@ -1,0 +1,66 @@
+"""Every shader that the planner asks for is fit for a Radeon 760M, as RADV compiles it."""
+
+import re
+from array import array
+from pathlib import Path
+
+import pytest
+from devices import unavailable
+
+from greta.compilers import spirv
+from greta.intents.formats import FORMATS
+from greta.kernels import slang
+from greta.kernels.slang.products import decoder
+from targets import radv
+
+# Shader, Int64, Int16, Int8, 16-bit and 8-bit storage buffers, and addresses: all that greta needs.
+CAPABILITIES = {1, 11, 22, 39, 4433, 4448, 5347}
+DOT_PRODUCTS = {6018, 6019}
+SPILLS = ("Spilled SGPRs", "Spilled VGPRs", "Scratch size")
+
+
+def faults(shader):
+    statistics, words = shader.statistics, array("I", shader.code)
+    yield from (f"has {name}: {statistics[name]}" for name in SPILLS if statistics[name])
+    if statistics["LDS size"] > 32 << 10:
+        yield f"takes {statistics['LDS size']:,} bytes of LDS"
+    if statistics["Subgroups per SIMD"] < 4:
+        yield "leaves room for fewer than four waves a SIMD"
+    if "SUBGROUP" in shader.symbols:
+        yield from ["has no v_wmma"] * ("v_wmma" not in shader.listing)
+        return
+    declared = {operands[1] for opcode, operands in spirv.instructions(shader.code) if opcode == 17}
+    if words[1] > 0x10500 or declared - CAPABILITIES - DOT_PRODUCTS:
+        yield f"needs more than greta asks of a device: SPIR-V {words[1]:x}, {declared}"
+
+
+def product_faults(shader):
+    """Those of a quantised product on a device with no matrix units."""
+    if "v_dot4" not in shader.listing:
+        yield "has no v_dot4"
+    if re.search(r"global_load_[ui]8", shader.listing):
+        yield "loads single bytes"
+
+
+@pytest.mark.parametrize("wave", [64, 32])
+def test_nothing_spills_and_quantised_products_hold_v_dot4(wave):
+    """One test, as the shaders take a while to compile."""
+    if not Path(radv.MANIFEST).exists():
+        unavailable(f"{radv.MANIFEST} is missing; install mesa-vulkan-drivers")
+    shaders = radv.shaders(wave)
+    assert {shader.wave for shader in shaders} == {wave}
+    found = [f"{shader} {fault}" for shader in shaders for fault in faults(shader)]
+
+    sources = Path(slang.__file__).parent.glob("*.slang")
+    kernels = {path.stem for path in sources if "void main(" in path.read_text("utf-8")}
+    missed = kernels - {shader.name for shader in shaders}
+    if "linear_matrix" not in missed:  # Mesa 23.3 or newer
+        assert missed == {"stage_digits", "linear_dot_stream", "linear_dot_tiles"}
+    else:
+        assert missed == {"stage", "linear_matrix"}
+        products = [s for s in shaders if s.name.startswith("linear_dot")]
+        found += [f"{shader} {fault}" for shader in products for fault in product_faults(shader)]
+        for format in (name for name, entry in FORMATS.items() if entry.dtype is None):
+            serving = {s.name for s in products if decoder(format).items() <= s.symbols.items()}
+            assert serving == {"linear_dot_stream", "linear_dot_tiles"}, format
+    assert not found, "\n".join(found)
