@@ -74,3 +74,13 @@ def busy(stream):
     end = stream.record()
     yield
     assert not end.query(), "the block waited for the stream, or the stream ran at once"
+
+
+def vast(dev, shape, dtype):
+    """Memory that is not touched costs nothing. A driver with a limit must name it."""
+    try:
+        return dev.empty(shape, dtype)
+    except greta.OutOfMemory as error:
+        if "maxMemoryAllocationSize" not in str(error):
+            pytest.skip(str(error))
+    return None

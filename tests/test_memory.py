@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from devices import busy, open_device
+from devices import busy, open_device, vast
 
 import greta
 from greta.dtypes import CODES
@@ -170,3 +170,34 @@ def test_when_memory_runs_out_the_pool_empties_its_cache_and_retries(backend):
         dev.alloc(50 * MIB)
     kept.close()
     assert greta.fill(dev.empty(50 * MIB, "uint8"), 3)[-1].numpy() == 3
+
+
+def test_rows_beyond_2_to_the_32_elements_give_the_bits_of_near_ones(backend):
+    step, values = 2**30 // 64 + 1, np.random.default_rng(0).standard_normal((5, 64))
+    with open_device(backend) as dev:
+        if (table := vast(dev, (4 * step + 1, 64), "float16")) is None:
+            return
+        near, far = dev.tensor(values, "float16"), table[::step]
+        greta.copy(far, near)
+        positions = dev.tensor([range(5)], "int32")
+        ops = {
+            "cast": lambda x: greta.cast(x, "float32"),
+            "add": lambda x: greta.add(x, x),
+            "rms_norm": greta.rms_norm,
+            "softmax": greta.softmax,
+            "gemm": lambda x: greta.gemm(x, x.T),
+            "gemm along the far axis": lambda x: greta.gemm(x.T, x),
+            "linear": lambda x: greta.linear(
+                x, greta.Weight(np.eye(64, dtype="f2"), dev), residual=x
+            ),
+            "rope": lambda x: greta.rope(x[None, None], positions),
+            "attention": lambda x: greta.attention(*[x[None, None]] * 3, causal=True),
+            "sample": greta.sample,
+        }
+        for name, op in ops.items():
+            rows = slice(3 if name.startswith("gemm") else 5)  # A matrix may span 2^32 elements.
+            assert op(far[rows]).numpy().tobytes() == op(near[rows]).numpy().tobytes(), name
+        ids = dev.tensor(np.arange(5) * step)
+        np.testing.assert_array_equal(greta.embedding(ids, table).numpy(), near.numpy())
+        greta.fill(far[1:], 3)
+        assert [row.numpy()[0] == 3 for row in far] == [False, True, True, True, True]
