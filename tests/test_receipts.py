@@ -261,6 +261,13 @@ def test_invariant_numerics_are_compared_only_on_like_hardware(backend):
         assert f"accelerator: {backend}, against cpu" in said
 
 
+@pytest.mark.slow
+def test_a_portable_run_replays_on_any_device_and_every_op_agrees(backend, tiny, path):
+    record(tiny, path, "--numerics", "portable", "--quantize", "q4_0")
+    for more in ([], ["--against", "cpu"]):
+        assert check("--receipt", path, *more, device=public_name(backend)) == (0, "identical\n")
+
+
 def test_devices_in_step_follow_the_receipts_tokens(tiny, path, monkeypatch):
     record(tiny, path, "--system", "long " * 30)
     drawn, sample = [], lockstep.sample

@@ -92,6 +92,11 @@ def _ask_for_everything(dev):
             with llm:
                 llm.generate([[1] * 512], max_tokens=2, ignore_eos=True)
                 llm._engine.runner.warm_up()
+    with mock.patch("greta.ops.weight._fill", return_value=1.0):
+        for format in ("bf16", "q4_k_m"):
+            model = random_model.random_checkpoint("random:8b", format)
+            with greta.LLM(model, dev, numerics="portable", context=4096, max_batch=1) as llm:
+                llm.generate([[1] * 8], max_tokens=2, ignore_eos=True, repetition_penalty=1.1)
 
 
 def _structure(number, *fields):

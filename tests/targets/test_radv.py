@@ -26,6 +26,8 @@ def faults(shader):
         yield f"takes {statistics['LDS size']:,} bytes of LDS"
     if statistics["Subgroups per SIMD"] < 4:
         yield "leaves room for fewer than four waves a SIMD"
+    if "PORTABLE" in shader.symbols and re.search(r"v_(fma|mad|mac)\w*_f32", shader.listing):
+        yield "fuses a product with a sum"
     if "SUBGROUP" in shader.symbols:
         yield from ["has no v_wmma"] * ("v_wmma" not in shader.listing)
         return

@@ -21,6 +21,7 @@ from greta.compilers.source import Source
 from greta.errors import CompileError, InvalidArgument
 
 _OPTIONS = ("-O1", "-force-glsl-scalar-layout")
+_PRECISE_OPTIONS = ("-O0", *_OPTIONS[1:])  # The optimiser folds (x * a) * b, in any float mode.
 _TARGET_SPIRV, _LANGUAGE_SLANG, _STAGE_COMPUTE = 6, 1, 6
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "spCreateSession": (c_void_p, c_char_p),
@@ -39,11 +40,16 @@ _ENTRY_POINT = re.compile(r"\[\s*numthreads\b[^;{]*?\bvoid\s+(\w+)")
 _lock = threading.Lock()  # A Slang session serves one thread at a time.
 
 
-def build(source: Path, defines: Mapping[str, object]) -> bytes:
-    """The SPIR-V of a file's `main`, from the cache if it can. Includes lie beside the file."""
-    options = (*_OPTIONS, *(f"-D{name}={value}" for name, value in sorted(defines.items())))
+def build(source: Path, defines: Mapping[str, object], precise: bool = False) -> bytes:
+    """The SPIR-V of a file's `main`, from the cache if it can. Includes lie beside the file.
+
+    If `precise`, neither the compiler nor the driver may fuse or reorder float operations.
+    """
+    symbols = (f"-D{name}={value}" for name, value in sorted(defines.items()))
+    options = (*(_PRECISE_OPTIONS if precise else _OPTIONS), *symbols)
     name = disk.key(source.name, _sources(source.parent), _library_path().name, *options)
-    return _cached(name, Source(source.read_text("utf-8"), str(source)), "main", options)
+    code = _cached(name, Source(source.read_text("utf-8"), str(source)), "main", options)
+    return spirv.forbid_contraction(code) if precise else code
 
 
 def build_source(source: Source, entry: str, flags: Sequence[str]) -> bytes:

@@ -1,4 +1,4 @@
-"""A repair of Slang's SPIR-V."""
+"""Repairs of Slang's SPIR-V."""
 
 from array import array
 from collections.abc import Iterator
@@ -7,6 +7,10 @@ _HEADER_WORDS = 5
 _MEMORY_MODEL, _TYPE_POINTER, _CONTROL_BARRIER = 14, 32, 224
 _MODEL_VULKAN, _STORAGE_WORKGROUP = 3, 4
 _MAKE_AVAILABLE, _MAKE_VISIBLE, _NON_PRIVATE = 0x8, 0x10, 0x20
+_DECORATE, _NO_CONTRACTION = 71, 42
+_TYPES = range(19, 40)  # Decorations come before the first of these.
+# OpFNegate, OpFAdd, OpFSub, OpFMul and OpVectorTimesScalar
+_FLOAT_OPERATIONS = frozenset({127, 129, 131, 133, 142})
 
 # Opcodes that yield a pointer: OpFunctionParameter, OpVariable, the access chains, OpCopyObject.
 _POINTER_SOURCES = frozenset({55, 59, 65, 66, 67, 83})
@@ -27,6 +31,21 @@ def instructions(code: bytes) -> Iterator[tuple[int, list[int]]]:
         length = words[at] >> 16
         yield words[at] & 0xFFFF, words[at : at + length].tolist()
         at += length
+
+
+def forbid_contraction(code: bytes) -> bytes:
+    """Mark every float operation NoContraction, which Slang has no way to ask for."""
+    module = list(instructions(code))
+    marks = [
+        (_DECORATE, [3 << 16 | _DECORATE, words[2], _NO_CONTRACTION])
+        for opcode, words in module
+        if opcode in _FLOAT_OPERATIONS
+    ]
+    at = next(index for index, (opcode, _) in enumerate(module) if opcode in _TYPES)
+    marked = array("I", code)[:_HEADER_WORDS]
+    for _, words in (*module[:at], *marks, *module[at:]):
+        marked.extend(words)
+    return marked.tobytes()
 
 
 def share_workgroup_memory(code: bytes) -> bytes:

@@ -60,6 +60,8 @@ def run(
     numerics: Any = "invariant",
 ) -> Report:
     """`watched` is entered for the timed runs alone."""
+    if tune and numerics == "portable":
+        raise Unsupported("the portable kernels have no tiles to tune; leave out --tune")
     if tune and device.kind not in tuner.BACKENDS:
         raise Unsupported(
             f"{device.id} has one kernel for each product, so there is nothing to tune; "

@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, cast, get_args
 
 from greta import dtypes
 from greta.dtypes import DType
-from greta.errors import InvalidArgument, Unsupported
+from greta.errors import InvalidArgument
 from greta.runtime.layout import Shape
 from greta.runtime.tensor import Tensor
 
 Phase: TypeAlias = Literal["prefill", "decode"]
-Numerics: TypeAlias = Literal["invariant"]
+Numerics: TypeAlias = Literal["invariant", "portable"]
 
 
 class Result(NamedTuple):
@@ -112,6 +112,8 @@ class Intent:
 
 @dataclass(frozen=True, kw_only=True)
 class Summing(Intent):
+    """An intent whose bits depend on how a kernel goes about it."""
+
     numerics: Numerics = "invariant"
 
     def __post_init__(self) -> None:
@@ -128,8 +130,7 @@ class Phased(Summing):
         super().__post_init__()
 
 
-def check_numerics(numerics: str) -> None:
-    if numerics == "portable":
-        raise Unsupported('greta has no kernels for numerics="portable"; use "invariant"')
-    if numerics != "invariant":
-        raise InvalidArgument(f'numerics is {numerics!r}, but must be "invariant"')
+def check_numerics(numerics: str) -> Numerics:
+    if numerics not in get_args(Numerics):
+        raise InvalidArgument(f'numerics is {numerics!r}, but must be "invariant" or "portable"')
+    return cast(Numerics, numerics)

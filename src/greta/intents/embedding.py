@@ -7,13 +7,13 @@ import numpy as np
 
 from greta import dtypes
 from greta.dtypes import Array
-from greta.intents.base import Intent, Result
+from greta.intents.base import Result, Summing
 from greta.intents.formats import Packed
 from greta.runtime.tensor import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embedding(Intent):
+class Embedding(Summing):
     """`table[ids]`. The ids are on the device, so one out of range gives NaN, not an error."""
 
     dtype: Any = "int32"

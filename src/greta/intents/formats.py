@@ -146,14 +146,20 @@ class Encoded(NamedTuple):
         if self.scales is None:
             return self.planes[0].astype(np.float32).reshape(rows, -1)
 
-        scales = self.scales.astype(np.float32)[:, :, None]
+        scales = self.share_scales()
+        values = format.levels[self.codes()].reshape(*scales.shape[:3], -1) * scales[..., :1]
+        return (values + scales[..., 1:] if format.offsets else values).reshape(rows, -1)
+
+    def share_scales(self) -> Array:
+        """Float32 [rows, blocks, shares, n]: each share's scale, then its offset if it has one."""
+        assert self.scales is not None
+        format, scales = self.format, self.scales.astype(np.float32)[:, :, None]
         if self.factors is not None:
             width, wide = format.factor_width, np.dtype("u2" if format.offsets else "i2")
             on_top = self.factors[..., None] << np.arange(16 - width, -1, -width, dtype=np.uint16)
             factors = on_top.view(wide) >> 16 - width
             scales = scales * factors.reshape(*scales.shape[:2], -1, scales.shape[-1])
-        values = format.levels[self.codes()].reshape(*scales.shape[:3], -1) * scales[..., :1]
-        return (values + scales[..., 1:] if format.offsets else values).reshape(rows, -1)
+        return scales
 
     def peak(self) -> float:
         """A bound on the magnitudes."""

@@ -7,14 +7,14 @@ import numpy as np
 
 from greta import dtypes
 from greta.dtypes import Array
-from greta.intents.base import Intent, Result, Summing
+from greta.intents.base import Result, Summing
 from greta.runtime.tensor import Tensor
 
 MAX_VOCABULARY = 2**24  # Kernels count tokens in floats.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Steer(Intent):
+class Steer(Summing):
     """Penalties, a bias and a mask for logits [rows, vocabulary].
 
     Row r follows entry `slots[r]` of each table, or is copied if that is out of range. A `seen`

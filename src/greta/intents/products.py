@@ -203,6 +203,7 @@ class GatedMLP(Layer):
             norm_eps=self.norm_eps,
             dtype=self.dtype,
             phase=self.phase,
+            numerics=self.numerics,
         )
         narrow = Linear(
             in_features=self.hidden_features,
@@ -210,6 +211,7 @@ class GatedMLP(Layer):
             format=self.down_format,
             dtype=self.dtype if self.down_format == (UNPACKED,) else "float32",
             phase=self.phase,
+            numerics=self.numerics,
         )
         return widen, narrow
 

@@ -1,5 +1,6 @@
 """Rotary position embedding, alone or with the write to the KV cache."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from greta import dtypes
 from greta.dtypes import Array
-from greta.intents.base import Intent, Result
+from greta.intents.base import Result, Summing
+from greta.intents.portable import host
 from greta.runtime.tensor import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoPE(Intent):
+class RoPE(Summing):
     """Turn the first `rotary_dim` values of each head of q [batch, heads, tokens, head_dim].
 
     Pair i is (i, i + rotary_dim / 2), or (2i, 2i + 1) if `interleaved`. It is multiplied by `scale`
@@ -47,9 +49,7 @@ class RoPE(Intent):
             )
         pairs = self.rotary_dim // 2
         given = (
-            self.base ** -(np.arange(pairs) / pairs)
-            if self.frequencies is None
-            else self.frequencies
+            host.falling(self.base, pairs, pairs) if self.frequencies is None else self.frequencies
         )
         frequencies = np.asarray(given)
         if (
@@ -59,6 +59,11 @@ class RoPE(Intent):
         ):
             raise self._fail(f"frequencies must be {pairs} finite numbers, one for each pair")
         self._set("frequencies", tuple(frequencies.tolist()))
+
+    def turns(self) -> Array:
+        """Each frequency in 2^-64 of a turn, so that an integer product reduces the angle."""
+        fractions = (math.ldexp(frequency / math.tau, 64) for frequency in self.frequencies)
+        return np.array([round(fraction) % 2**64 for fraction in fractions], np.uint64)
 
     def result(self, q: Tensor, positions: Tensor, **cache: Tensor) -> Result:
         self._tensor("the input", q, ("batch", "heads", "tokens", self.head_dim), [self.dtype])

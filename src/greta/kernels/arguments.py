@@ -272,11 +272,6 @@ def rope(
             work, reshaped(work, x.transpose(1, 2), (batch * tokens, x.shape[1] * dim))
         )
 
-    def turns() -> dtypes.Array:
-        """Each frequency in 2^-64 of a turn, so that an integer product reduces the angle."""
-        fractions = (math.ldexp(frequency / math.tau, 64) for frequency in intent.frequencies)
-        return np.array([round(fraction) % 2**64 for fraction in fractions], np.uint64)
-
     inputs = tuple(map(by_token, (q, cache.get("k"), cache.get("v"))))
     keys, values, table = cache.get("keys"), cache.get("values"), cache.get("page_table")
     pages, kv_heads, page_size, _ = (0, 0, 1, 0) if keys is None else keys.shape
@@ -285,7 +280,7 @@ def rope(
         out=Out(out),
         pools=tuple(None if pool is None else Out(pool) for pool in (keys, values)),
         positions=dense(work, positions._broadcast((batch, tokens)), dtypes.int32),
-        turns=work.constant(intent.frequencies, turns),
+        turns=work.constant(intent.frequencies, intent.turns),
         page_table=dense(work, table, dtypes.int32),
         strides=tuple(0 if x is None else x.strides[0] for x in inputs),
         type=code(q),

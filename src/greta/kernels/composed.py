@@ -10,7 +10,7 @@ from greta.intents.elementwise import Operation
 from greta.intents.formats import Packed
 from greta.intents.products import UNPACKED
 from greta.kernels import objections, operands
-from greta.kernels.table import Encoder, Kernel
+from greta.kernels.table import Encoder, Kernel, with_portable
 from greta.runtime.tensor import Tensor
 
 
@@ -24,7 +24,9 @@ def _norm_first(
 ) -> None:
     assert intent.norm_eps is not None
     plain = _after_norm(intent)
-    normalise = Norm(dim=intent.in_features, eps=intent.norm_eps, dtype=intent.dtype)
+    normalise = Norm(
+        dim=intent.in_features, eps=intent.norm_eps, dtype=intent.dtype, numerics=intent.numerics
+    )
     work.run(
         plain,
         out,
@@ -136,7 +138,7 @@ def _no_up(intent: ExpertLinear, device: DeviceInfo) -> str | None:
     return None if intent.up_format else "there is only one product"
 
 
-KERNELS = [
+_IN_ANY_NUMERICS = [
     Kernel(
         Linear,
         "composed",
@@ -145,6 +147,11 @@ KERNELS = [
         _no_norm,
         lambda i: [_after_norm(i)],
     ),
+    Kernel(GatedMLP, "composed", "a gated Linear, then a plain one", _mlp, parts=GatedMLP.halves),
+]
+
+KERNELS = [
+    *with_portable(*_IN_ANY_NUMERICS),
     Kernel(
         Linear,
         "composed",
@@ -152,7 +159,6 @@ KERNELS = [
         _step_by_step,
         parts=_products,
     ),
-    Kernel(GatedMLP, "composed", "a gated Linear, then a plain one", _mlp, parts=GatedMLP.halves),
     Kernel(
         MixtureOfExperts,
         "composed",

@@ -1,5 +1,6 @@
 """Support tests that several kernels share."""
 
+from greta.drivers.protocol import DeviceInfo
 from greta.intents.products import UNPACKED, Layer
 
 
@@ -10,3 +11,9 @@ def to_packed_product(intent: Layer) -> str | None:
     if intent.up_format and (intent.up_format != intent.format or len(intent.format) > 1):
         return "the gate and up weights are not all of one format"
     return None
+
+
+def to_portable_product(intent: Layer, device: DeviceInfo) -> str | None:
+    if intent.norm_eps is not None:
+        return "the norm has a kernel of its own"
+    return to_packed_product(intent)

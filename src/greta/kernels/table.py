@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from greta.drivers.protocol import DeviceInfo
 from greta.dtypes import Array, DType
-from greta.intents import Intent
+from greta.intents import Intent, Numerics
 from greta.intents.formats import Encoded
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Work
@@ -39,6 +39,17 @@ class Kernel:
     objection: Callable[[Any, DeviceInfo], str | None] = _never  # why it cannot, if it cannot
     parts: Callable[[Any], Sequence[Intent]] = lambda intent: ()  # worth explaining as well
     details: Callable[[Any, DeviceInfo], str | None] = _never  # what it chose for this intent
+    numerics: Numerics = "invariant"  # It serves only intents that ask for these.
+
+
+def as_portable(*kernels: Kernel) -> list[Kernel]:
+    """As entries that give the bits of intents/portable."""
+    return [replace(kernel, numerics="portable") for kernel in kernels]
+
+
+def with_portable(*kernels: Kernel) -> list[Kernel]:
+    """The entries of kernels that serve either numerics."""
+    return [*kernels, *as_portable(*kernels)]
 
 
 @dataclass(frozen=True)

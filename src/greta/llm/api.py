@@ -25,7 +25,8 @@ _PREFILL_CHUNK = 512, 2048
 class LLM(Client, Closing):
     """A language model on a device, from a GGUF file, a folder or a name on the Hugging Face hub.
 
-    `quantize`, "q8_0" or "q4_0", shrinks float weights as they load. No other option changes a bit:
+    `quantize`, "q8_0" or "q4_0", shrinks float weights as they load. `numerics="portable"` gives
+    the same bits on every device. No other option changes a bit:
 
     - `context` is the most tokens of a prompt and its answer: by default what fits, and at most
       4,096 on shared memory;
@@ -64,6 +65,7 @@ class LLM(Client, Closing):
         loaded = load(
             model,
             self.device,
+            numerics=numerics,
             revision=revision,
             quantize=quantize,
             context=context,

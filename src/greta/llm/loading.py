@@ -12,7 +12,8 @@ from typing import TypeAlias
 
 from greta import telemetry
 from greta.dtypes import Array
-from greta.errors import InvalidArgument, ModelError
+from greta.errors import InvalidArgument, ModelError, Unsupported
+from greta.intents import Numerics
 from greta.intents.blocks import QUANTISERS, Blocks
 from greta.llm import budget, template
 from greta.llm.checkpoints import Checkpoint, open_checkpoint
@@ -45,6 +46,7 @@ def load(
     model: ModelName,
     device: Device,
     *,
+    numerics: Numerics = "invariant",
     revision: str | None = None,
     quantize: str | None = None,
     context: int | None = None,
@@ -70,6 +72,11 @@ def load(
         raise InvalidArgument(
             f"context is {context}, but {checkpoint.name} has only {config.max_positions} positions"
         )
+    if numerics == "portable" and any(layer.experts for layer in config.stack):
+        raise Unsupported(
+            f'{checkpoint.name} is a mixture of experts, which numerics="portable" does not cover; '
+            'use "invariant"'
+        )
     parameters = Parameters(checkpoint)
     is_quantised = any(isinstance(p, Blocks) for m in parameters.matrices for p in m.parts)
     if quantize and is_quantised:
@@ -93,7 +100,7 @@ def load(
     return Loaded(
         checkpoint.name,
         checkpoint.files,
-        Model(replace(config, stack=stack), outer, layers, dtype),
+        Model(replace(config, stack=stack), outer, layers, dtype, numerics),
         tokenizer,
         checkpoint.stop_tokens,
         context,

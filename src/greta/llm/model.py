@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from greta.dtypes import DType
-from greta.intents import Phase
+from greta.intents import Numerics, Phase
 from greta.llm.config import Config
 from greta.llm.parameters import Group
 from greta.ops.attention import paged_attention, rope_cache
@@ -30,10 +30,16 @@ class Inputs(NamedTuple):
 
 class Model:
     def __init__(
-        self, config: Config, outer: Weights, layers: Sequence[Weights], dtype: DType
+        self,
+        config: Config,
+        outer: Weights,
+        layers: Sequence[Weights],
+        dtype: DType,
+        numerics: Numerics,
     ) -> None:
         self.config, self._outer, self._layers = config, outer, layers
         self.dtype = dtype  # of the KV cache
+        self.numerics = numerics
         self._head = outer.matrices.get("output", outer.matrices["token_embd"])
         self.device = self._head.device
 
@@ -63,25 +69,29 @@ class Model:
     def forward(self, inputs: Inputs, cache: KVCache, phase: Phase) -> Tensor:
         """The residual stream after the last layer: float32 [sequences, tokens, hidden]."""
         c, tables = self.config, self._outer.matrices
-        x = embedding(inputs.ids, tables["token_embd"])
+        x = embedding(inputs.ids, tables["token_embd"], numerics=self.numerics)
         if c.embedding_scale != 1:
             mul(x, c.embedding_scale, out=x)
         if c.learned_positions:
-            add(x, embedding(inputs.positions, tables["position_embd"]), out=x)
+            add(
+                x,
+                embedding(inputs.positions, tables["position_embd"], numerics=self.numerics),
+                out=x,
+            )
         # A block's last product adds its result to x, unless a norm comes between.
         into = {} if c.post_norms else {"residual": x, "out": x}
         for index, w in enumerate(self._layers):
             y = self._attention(index, x, inputs, cache, phase, into)
             if c.post_norms:
-                add(x, rms_norm(y, w.vectors["post_attention_norm"], c.norm_eps), out=x)
+                add(x, self._rms(y, w, "post_attention_norm"), out=x)
             y = self._mlp(index, x, phase, into)
             if c.post_norms:
-                add(x, rms_norm(y, w.vectors["post_ffw_norm"], c.norm_eps), out=x)
+                add(x, self._rms(y, w, "post_ffw_norm"), out=x)
         return x
 
     def logits(self, x: Tensor, phase: Phase) -> Tensor:
         x, norm = self._normed(x, self._outer, "output_norm")
-        return linear(x, self._head, phase=phase, **norm)
+        return linear(x, self._head, phase=phase, numerics=self.numerics, **norm)
 
     def _attention(
         self,
@@ -95,15 +105,17 @@ class Model:
         c, layer, w = self.config, self.config.stack[index], self._layers[index]
         sequences, tokens = inputs.ids.shape
         x, norm = self._normed(x, w, "attn_norm")
-        heads = _project(x, w, "attn_qkv", phase, **norm).reshape(sequences, tokens, -1, c.head_dim)
+        heads = self._project(x, w, "attn_qkv", phase, **norm).reshape(
+            sequences, tokens, -1, c.head_dim
+        )
         q, k, v = (
             heads[:, :, : c.heads],
             heads[:, :, c.heads : -c.kv_heads],
             heads[:, :, -c.kv_heads :],
         )
         if c.head_norms:
-            q = rms_norm(q, w.vectors["attn_q_norm"], c.norm_eps)
-            k = rms_norm(k, w.vectors["attn_k_norm"], c.norm_eps)
+            q = self._rms(q, w, "attn_q_norm")
+            k = self._rms(k, w, "attn_k_norm")
         q = rope_cache(
             q.transpose(1, 2),
             k.transpose(1, 2),
@@ -116,7 +128,9 @@ class Model:
             rotary_dim=2 * len(layer.rope.frequencies),
             interleaved=c.interleaved_rope,
             scale=layer.rope.scale,
+            numerics=self.numerics,
         )
+        narrow = self.numerics == "invariant"
         mixed = paged_attention(
             q,
             cache,
@@ -125,20 +139,22 @@ class Model:
             inputs.lengths,
             window=layer.window,
             scale=c.attention_scale,
-            out_dtype=w.matrices["attn_output"].input_dtype,
+            out_dtype=w.matrices["attn_output"].input_dtype if narrow else None,
             phase=phase,
+            numerics=self.numerics,
         )
         mixed = mixed.transpose(1, 2).reshape(sequences, tokens, -1)
-        return _project(mixed, w, "attn_output", phase, **into)
+        return self._project(mixed, w, "attn_output", phase, **into)
 
     def _mlp(self, index: int, x: Tensor, phase: Phase, into: dict[str, Any]) -> Tensor:
         c, experts, w = self.config, self.config.stack[index].experts, self._layers[index]
         x, norm = self._normed(x, w, "ffn_norm")
         if not c.gated:
-            wide = _project(x, w, "ffn_up", phase, activation=c.activation, **norm)
-            return _project(wide, w, "ffn_down", phase, **into)
+            wide = self._project(x, w, "ffn_up", phase, activation=c.activation, **norm)
+            return self._project(wide, w, "ffn_down", phase, **into)
         matrices = (w.matrices[name] for name in ("ffn_gate", "ffn_up", "ffn_down"))
         options = {"activation": c.activation, "phase": phase, **norm, **into}
+        options["numerics"] = self.numerics
         if experts is None:
             return gated_mlp(x, *matrices, **options)
         router = w.matrices["ffn_gate_inp"]
@@ -150,9 +166,12 @@ class Model:
         """A product's input, and its options. It takes an RMS norm in its own pass."""
         weight, eps = w.vectors[name], self.config.norm_eps
         if self.config.norm == "layer":
-            return layer_norm(x, weight, w.vectors[f"{name}.bias"], eps), {}
+            return layer_norm(x, weight, w.vectors[f"{name}.bias"], eps, numerics=self.numerics), {}
         return x, {"norm": weight, "eps": eps}
 
+    def _rms(self, x: Tensor, w: Weights, name: str) -> Tensor:
+        return rms_norm(x, w.vectors[name], self.config.norm_eps, numerics=self.numerics)
 
-def _project(x: Tensor, w: Weights, name: str, phase: Phase, **options: Any) -> Tensor:
-    return linear(x, w.matrices[name], w.vectors.get(f"{name}.bias"), phase=phase, **options)
+    def _project(self, x: Tensor, w: Weights, name: str, phase: Phase, **options: Any) -> Tensor:
+        bias = w.vectors.get(f"{name}.bias")
+        return linear(x, w.matrices[name], bias, phase=phase, numerics=self.numerics, **options)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from greta.dtypes import Array
+from greta.intents.portable import host
 from greta.llm.settings import Settings
 
 
@@ -56,7 +57,7 @@ def read(settings: Settings, block: Settings, head_dim: int) -> Rope:
     dim = int(head_dim * rope.number("partial_rotary_factor", 1) + 1e-9)
     if dim % 2 or not 0 < dim <= head_dim:
         raise rope.wrong("partial_rotary_factor", f"whole pairs of a head's {head_dim} values")
-    frequencies = base ** -(np.arange(0, dim, 2) / dim)
+    frequencies = np.array(host.falling(base, dim // 2, dim // 2))
     if settings.get("rope_divisors") is not None:  # how GGUF carries Llama 3's scaling
         frequencies /= settings.numbers("rope_divisors", dim // 2)
     scaling = rope.choice("rope_type" if rope.get("rope_type") else "type", _SCALINGS, "default")
@@ -78,7 +79,7 @@ def _dynamic(rope: Settings, frequencies: Array, positions: int, original: int) 
 
     def extended(length: int) -> Array:
         stretch = factor * (length / positions - 1) + 1
-        return frequencies / stretch ** np.linspace(0, 1, len(frequencies))
+        return frequencies * host.falling(stretch, len(frequencies), len(frequencies) - 1)
 
     reach = max(positions, int(positions * factor))
     return Rope(_listed(frequencies), reach, switch=positions, extended=extended, usual=positions)
@@ -86,10 +87,10 @@ def _dynamic(rope: Settings, frequencies: Array, positions: int, original: int) 
 
 def _llama3(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
     """Slow pairs are stretched, fast ones are kept, and those between are blended."""
-    bounds = [rope.number("low_freq_factor"), rope.number("high_freq_factor")]
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     turns = frequencies * original / math.tau
-    kept = np.interp(turns, bounds, [1 / rope.number("factor"), 1])
-    return Rope(_listed(frequencies * kept), positions)
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
+    return Rope(_listed(frequencies * (kept + (1 - kept) / rope.number("factor"))), positions)
 
 
 def _yarn(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
@@ -98,10 +99,10 @@ def _yarn(rope: Settings, frequencies: Array, positions: int, original: int) -> 
 
     def pair_with(turns: float) -> float:
         base = rope.number("rope_theta", 10000)
-        return pairs * math.log(original / (turns * math.tau)) / math.log(base)
+        return pairs * host.log(original / (turns * math.tau)) / host.log(base)
 
     def sharpening(key: str | None) -> float:
-        return 1 + 0.1 * (rope.number(key) if key else 1) * math.log(max(factor, 1))
+        return 1 + 0.1 * (rope.number(key) if key else 1) * host.log(max(factor, 1))
 
     fast, slow = pair_with(rope.number("beta_fast", 32)), pair_with(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
@@ -122,7 +123,7 @@ def _longrope(rope: Settings, frequencies: Array, positions: int, original: int)
     """Phi-3's: a divisor for each pair, from one list for short texts and another for long."""
     short, long = (rope.numbers(key, len(frequencies)) for key in ("short_factor", "long_factor"))
     factor = max(1, rope.number("factor", positions / original))
-    scale = math.sqrt(1 + math.log(factor) / math.log(max(original, 2)))
+    scale = math.sqrt(1 + host.log(factor) / host.log(max(original, 2)))
     return Rope(
         _listed(frequencies / short),
         positions,

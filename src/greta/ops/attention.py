@@ -97,6 +97,7 @@ def rope(
     rotary_dim: int | None = None,
     interleaved: bool = False,
     scale: float = 1.0,
+    numerics: Numerics = "invariant",
     out: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
@@ -115,6 +116,7 @@ def rope(
         interleaved=interleaved,
         scale=scale,
         dtype=x.dtype,
+        numerics=numerics,
     )
     return plan(intent, x.device)(x, positions, out=out, stream=stream)
 
@@ -133,6 +135,7 @@ def rope_cache(
     rotary_dim: int | None = None,
     interleaved: bool = False,
     scale: float = 1.0,
+    numerics: Numerics = "invariant",
     out: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
@@ -149,6 +152,7 @@ def rope_cache(
         interleaved=interleaved,
         scale=scale,
         dtype=q.dtype,
+        numerics=numerics,
     )
     return plan(intent, q.device)(
         q, k, v, positions, *pools(cache, layer), page_table, out=out, stream=stream

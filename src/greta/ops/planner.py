@@ -44,9 +44,9 @@ def plan(intent: Intent, on: Device | str = "auto") -> "Plan":
     on = device(on)
     if known := on._plans.get(intent):
         return known  # type: ignore[no-any-return]
-    passed_over = []
+    passed_over, numerics = [], getattr(intent, "numerics", "invariant")
     for kernel in (*family(on).kernels, *composed.KERNELS):
-        if not isinstance(intent, kernel.serves):
+        if not isinstance(intent, kernel.serves) or kernel.numerics != numerics:
             continue
         if objection := kernel.objection(intent, on._info):
             passed_over.append(f"{kernel.path} ({kernel.method.partition(';')[0]}): {objection}")
@@ -54,7 +54,8 @@ def plan(intent: Intent, on: Device | str = "auto") -> "Plan":
         chosen = on._plans[intent] = Plan(intent, on, kernel, tuple(passed_over))
         telemetry.emit("plan.made", intent=intent, device=on.id, path=kernel.path)
         return chosen
-    raise Unsupported(f"{on.id} has no kernel for {intent}: {'; '.join(passed_over)}")
+    reasons = "; ".join(passed_over) or f'numerics="{numerics}" does not cover this op there'
+    raise Unsupported(f"{on.id} has no kernel for {intent}: {reasons}")
 
 
 @dataclass(frozen=True, repr=False)

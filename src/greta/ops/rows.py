@@ -57,11 +57,17 @@ def softmax(
 
 
 def embedding(
-    ids: Tensor, table: Weight | Tensor, *, out: Tensor | None = None, stream: Stream | None = None
+    ids: Tensor,
+    table: Weight | Tensor,
+    *,
+    numerics: Numerics = "invariant",
+    out: Tensor | None = None,
+    stream: Stream | None = None,
 ) -> Tensor:
     """`table[ids]`, in float32 from a Weight. An id out of range gives a row of NaN."""
     shape_of("embedding", "ids", ids)
-    return plan(Embedding(dtype=ids.dtype), ids.device)(ids, table, out=out, stream=stream)
+    intent = Embedding(dtype=ids.dtype, numerics=numerics)
+    return plan(intent, ids.device)(ids, table, out=out, stream=stream)
 
 
 def sample(

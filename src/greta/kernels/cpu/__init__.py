@@ -1,7 +1,6 @@
 """The C++ kernels. CMake builds them once for each instruction set."""
 
 import os
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -27,11 +26,14 @@ from greta.intents import (
     Softmax,
     Steer,
 )
+from greta.intents.base import Summing
 from greta.intents.formats import FORMATS, GROUP, Segment
+from greta.intents.portable.arithmetic import CHAINS, RUN
+from greta.intents.portable.ops import sharpness
 from greta.kernels import arguments, elementwise, layouts, logits, objections, operands
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import tiles
-from greta.kernels.table import Encoder, Family, Kernel
+from greta.kernels.table import Encoder, Family, Kernel, as_portable, with_portable
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Argument, Out
 
@@ -54,6 +56,10 @@ def _launch(
     work.launch(program(work.device, name, binary), tasks, struct, flops, nbytes)
 
 
+def _named(intent: Summing, kernel: str) -> str:
+    return f"portable_{kernel}" if intent.numerics == "portable" else kernel
+
+
 def _elementwise(work: Encoder, struct: Struct) -> None:
     _launch(work, "elementwise", tiles(struct["count"], _ELEMENTS), struct)
 
@@ -63,7 +69,7 @@ def _checksum(work: Encoder, intent: Checksum, out: Tensor, x: Tensor) -> None:
 
 
 def _normalise(work: Encoder, intent: Norm | Softmax, out: Tensor, **given: Tensor) -> None:
-    name = "norm" if isinstance(intent, Norm) else "softmax"
+    name = _named(intent, "norm") if isinstance(intent, Norm) else "softmax"
     _launch(work, name, out.size // intent.dim, arguments.normalise(work, intent, out, **given))
 
 
@@ -79,18 +85,24 @@ def _is_quantised(format: str) -> bool:
     return FORMATS[format].dtype is None
 
 
-def _inputs(work: Encoder, x: Tensor, formats: Iterable[str]) -> dict[bool, Argument]:
-    """The rows of x as float weights read them and as quantised ones do, if either is there."""
+def _inputs(work: Encoder, x: Tensor, intent: Linear | ExpertLinear) -> dict[str, Argument]:
+    """The rows of x as each format of the weight reads them. All quantised ones read the same."""
     found = {}
-    for quantised in dict.fromkeys(map(_is_quantised, formats)):
-        if quantised:
+    for dtype in dict.fromkeys(FORMATS[name].dtype for name in intent.format):
+        if dtype is None:
             rows = work.empty((len(x), tiles(x.shape[1], GROUP) * _STAGED_WORDS), dtypes.int32)
             struct = dict(x=operands.view(x), out=operands.view(Out(rows)), depth=x.shape[1])
-            _launch(work, "stage", len(x), struct)
+            _launch(work, _named(intent, "stage"), len(x), struct)
+        elif intent.numerics == "portable":
+            rows = work.empty(
+                (len(x), tiles(x.shape[1], CHAINS * RUN) * CHAINS * RUN), dtypes.float32
+            )
+            struct = dict(x=operands.view(x), out=operands.view(Out(rows)), depth=x.shape[1])
+            _launch(work, "portable_shorten", len(x), {**struct, "weights": dtypes.CODES[dtype]})
         else:
             rows = x if x.dtype == dtypes.float32 else operands.copied(work, x, dtypes.float32)
-        found[quantised] = operands.view(rows)
-    return found
+        found[dtype] = operands.view(rows)
+    return {name: found[FORMATS[name].dtype] for name in intent.format}
 
 
 def _operands(intent: Linear | ExpertLinear, device: DeviceInfo) -> str:
@@ -108,13 +120,13 @@ def _runs(device: DeviceInfo, rows: int, segment: Segment) -> int:
 
 def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any) -> None:
     x = operands.rows(work, x)
-    inputs = _inputs(work, x, intent.format)
+    inputs = _inputs(work, x, intent)
     for struct, segment, up in arguments.linear(work, intent, out, x, **given):
-        struct["x"] = inputs[_is_quantised(segment.format)]
+        struct["x"] = inputs[segment.format]
         struct["runs"] = _runs(work.info, len(x), segment)
         tasks = tiles(len(x), _TILE_ROWS) * struct["runs"]
         flops = 2 * x.size * segment.rows * (2 if up else 1)
-        _launch(work, f"linear_{segment.format}", tasks, struct, flops)
+        _launch(work, _named(intent, f"linear_{segment.format}"), tasks, struct, flops)
 
 
 def _linear_objection(intent: Linear | ExpertLinear, device: DeviceInfo) -> str | None:
@@ -127,9 +139,9 @@ def _expert_linear(
     work: Encoder, intent: ExpertLinear, out: Tensor, x: Tensor, **given: Any
 ) -> None:
     x = operands.rows(work, x)
-    inputs = _inputs(work, x, intent.format)
+    inputs = _inputs(work, x, intent)
     for struct, segment, up in arguments.expert_linear(work, intent, out, x, **given):
-        struct["x"] = inputs[_is_quantised(segment.format)]
+        struct["x"] = inputs[segment.format]
         busy, sides = min(struct["rows"], intent.experts), 2 if up else 1
         flops = 2 * sides * struct["rows"] * segment.rows * intent.in_features
         nbytes = x.nbytes + out.nbytes + sides * busy * segment.data[0].nbytes
@@ -158,7 +170,7 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
         scale=np.float32(intent.scale),
     )
     nbytes = 2 * sum(given[name].nbytes for name in ("q", "k", "v") if name in given)
-    _launch(work, "rope", batch * tokens, struct, nbytes=nbytes)
+    _launch(work, _named(intent, "rope"), batch * tokens, struct, nbytes=nbytes)
 
 
 def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -> None:
@@ -167,13 +179,19 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
     struct = arguments.attention(work, intent, out, **given)
     keys = struct["table_width"] * struct["page_size"]
     nbytes = 2 * batch * intent.kv_heads * keys * intent.head_dim * intent.kv_dtype.itemsize
-    _launch(work, f"attention_{intent.phase}", tasks, struct, 4 * out.size * keys, nbytes)
+    name = f"attention_{intent.phase}"
+    if intent.numerics == "portable":
+        name, struct["scale"] = "portable_attention", sharpness(intent)
+    _launch(work, name, tasks, struct, 4 * out.size * keys, nbytes)
 
 
 def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
     weights = work.empty((out.size, intent.vocabulary), dtypes.float32)
     _launch(
-        work, "sample", out.size, {"weights": Out(weights), **arguments.sample(work, out, **given)}
+        work,
+        _named(intent, "sample"),
+        out.size,
+        {"weights": Out(weights), **arguments.sample(work, out, **given)},
     )
 
 
@@ -182,7 +200,7 @@ def _steer(work: Encoder, intent: Steer, out: Tensor, **given: Tensor) -> None:
 
 
 def _score(work: Encoder, intent: Score, out: Tensor, **given: Tensor) -> None:
-    _launch(work, "score", len(out), logits.score(work, out, **given))
+    _launch(work, _named(intent, "score"), len(out), logits.score(work, out, **given))
 
 
 FAMILY = Family(
@@ -215,13 +233,25 @@ FAMILY = Family(
             "online softmax over blocks of 32 keys; float32 operands",
             _attention,
         ),
-        Kernel(Norm, "vector", "one task a row, in float32", _normalise),
         Kernel(Softmax, "vector", "one task a row, in float32", _normalise),
-        Kernel(RoPE, "fused vector", "one task a token, in float32", _rope),
-        Kernel(Embedding, "vector", "one task a token", _embedding),
-        Kernel(Sample, "vector", "one task a row; thresholds by bisection", _sample),
-        Kernel(Steer, "fused vector", "one task a row", _steer),
-        Kernel(Score, "vector", "one task a row; alternatives by insertion", _score),
+        *with_portable(
+            Kernel(Norm, "vector", "one task a row, in float32", _normalise),
+            Kernel(RoPE, "fused vector", "one task a token, in float32", _rope),
+            Kernel(Embedding, "vector", "one task a token", _embedding),
+            Kernel(Sample, "vector", "one task a row; thresholds by bisection", _sample),
+            Kernel(Steer, "fused vector", "one task a row", _steer),
+            Kernel(Score, "vector", "one task a row; alternatives by insertion", _score),
+        ),
+        *as_portable(
+            Kernel(
+                Linear,
+                "fused vector",
+                "chain by chain over packed panels",
+                _linear,
+                objections.to_portable_product,
+            ),
+            Kernel(Attention, "fused vector", "one task a tile of queries", _attention),
+        ),
         Kernel(Checksum, "vector", "one task a row", _checksum),
         *elementwise.kernels(_elementwise),
     ],

@@ -1,5 +1,5 @@
 // Steering and scoring, as intents/logits.py defines them. A task is a row.
-#include "tensors.h"
+#include "portable_mass.h"
 
 namespace greta {
 
@@ -34,24 +34,43 @@ struct ScoreArguments {
   uint32_t alternatives, vocabulary;
 };
 
-KERNEL greta_score(const ScoreArguments& a, uint32_t r) {
+// The default mode's counterpart of portable::Logits.
+struct PlainLogits {
+  const float* values;
+  size_t size;
+  float peak;
+
+  PlainLogits(const float* values, size_t size) : values(values), size(size) {
+    Floats top = splat(-INFINITY);
+    for (size_t i = 0; i < size; i += kLanes) top = max(at(i), top);
+    peak = max_of(top);
+  }
+
+  INLINE Floats at(size_t i) const {
+    const int32_t left = std::min<size_t>(size - i, kLanes);
+    return lane_indices() < left ? floats(values).read(i, left) : splat(-INFINITY);
+  }
+
+  INLINE float operator[](size_t i) const { return values[i]; }
+
+  float log_total() const {
+    Floats total{};
+    for (size_t i = 0; i < size; i += kLanes) total += exp(at(i) - peak);
+    return std::log(sum_of(total));
+  }
+};
+
+template <class Logits>
+void score(const ScoreArguments& a, uint32_t r) {
   const size_t size = a.vocabulary;
-  const float* logits = a.logits + r * size;
   float* out = a.out + size_t{r} * (1 + a.alternatives);
   int32_t* best = a.best + size_t{r} * a.alternatives;
   std::fill_n(out, 1 + a.alternatives, NAN);
   std::fill_n(best, a.alternatives, -1);
   if (a.counts[r] < 0) return;
 
-  const auto at = [&](size_t i) {
-    const int32_t left = std::min<size_t>(size - i, kLanes);
-    return lane_indices() < left ? floats(logits).read(i, left) : splat(-INFINITY);
-  };
-  Floats top = splat(-INFINITY), total{};
-  for (size_t i = 0; i < size; i += kLanes) top = max(at(i), top);
-  const float peak = max_of(top);
-  for (size_t i = 0; i < size; i += kLanes) total += exp(at(i) - peak);
-  const float log_total = std::log(sum_of(total));
+  const Logits logits(a.logits + r * size, size);
+  const float peak = logits.peak, log_total = logits.log_total();
   if (a.tokens[r] < size) out[0] = logits[a.tokens[r]] - peak - log_total;
 
   // Insertion into a short sorted list, which few tokens enter.
@@ -69,5 +88,8 @@ KERNEL greta_score(const ScoreArguments& a, uint32_t r) {
     out[1 + place] = logit_of(place) - peak - log_total;
   }
 }
+
+KERNEL greta_score(const ScoreArguments& a, uint32_t r) { score<PlainLogits>(a, r); }
+KERNEL greta_portable_score(const ScoreArguments& a, uint32_t r) { score<portable::Logits>(a, r); }
 
 }  // namespace greta

@@ -20,6 +20,11 @@ constexpr int kRegisterRows = 6;
 
 using Sums = float[kTileRows][kPanel];
 
+template <bool kFused>
+INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+  return kFused ? madd(a, b, sum) : a * b + sum;
+}
+
 // Rows of a product's left side that lie `stride` apart.
 template <class T>
 struct Strided {

@@ -8,22 +8,25 @@
 
 namespace greta {
 
-// Adds the share of inputs from k on, given the sums of their products with the levels.
-template <int kShare, bool kOffsets>
+// Adds the share of inputs from k on, given the sums of their products with the levels. A
+// product with x's scale is exact, so only that with the offset can tell whether it is fused.
+template <int kShare, bool kOffsets, bool kFused>
 INLINE Floats add_share(Floats sum, Ints dots, Floats scale, Floats offset, const Staged& x,
                         size_t k) {
   Floats part = to_floats(dots) * scale;
-  if (kOffsets) part = madd(offset, to_floats(Ints{} + x.total<kShare>(k)), part);
+  if (kOffsets) part = add_product<kFused>(offset, to_floats(Ints{} + x.total<kShare>(k)), part);
   return madd(part, splat(x.scale), sum);
 }
 
-// One row is bound by memory, so codes go straight from the decoder into the sums.
-template <class Format>
+// One row is bound by memory, so codes go straight from the decoder into the sums. The groups are
+// dealt to `chains` rows of those, a power of two.
+template <class Format, bool kFused = true>
 __attribute__((noinline)) void stream_codes(const Staged* x, const char* panel, size_t depth,
-                                            float* sums) {
+                                            Sums chained, size_t chains) {
   constexpr int kShare = Format::kShare;
   for (size_t first = 0; first < depth; first += kGroup, x++) {
     prefetch<Format, kGroup>(panel, first, kStreamAhead);
+    float* sums = chained[first / kGroup & (chains - 1)];
     NO_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
       Floats sum = load(sums + column);
       UNROLL for (int share = 0; share < kGroup; share += kShare) {
@@ -34,8 +37,8 @@ __attribute__((noinline)) void stream_codes(const Staged* x, const char* panel, 
           dots.add(vector.pair(k, true), x->pair(k, true));
         }
         const Ints levels = dots.total() - Format::kZero * x->total<kShare>(share);
-        sum = add_share<kShare, Format::kOffsets>(sum, levels, vector.scale, vector.offset, *x,
-                                                  share);
+        sum = add_share<kShare, Format::kOffsets, kFused>(sum, levels, vector.scale, vector.offset,
+                                                          *x, share);
       }
       store(sums + column, sum);
     }
@@ -67,7 +70,7 @@ struct alignas(64) Levels {
     }
   }
 
-  template <int kRows, class Inputs>
+  template <int kRows, bool kFused, class Inputs>
   INLINE void multiply_rows(Inputs x, size_t count, Sums sums) const {
     for (size_t share = 0; share < count; share += kShare) {
       const size_t group = share / kGroup, within = share % kGroup / 2;
@@ -87,18 +90,19 @@ struct alignas(64) Levels {
           const Floats scale = load(&scales[share / kShare][at]);
           const Floats offset = load(&offsets[share / kShare][at]);
           UNROLL for (int r = 0; r < kRows; r++) {
-            store(&sums[r][at], add_share<kShare, kOffsets>(load(&sums[r][at]), dots[r][v].total(),
-                                                            scale, offset, x(r)[group], share));
+            store(&sums[r][at],
+                  add_share<kShare, kOffsets, kFused>(load(&sums[r][at]), dots[r][v].total(), scale,
+                                                      offset, x(r)[group], share));
           }
         }
       }
     }
   }
 
-  template <class Inputs>
+  template <bool kFused = true, class Inputs>
   __attribute__((noinline)) void multiply(Inputs x, size_t rows, size_t count, Sums sums) const {
     each_tile(rows, [&](size_t row, auto tile) {
-      multiply_rows<tile>(x.from(row, 0), count, sums + row);
+      multiply_rows<tile, kFused>(x.from(row, 0), count, sums + row);
     });
   }
 };
@@ -106,7 +110,7 @@ struct alignas(64) Levels {
 template <class Format, class Inputs>
 void multiply_codes(Inputs x, size_t rows, const char* panel, size_t depth, Sums sums) {
   std::memset(sums, 0, rows * sizeof sums[0]);
-  if (rows == 1) return stream_codes<Format>(x(0), panel, depth, sums[0]);
+  if (rows == 1) return stream_codes<Format>(x(0), panel, depth, sums, 1);
   Levels<Format::kShare, Format::kOffsets> slice;
   for (size_t start = 0; start < depth; start += kDepth) {
     const size_t count = std::min<size_t>(kDepth, depth - start);

@@ -1,5 +1,5 @@
 // RoPE of q and k, and the write of k and v to the cache. A task is a token.
-#include "tensors.h"
+#include "portable.h"
 
 namespace greta {
 
@@ -15,17 +15,25 @@ struct RopeArguments {
   float scale;
 };
 
+template <bool kPortable>
+INLINE Floats kept(Floats x) {
+  return kPortable ? portable::tidy(x) : x;
+}
+
 // Turns `count` pairs of a head, from `pair` on.
+template <bool kPortable>
 INLINE void turn(const RopeArguments& a, Elements from, Elements to, size_t pair, size_t count,
                  Floats cos, Floats sin) {
   const size_t step = a.interleaved ? 2 : 1;
   const size_t first = pair * step, second = first + (a.interleaved ? 1 : a.pairs);
-  const Floats low = from.gather(first, step, count), high = from.gather(second, step, count);
-  to.scatter(first, step, low * cos - high * sin, count);
-  to.scatter(second, step, high * cos + low * sin, count);
+  const Floats low = kept<kPortable>(from.gather(first, step, count));
+  const Floats high = kept<kPortable>(from.gather(second, step, count));
+  to.scatter(first, step, kept<kPortable>(low * cos - high * sin), count);
+  to.scatter(second, step, kept<kPortable>(high * cos + low * sin), count);
 }
 
-KERNEL greta_rope(const RopeArguments& a, uint32_t task) {
+template <bool kPortable>
+void rope(const RopeArguments& a, uint32_t task) {
   const size_t token = task;
   const int32_t position = a.positions[token];
   const uint32_t entry = position / a.page_size;
@@ -51,18 +59,31 @@ KERNEL greta_rope(const RopeArguments& a, uint32_t task) {
   for (size_t pair = 0; pair < a.pairs; pair += kLanes) {
     const size_t count = std::min<size_t>(a.pairs - pair, kLanes);
     Floats cos{}, sin{};
-    for (size_t i = 0; i < count; i++) {
-      const double angle = static_cast<int64_t>(a.turns[pair + i] * position) * (M_PI * 0x1p-63);
-      cos[i] = a.scale * std::cos(angle);
-      sin[i] = a.scale * std::sin(angle);
+    if constexpr (kPortable) {
+      Words turns{};
+      for (size_t i = 0; i < count; i++) turns[i] = a.turns[pair + i] * position >> 32;
+      portable::unit_circle(turns, cos, sin);
+      const float scale = portable::tidy(a.scale);
+      cos = portable::tidy(cos * scale), sin = portable::tidy(sin * scale);
+    } else {
+      for (size_t i = 0; i < count; i++) {
+        const double angle = static_cast<int64_t>(a.turns[pair + i] * position) * (M_PI * 0x1p-63);
+        cos[i] = a.scale * std::cos(angle);
+        sin[i] = a.scale * std::sin(angle);
+      }
     }
     each_head([&](Elements from, Elements to, size_t turned) {
-      if (turned) turn(a, from, to, pair, count, cos, sin);
+      if (turned) turn<kPortable>(a, from, to, pair, count, cos, sin);
     });
   }
   each_head([&](Elements from, Elements to, size_t turned) {
-    for (size_t d = turned; d < a.dim; d += kLanes) to.write(d, from.read(d, a.dim - d), a.dim - d);
+    for (size_t d = turned; d < a.dim; d += kLanes) {
+      to.write(d, kept<kPortable>(from.read(d, a.dim - d)), a.dim - d);
+    }
   });
 }
+
+KERNEL greta_rope(const RopeArguments& a, uint32_t task) { rope<false>(a, task); }
+KERNEL greta_portable_rope(const RopeArguments& a, uint32_t task) { rope<true>(a, task); }
 
 }  // namespace greta

@@ -1,5 +1,5 @@
 // Norms and softmax. A task is a row.
-#include "tensors.h"
+#include "portable.h"
 
 namespace greta {
 
@@ -39,6 +39,24 @@ KERNEL greta_norm(const RowArguments& a, uint32_t row) {
     if (a.weight) y *= floats(a.weight).read(d, count);
     if (a.bias) y += floats(a.bias).read(d, count);
     out.write(d, y, count);
+  }
+}
+
+KERNEL greta_portable_norm(const RowArguments& a, uint32_t row) {
+  using namespace portable;
+  const Elements x = a.x[row], out = a.out[row];
+  const Floats share = reciprocal(splat(a.dim));
+  const auto value = [&](size_t d) { return tidy(x.read(d, a.dim - d)); };
+  const Floats mean = a.centre ? tidy(total(a.dim, value) * share) : Floats{};
+  const auto centred = [&](size_t d) { return a.centre ? tidy(value(d) - mean) : value(d); };
+  const float squares = total(a.dim, [&](size_t d) { return centred(d) * centred(d); });
+  const Floats shrink = inverse_root(squares * share + tidy(a.eps));
+  for (size_t d = 0; d < a.dim; d += kLanes) {
+    const size_t count = a.dim - d;
+    Floats y = tidy(centred(d) * shrink);
+    if (a.weight) y *= tidy(floats(a.weight).read(d, count));
+    if (a.bias) y += tidy(floats(a.bias).read(d, count));
+    out.write(d, tidy(y), count);
   }
 }
 

@@ -1,5 +1,5 @@
 // Drawing a token, as intents/sample.py defines it. A task is a row.
-#include "tensors.h"
+#include "portable_mass.h"
 
 namespace greta {
 
@@ -112,4 +112,59 @@ KERNEL greta_sample(const SampleArguments& a, uint32_t r) {
   if (a.logprobs) a.logprobs[r] = token < 0 ? NAN : row.logits[token] - peak - std::log(total);
 }
 
+namespace portable {
+
+static int32_t draw(const SampleArguments& a, uint32_t r, const Logits& row, float temperature) {
+  const Elements weights = floats(a.weights + size_t{r} * row.size);
+  const float coldness = tidy(reciprocal(splat(temperature)) * kLog2E)[0];
+  for (size_t i = 0; i < row.size; i += kLanes) {
+    weights.write(i, row.weights(i, coldness), row.size - i);
+  }
+  // The count, or the weight, of the logits from `least` up.
+  const auto above = [&](float least, bool weighed) {
+    Mass mass;
+    for (size_t i = 0; i < row.size; i += kLanes) {
+      const Floats each = weighed ? weights.read(i, row.size - i) : splat(1);
+      mass.add(row.at(i) >= least ? each : Floats{});
+    }
+    return mass.total();
+  };
+  float least = -INFINITY;
+  if (a.top_k[r] > 0 && static_cast<size_t>(a.top_k[r]) < row.size) {
+    least = highest([&](float x) { return above(x, false) >= a.top_k[r]; });
+  }
+  if (a.top_p[r] < 1) {
+    const int64_t wanted = part_of(above(least, true), a.top_p[r]);
+    least = highest([&](float x) { return x <= row.peak && above(x, true) >= wanted; });
+  }
+
+  const int64_t lightest = std::min(std::max(0.f, a.min_p[r]), 1.f) * kWhole;
+  const auto weight = [&](size_t i) {
+    const int64_t one = load<float>((weights + i).address);
+    return one >= lightest && row[i] >= least ? one : 0;
+  };
+  int64_t left = 0;
+  for (size_t i = 0; i < row.size; i++) left += weight(i);
+  left = part_of(left, uniform(a.seed[r], a.choice[r], a.position[r]));
+  for (size_t i = 0; i < row.size; i++) {
+    if ((left -= weight(i)) < 0) return i;
+  }
+  return -1;
+}
+
+KERNEL greta_portable_sample(const SampleArguments& a, uint32_t r) {
+  const Logits row(reinterpret_cast<const float*>(a.logits[r].address), a.vocabulary);
+  int32_t token = 0;
+  if (!std::isfinite(row.peak)) {
+    token = -1;
+  } else if (const float temperature = tidy(a.temperature[r]); temperature > 0) {
+    token = draw(a, r, row, temperature);
+  } else {
+    while (row[token] != row.peak) token++;
+  }
+  a.tokens[r] = token;
+  if (a.logprobs) a.logprobs[r] = token < 0 ? NAN : row[token] - row.peak - row.log_total();
+}
+
+}  // namespace portable
 }  // namespace greta

@@ -1,8 +1,8 @@
 // Rows of floats as the quantised products read them. A task is a row.
 #include <numeric>
 
+#include "portable.h"
 #include "staged.h"
-#include "tensors.h"
 
 namespace greta {
 
@@ -33,7 +33,7 @@ INLINE void stage(const Floats (&values)[kGroup / kLanes], Staged& group) {
   std::memcpy(group.pairs, levels, sizeof levels);
 }
 
-KERNEL greta_stage(const StageArguments& a, uint32_t row) {
+INLINE void stage_row(const StageArguments& a, uint32_t row, bool flush) {
   const Elements x = a.x[row];
   auto* out = reinterpret_cast<Staged*>(a.out[row].address);
   for (size_t first = 0; first < a.depth; first += kGroup) {
@@ -41,9 +41,13 @@ KERNEL greta_stage(const StageArguments& a, uint32_t row) {
     UNROLL for (int v = 0; v < kGroup / kLanes; v++) {
       const size_t k = first + v * kLanes;
       values[v] = k < a.depth ? x.read(k, a.depth - k) : Floats{};
+      if (flush) values[v] = portable::flushed(values[v]);
     }
     stage(values, *out++);
   }
 }
+
+KERNEL greta_stage(const StageArguments& a, uint32_t row) { stage_row(a, row, false); }
+KERNEL greta_portable_stage(const StageArguments& a, uint32_t row) { stage_row(a, row, true); }
 
 }  // namespace greta

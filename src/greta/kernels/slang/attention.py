@@ -24,7 +24,7 @@ def _symbols(struct: Struct) -> dict[str, int]:
     )
 
 
-def _most_keys(struct: Struct) -> int:
+def most_keys(struct: Struct) -> int:
     """The lengths are on the device, so costs are those of the longest that the table allows."""
     capacity: int = struct["page_size"] * struct["table_width"]
     return min(capacity, (struct["window"] or capacity) + 2 * _KEYS)
@@ -34,7 +34,7 @@ def _prefill(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -> 
     batch, heads, tokens, dim = out.shape
     struct = arguments.attention(work, intent, out, **given)
     groups = batch * heads * tiles(tokens, _QUERIES)
-    elements = groups * _most_keys(struct) * dim
+    elements = groups * most_keys(struct) * dim
     launch(
         work,
         "attention_prefill",
@@ -51,7 +51,7 @@ def _decode(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -> N
     struct = arguments.attention(work, intent, out, **given)
     blocks = tiles(struct["page_size"] * struct["table_width"], _KEYS)
     partials = work.empty((rows, blocks, dim + 2), dtypes.float32)
-    elements, symbols = rows * _most_keys(struct) * dim, _symbols(struct)
+    elements, symbols = rows * most_keys(struct) * dim, _symbols(struct)
     groups, split = rows * min(blocks, _SPLITS), {**struct, "out": Out(partials)}
     launch(
         work,

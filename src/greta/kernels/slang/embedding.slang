@@ -12,7 +12,17 @@ struct Arguments {
 Eight read(uint row, uint d) {
 #ifdef FORMAT
     let table = Packed<FORMAT>(a.table.address, 0, a.stop - a.start, tiles(a.dim, GROUP));
+#if defined(PORTABLE) && defined(LOW_BITS)
+    // With ZERO left to the offset, a zero would lose its sign.
+    let part = d / 8 % EIGHTS;
+    let raw = quantised.fetch(table.row(row), table.groups, d / GROUP, part);
+    let by = quantised.scaleAndOffset(raw, part);
+    var values = quantised.levels(raw, part);
+    FOR(i, 8) values[i] = OFFSETS ? values[i] * by.x + by.y : (values[i] - ZERO) * by.x;
+    return values;
+#else
     return table.read(row, d);
+#endif
 #else
     return a.table.row(row).read8(d, a.dim, false);
 #endif

@@ -21,11 +21,14 @@ def launch(
     nbytes: int = 0,
     **defines: int | str,
 ) -> None:
-    """Run `name`.slang with these preprocessor symbols. SUBGROUP also pins the subgroup's size."""
+    """Run `name`.slang with these preprocessor symbols. SUBGROUP also pins the subgroup's size,
+    and PORTABLE has every float operation run as it is written."""
 
     def binary() -> Binary:
         symbols = {key: str(value).lower() for key, value in defines.items()}
-        code = slang.build(Path(__file__).with_name(f"{name}.slang"), symbols)
+        code = slang.build(
+            Path(__file__).with_name(f"{name}.slang"), symbols, "PORTABLE" in defines
+        )
         return Binary(name, code, work.info.subgroup_size if "SUBGROUP" in defines else None)
 
     work.launch(

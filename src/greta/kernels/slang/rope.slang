@@ -3,6 +3,14 @@
 // The first PAIRS of a head, INTERLEAVED or not, are turned and multiplied by SCALE.
 #include "tensors.slang"
 
+#ifdef PORTABLE
+#include "portable.slang"
+#define TIDY(pair) tidyPair(pair)
+float2 tidyPair(float2 pair) { return float2(tidy(pair.x), tidy(pair.y)); }
+#else
+#define TIDY(pair) pair
+#endif
+
 struct Arguments {
     Address q, k, v, out, keys, values, positions;
     Address turns;  // each pair's frequency, in 2^-64 of a turn
@@ -54,10 +62,10 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
 
     let from = source.row(token).from(head * a.dim);
     let at = INTERLEAVED || pair >= PAIRS ? uint2(2 * pair, 2 * pair + 1) : uint2(pair, PAIRS + pair);
-    var x = float2(from.read(at.x), from.read(at.y));
+    var x = TIDY(float2(from.read(at.x), from.read(at.y)));
     if (!isValue && pair < PAIRS) {
-        let by = SCALE * unitCircle(uint(((uint64_t*)a.turns)[pair] * uint64_t(int64_t(position)) >> 32));
-        x = float2(x.x * by.x - x.y * by.y, x.y * by.x + x.x * by.y);
+        let by = TIDY(SCALE * unitCircle(uint(((uint64_t*)a.turns)[pair] * uint64_t(int64_t(position)) >> 32)));
+        x = TIDY(float2(x.x * by.x - x.y * by.y, x.y * by.x + x.x * by.y));
     }
     FOR(i, 2) to.write(at[i], x[i]);
 }

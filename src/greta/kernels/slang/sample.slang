@@ -1,5 +1,8 @@
 // Drawing a token, as intents/sample.py defines it. A workgroup takes a row.
 #include "reduce.slang"
+#ifdef PORTABLE
+#include "portable_mass.slang"
+#endif
 
 struct Arguments {
     Rows logits;  // float32
@@ -40,7 +43,11 @@ float uniformDraw(uint64_t seed, uint choice, uint position) {
         c = uint4(uint(p1 >> 32) ^ c.y ^ key.x, uint(p1), uint(p0 >> 32) ^ c.w ^ key.y, uint(p0));
         key += uint2(0x9E3779B9u, 0xBB67AE85u);
     }
+#ifdef PORTABLE
+    return float(c.x >> 8) * powerOfTwo(-24);  // A division need not be exact.
+#else
     return float(c.x >> 8) / 16777216.0;
+#endif
 }
 
 // Floats in their own order, as integers. Both zeros have one rank.
@@ -56,6 +63,9 @@ struct Row {
     uint t;
     float peak, temperature;
 
+#ifdef PORTABLE
+#include "portable_draw.slang"
+#else
     float at(uint token) { return token < a.vocabulary ? logits.read(token) : -INFINITY; }
     float weight(float logit) { return logit == peak ? 1 : exp((logit - peak) / temperature); }
 
@@ -114,6 +124,13 @@ struct Row {
         return rankOf(logit) >= least && one >= lightest ? one : 0;
     }
 
+    float logTotal() {
+        float sum = 0;
+        EACH_LOGIT(sum += exp(logit - peak))
+        return log(groupSum(sum, t));
+    }
+#endif
+
     // Finds the peak, and gives its first token, or -1 for a bad row.
     [mutating] int scan() {
         float best = -INFINITY;
@@ -126,18 +143,15 @@ struct Row {
         let first = -groupMax(best == peak ? -float(where) : -INFINITY, t);
         return (asuint(peak) & 0x7fffffffu) == 0x7f800000u ? -1 : int(first);
     }
-
-    float logTotal() {
-        float sum = 0;
-        EACH_LOGIT(sum += exp(logit - peak))
-        return log(groupSum(sum, t));
-    }
 };
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let r = id.x + a.firstGroup;
     var row = Row(Rows(a.logits.address, DType.f32, a.logits.stride).row(r), t, 0, a.temperature[r]);
+#ifdef PORTABLE
+    row.temperature = tidy(row.temperature);
+#endif
     var token = row.scan();
     let logTotal = a.logprobs != nullptr ? row.logTotal() : 0;
     if (token >= 0 && row.temperature > 0) token = row.draw(r);

@@ -1,6 +1,13 @@
 // Scoring, as intents/logits.py defines it. A workgroup takes a row, once for each alternative.
 #include "reduce.slang"
 
+#ifdef PORTABLE
+#include "portable_mass.slang"
+#define TIDY(logit) tidyLogit(logit)
+#else
+#define TIDY(logit) logit
+#endif
+
 struct Arguments {
     float* logits;
     float* out;
@@ -27,7 +34,7 @@ struct Row {
         Eight values;
         FOR(i, BATCH) {
             let token = start + i * THREADS;
-            values[i] = token < a.vocabulary ? logits.read(token) : -INFINITY;
+            values[i] = token < a.vocabulary ? TIDY(logits.read(token)) : -INFINITY;
         }
         return values;
     }
@@ -48,12 +55,16 @@ struct Row {
     }
 
     float logTotal(float peak) {
+#ifdef PORTABLE
+        return portableLogTotal(logits, a.vocabulary, peak, t);
+#else
         float sum = 0;
         for (uint start = t; start < a.vocabulary; start += BATCH * THREADS) {
             let values = batch(start);
             FOR(i, BATCH) sum += exp(values[i] - peak);
         }
         return log(groupSum(sum, t));
+#endif
     }
 };
 
@@ -72,7 +83,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     var choice = row.after(Choice(INFINITY, 0));
     let peak = choice.logit;
     let logTotal = row.logTotal(peak);
-    if (t == 0 && a.tokens[r] < a.vocabulary) out[0] = row.logits.read(a.tokens[r]) - peak - logTotal;
+    if (t == 0 && a.tokens[r] < a.vocabulary) out[0] = TIDY(row.logits.read(a.tokens[r])) - peak - logTotal;
     [loop] for (uint i = 0; i < min(uint(a.counts[r]), a.alternatives); i++) {
         if (i > 0) choice = row.after(choice);
         if (t == 0 && choice.logit > -INFINITY) {

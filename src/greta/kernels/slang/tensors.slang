@@ -19,9 +19,21 @@ bool isFloat(DType type) { return uint(type) <= uint(DType.bf16); }
 uint tiles(uint size, uint tile) { return (size + tile - 1) / tile; }
 uint64_t wide(uint a, uint b) { return uint64_t(a) * b; }
 
+#ifdef PORTABLE
+// A driver's own conversion may flush denormals.
+float fromOneF16(uint half) {
+    let size = half & 0x7fff;
+    var bits = (size << 13) + (size < 0x7c00 ? 112u << 23 : 224u << 23);
+    if (size < 0x400) bits = asuint(float(size) * 5.9604644775390625e-8);
+    return asfloat(bits | half >> 15 << 31);
+}
+
+float2 fromF16(uint pair) { return float2(fromOneF16(pair & 0xffff), fromOneF16(pair >> 16)); }
+#else
 float2 fromF16(uint pair) {
     return spirv_asm { result:$$float2 = OpExtInst glsl450 UnpackHalf2x16 $pair };
 }
+#endif
 
 float2 fromBF16(uint pair) { return asfloat(uint2(pair << 16, pair & 0xffff0000u)); }
 

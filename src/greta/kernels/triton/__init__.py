@@ -12,8 +12,8 @@ from greta.intents.formats import Packed
 from greta.kernels import elementwise, operands
 from greta.kernels.arguments import Struct
 from greta.kernels.operands import dense, tiles
-from greta.kernels.table import Encoder, Family, Kernel
-from greta.kernels.triton import attention, layout, logits, multiply, products
+from greta.kernels.table import Encoder, Family, Kernel, with_portable
+from greta.kernels.triton import attention, layout, logits, multiply, portable, products
 from greta.kernels.triton.launch import Options, Varying, launch, retyped, stride
 from greta.kernels.triton.tables import ceiling
 from greta.runtime.tensor import Tensor
@@ -159,9 +159,10 @@ FAMILY = Family(
         *products.KERNELS,
         *attention.KERNELS,
         *logits.KERNELS,
+        *portable.KERNELS,
         Kernel(Norm, "vector", "one group a row, in float32", _normalise),
         Kernel(Softmax, "vector", "one group a row, in float32", _normalise),
-        Kernel(Embedding, "vector", "groups along each token's row", _embedding),
+        *with_portable(Kernel(Embedding, "vector", "groups along each token's row", _embedding)),
         Kernel(Route, "vector", "one warp a row, in float32", _route),
         Kernel(Mix, "vector", "one pass, in float32", _mix),
         Kernel(Checksum, "vector", "one group a row", _checksum),

@@ -6,7 +6,7 @@ from greta.drivers.protocol import DeviceInfo
 from greta.intents import Attention, RoPE
 from greta.kernels import arguments
 from greta.kernels.operands import tiles
-from greta.kernels.table import Encoder, Kernel
+from greta.kernels.table import Encoder, Kernel, with_portable
 from greta.kernels.triton import tables
 from greta.kernels.triton.launch import Options, Varying, launch
 from greta.kernels.triton.tables import ceiling
@@ -116,6 +116,7 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
         INTERLEAVED=intent.interleaved,
         WIDTH=ceiling(dim),
         HEADS=together,
+        PORTABLE=intent.numerics == "portable",
     )
 
 
@@ -137,5 +138,5 @@ _FLASH = "flash attention; float32 softmax and sums"
 KERNELS = [
     Kernel(Attention, "matrix", _FLASH, _attention, _rounds, details=_details),
     Kernel(Attention, "fused vector", _FLASH, _attention, details=_details),
-    Kernel(RoPE, "fused vector", "one pass, in float32", _rope),
+    *with_portable(Kernel(RoPE, "fused vector", "one pass, in float32", _rope)),
 ]

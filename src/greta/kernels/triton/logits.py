@@ -7,7 +7,7 @@ from greta.intents import Sample, Score, Steer
 from greta.intents.sample import SETTINGS
 from greta.kernels import arguments, operands
 from greta.kernels.operands import dense, tiles
-from greta.kernels.table import Encoder, Kernel
+from greta.kernels.table import Encoder, Kernel, with_portable
 from greta.kernels.triton.launch import Options, launch
 from greta.kernels.triton.tables import ceiling
 from greta.runtime.tensor import Tensor
@@ -39,6 +39,7 @@ def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
         settings=tuple(struct[name] for name in SETTINGS),
         vocabulary=intent.vocabulary,
         BLOCK=block,
+        PORTABLE=intent.numerics == "portable" or None,
     )
 
 
@@ -67,6 +68,7 @@ def _score(
         vocabulary=intent.vocabulary,
         alternatives=best.shape[1],
         BLOCK=block,
+        PORTABLE=intent.numerics == "portable" or None,
     )
 
 
@@ -92,8 +94,8 @@ def _steer(
     )
 
 
-KERNELS = [
+KERNELS = with_portable(
     Kernel(Sample, "vector", "one group a row; thresholds by bisection", _sample),
     Kernel(Score, "vector", "one group a row; one pass for each alternative", _score),
     Kernel(Steer, "vector", "one pass", _steer),
-]
+)

@@ -105,8 +105,7 @@ class Runner:
 
     @cached_property
     def _steering(self) -> Steering:
-        model = self._model
-        return Steering(model.device, model.config.vocabulary, self._rows, self._shapes.sequences)
+        return Steering(self._model, self._rows, self._shapes.sequences)
 
     def _step(self, shape: Shape) -> Step:
         if shape not in self._steps:
@@ -145,7 +144,8 @@ class Runner:
     def _score(self, logits: Tensor, request: Request, tokens: Sequence[int]) -> list[Scored]:
         device, count = logits.device, request.job.sampling.top_logprobs
         best = device.empty((len(tokens), max(count, 1)), "int32")
-        logprobs = plan(Score(vocabulary=logits.shape[1]), device)(
+        intent = Score(vocabulary=logits.shape[1], numerics=self._model.numerics)
+        logprobs = plan(intent, device)(
             logits[: len(tokens)],
             device.tensor(tokens, "int32"),
             device.tensor([count] * len(tokens), "int32"),

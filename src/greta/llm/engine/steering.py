@@ -10,8 +10,8 @@ from greta.errors import Error
 from greta.intents import Steer
 from greta.llm.engine.batch import Row
 from greta.llm.engine.request import Request
+from greta.llm.model import Model
 from greta.ops.planner import plan
-from greta.runtime.device import Device
 from greta.runtime.tensor import Tensor
 
 
@@ -28,8 +28,9 @@ class Steering:
     """The tables are pinned. A draw is queued only once the one before has arrived, so the host
     can write them in place, and a step costs it one entry a request."""
 
-    def __init__(self, device: Device, vocabulary: int, rows: int, sequences: int) -> None:
-        self._plan = plan(Steer(vocabulary=vocabulary), device)
+    def __init__(self, model: Model, rows: int, sequences: int) -> None:
+        device, vocabulary = model.device, model.config.vocabulary
+        self._plan = plan(Steer(vocabulary=vocabulary, numerics=model.numerics), device)
         words = -(-vocabulary // 32)
         self._tables = {
             "slots": device.empty(rows, "int32", "pinned"),

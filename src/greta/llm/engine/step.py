@@ -164,8 +164,8 @@ class Step:
         given, phase = self._inputs.device, self._shape.phase
         inputs = Inputs(*(given[name] for name in Inputs._fields))
         if phase == "decode":
-            fed_back = cast(embedding(given["sources"], self._drawn), "int32")
-            inputs = inputs._replace(ids=add(inputs.ids, fed_back))
+            fed_back = embedding(given["sources"], self._drawn, numerics=self._model.numerics)
+            inputs = inputs._replace(ids=add(inputs.ids, cast(fed_back, "int32")))
         self.hidden = self._model.forward(inputs, self._cache, phase)
         self.logits = self._model.logits(self.hidden[:, -1], phase)
         self._draw(None)
@@ -174,7 +174,8 @@ class Step:
         given, logits = self._inputs.device, self.logits
         tokens, logprobs, best = self._outputs.device.values()
         settings: dict[str, Any] = {name: given[name] for name in SETTINGS}
-        sample(steering.apply(logits) if steering else logits, **settings, out=tokens)
-        score = plan(Score(vocabulary=logits.shape[1]), logits.device)
+        steered, numerics = steering.apply(logits) if steering else logits, self._model.numerics
+        sample(steered, **settings, numerics=numerics, out=tokens)
+        score = plan(Score(vocabulary=logits.shape[1], numerics=numerics), logits.device)
         score(logits, tokens, given["alternatives"], best, out=logprobs)
         cast(tokens, "float32", out=self._drawn[: len(tokens), 0])

@@ -1,13 +1,17 @@
 """Steering, drawing and scoring tokens, as their intents define them.
 
 A group takes a row. These are compiled without regard to alignment, which fixes tl.sum's order.
+A `row` is its logits, the vocabulary and PORTABLE, under which weights are integers. That is
+True or None, as only None stays a constant in a tuple.
 """
 
 import triton
 import triton.language as tl
 
+from greta.kernels.triton.source import arithmetic
 from greta.kernels.triton.source.common import (
     INFINITY,
+    LOG2_E,
     Pointer,
     Scalar,
     Several,
@@ -24,9 +28,15 @@ LOWEST_RANK = tl.constexpr(-(2**31))
 @triton.jit
 def _read(row: Several, done: Scalar, BLOCK: tl.constexpr) -> tuple[Tile, Tile]:
     """A block's tokens and their logits, which are -inf past the vocabulary."""
-    logits, vocabulary = row
     tokens = done + tl.arange(0, BLOCK)
-    return tokens, tl.load(logits + tokens, tokens < vocabulary, -INFINITY)
+    return tokens, _seen(row, tl.load(row[0] + tokens, tokens < row[1], -INFINITY))
+
+
+@triton.jit
+def _seen(row: Several, x: Tile) -> Tile:
+    if row[2] is not None:
+        x = arithmetic.tidy_logits(x)
+    return x
 
 
 @triton.jit
@@ -54,17 +64,24 @@ def _best(
 
 @triton.jit
 def _log_total(row: Several, peak: Scalar, BLOCK: tl.constexpr) -> Scalar:
-    sums = tl.zeros((BLOCK,), tl.float32)
-    for done in range(0, row[1], BLOCK):
-        sums += tl.exp(_read(row, done, BLOCK)[1] - peak)
-    return tl.log(tl.sum(sums, 0))
+    if row[2] is not None:
+        mass = _above(row, (peak, LOG2_E, 0.0), LOWEST_RANK, BLOCK)
+        return tl.where(tl.abs(peak) < INFINITY, arithmetic.log_of_mass(mass), nan())
+    else:
+        sums = tl.zeros((BLOCK,), tl.float32)
+        for done in range(0, row[1], BLOCK):
+            sums += tl.exp(_read(row, done, BLOCK)[1] - peak)
+        return tl.log(tl.sum(sums, 0))
 
 
 @triton.jit
-def _kept(x: Tile, rules: Several, least: Scalar) -> Tile:
+def _kept(x: Tile, rules: Several, least: Scalar, portable: Scalar) -> Tile:
     """The weight of each logit of rank `least` or higher, or one each if there are no `rules`."""
     if rules is None:
         return tl.where(_rank(x) >= least, 1.0, 0.0)
+    elif portable is not None:
+        weights = arithmetic.mass_of(x, rules[0], rules[1])
+        return tl.where((_rank(x) >= least) & (weights >= arithmetic.whole(rules[2])), weights, 0)
     else:
         peak, coldness, lightest = rules
         weights = tl.where(x == peak, 1.0, tl.exp((x - peak) * coldness))
@@ -74,8 +91,10 @@ def _kept(x: Tile, rules: Several, least: Scalar) -> Tile:
 @triton.jit
 def _above(row: Several, rules: Several, least: Scalar, BLOCK: tl.constexpr) -> Scalar:
     sums = tl.zeros((BLOCK,), tl.float32)
+    if row[2] is not None and rules is not None:
+        sums = tl.zeros((BLOCK,), tl.int64)
     for done in range(0, row[1], BLOCK):
-        sums += _kept(_read(row, done, BLOCK)[1], rules, least)
+        sums += _kept(_read(row, done, BLOCK)[1], rules, least, row[2])
     return tl.sum(sums, 0)
 
 
@@ -97,15 +116,16 @@ def _draw(
     row: Several, rules: Several, least: Scalar, uniform: Scalar, BLOCK: tl.constexpr
 ) -> Scalar:
     """Rounding may leave a sliver over at the end, which goes to the last token that has weight."""
-    left = _above(row, rules, least, BLOCK) * uniform
-    chosen, within = 0, 0.0
+    left = _above(row, rules, least, BLOCK)
+    left = arithmetic.part_of(left, uniform) if row[2] is not None else left * uniform
+    chosen, within = 0, tl.zeros((), left.dtype)
     for done in range(0, row[1], BLOCK):
-        share = tl.sum(_kept(_read(row, done, BLOCK)[1], rules, least), 0)
+        share = tl.sum(_kept(_read(row, done, BLOCK)[1], rules, least, row[2]), 0)
         reached = (share > 0) & (left >= 0)
         chosen, within = tl.where(reached, done, chosen), tl.where(reached, left, within)
         left -= share
     tokens, x = _read(row, chosen, BLOCK)
-    weights = _kept(x, rules, least)
+    weights = _kept(x, rules, least, row[2])
     beyond = tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > within), tokens, NO_TOKEN), 0)
     return tl.minimum(beyond, tl.max(tl.where(weights > 0, tokens, -1), 0))
 
@@ -119,32 +139,40 @@ def sample(
     settings: Several,
     vocabulary: Scalar,
     BLOCK: tl.constexpr,
+    PORTABLE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     begin(OVERLAP)
     r = wide(tl.program_id(0))
-    row = (logits + r * stride, vocabulary)
+    row = (logits + r * stride, vocabulary, PORTABLE)
     temperature, top_k, top_p, min_p, seed, choice, position = [tl.load(x + r) for x in settings]
+    if PORTABLE:
+        temperature = arithmetic.tidy(temperature)
 
     peak, token = _best(row, INFINITY, -1, BLOCK)
     if tl.abs(peak) == INFINITY:
         token = -1
     elif temperature > 0:
-        coldness = 1 / temperature
+        if PORTABLE:
+            coldness = arithmetic.tidy(arithmetic.reciprocal(temperature) * LOG2_E)
+        else:
+            coldness = 1 / temperature
         least = tl.full((), LOWEST_RANK, tl.int32)
         if top_k > 0 and top_k < vocabulary:
             least = _threshold(row, None, peak, top_k.to(tl.float32), BLOCK)
         if top_p < 1:
-            wanted = top_p * _above(row, (peak, coldness, 0.0), least, BLOCK)
+            mass = _above(row, (peak, coldness, 0.0), least, BLOCK)
+            wanted = arithmetic.part_of(mass, top_p) if PORTABLE else top_p * mass
             least = _threshold(row, (peak, coldness, 0.0), peak, wanted, BLOCK)
         zero = tl.zeros((), tl.uint32)
         bits = tl.philox(seed, position.to(tl.uint32), choice.to(tl.uint32), zero, zero)[0]
-        uniform = (bits >> 8).to(tl.float32) / 16777216.0
+        uniform = (bits >> 8).to(tl.float32)
+        uniform = uniform * 2.0**-24 if PORTABLE else uniform / 16777216.0
         token = _draw(row, (peak, coldness, tl.minimum(min_p, 1.0)), least, uniform, BLOCK)
 
     tl.store(out + r, token)
     if logprobs is not None:
-        logit = tl.load(row[0] + token, token >= 0, nan())
+        logit = _seen(row, tl.load(row[0] + token, token >= 0, nan()))
         tl.store(logprobs + r, logit - peak - _log_total(row, peak, BLOCK))
 
 
@@ -159,11 +187,12 @@ def score(
     vocabulary: Scalar,
     alternatives: Scalar,
     BLOCK: tl.constexpr,
+    PORTABLE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     begin(OVERLAP)
     r = wide(tl.program_id(0))
-    row = (logits + r * stride, vocabulary)
+    row = (logits + r * stride, vocabulary, PORTABLE)
     token, count = tl.load(tokens + r), tl.load(counts + r)
     best += r * alternatives
     out += r * (1 + alternatives)
@@ -173,7 +202,7 @@ def score(
         peak, first = _best(row, INFINITY, -1, BLOCK)
         log_total = _log_total(row, peak, BLOCK)
     known = (token >= 0) & (token < vocabulary)
-    tl.store(out, tl.load(row[0] + token, known, nan()) - peak - log_total)
+    tl.store(out, _seen(row, tl.load(row[0] + token, known, nan())) - peak - log_total)
 
     logit = peak
     for place in range(alternatives):
@@ -201,7 +230,9 @@ def steer(
     begin(OVERLAP)
     across = tl.cdiv(vocabulary, BLOCK)
     r = wide(tl.program_id(0) // across)
-    tokens, x = _read((logits + r * stride, vocabulary), tl.program_id(0) % across * BLOCK, BLOCK)
+    tokens, x = _read(
+        (logits + r * stride, vocabulary, None), tl.program_id(0) % across * BLOCK, BLOCK
+    )
     inside = tokens < vocabulary
     slot = wide(tl.load(slots + r))
     if slot >= 0 and slot < entries:

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from greta.kernels.triton.source.arithmetic import tidy
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, begin, wide
 
 
@@ -22,6 +23,7 @@ def rope(
     INTERLEAVED: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
+    PORTABLE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A group takes HEADS heads of one token's q, or of its k and v.
@@ -43,20 +45,22 @@ def rope(
     begin(OVERLAP)  # `turns` never changes.
     position = tl.load(positions + token)
     cos, sin = _unit_circle((frequency * wide(position).to(tl.uint64) >> 32).to(tl.int32))
-    by = (partner, cos * scale, tl.where(second, sin, -sin) * scale)
+    scale = _kept(scale, PORTABLE)
+    cos, sin = cos * scale, tl.where(second, sin, -sin) * scale
+    by = (partner, _kept(cos, PORTABLE), _kept(sin, PORTABLE))
 
     h = tl.arange(0, HEADS)[:, None]
     if part < of_q:
         h += part * HEADS
         inside = (h < heads) & (d < DIM)
-        turned = _turn(q + token * q_stride + h * DIM, d, inside, by, ROTARY)
+        turned = _turn(q + token * q_stride + h * DIM, d, inside, by, ROTARY, PORTABLE)
         tl.store(out + (token * heads + h) * DIM + d, turned, inside)
     elif cache is not None:
         k, k_stride, v, v_stride, keys, values, table, table_width, tokens, pages, page_size = cache
         h += (part - of_q) * HEADS
         inside = (h < kv_heads) & (d < DIM)
-        turned = _turn(k + token * k_stride + h * DIM, d, inside, by, ROTARY)
-        plain = tl.load(v + token * v_stride + h * DIM + d, inside).to(tl.float32)
+        turned = _turn(k + token * k_stride + h * DIM, d, inside, by, ROTARY, PORTABLE)
+        plain = _kept(tl.load(v + token * v_stride + h * DIM + d, inside), PORTABLE)
 
         entry = position // page_size
         listed = (position >= 0) & (entry < table_width)
@@ -68,11 +72,20 @@ def rope(
 
 
 @triton.jit
-def _turn(head: Tile, d: Tile, inside: Tile, by: Several, ROTARY: tl.constexpr) -> Tile:
+def _turn(
+    head: Tile, d: Tile, inside: Tile, by: Several, ROTARY: tl.constexpr, PORTABLE: tl.constexpr
+) -> Tile:
     partner, cos, sin = by
-    x = tl.load(head + d, inside).to(tl.float32)
-    other = tl.load(head + partner, inside & (d < ROTARY)).to(tl.float32)
-    return tl.where(d < ROTARY, x * cos + other * sin, x)
+    x = _kept(tl.load(head + d, inside), PORTABLE)
+    other = _kept(tl.load(head + partner, inside & (d < ROTARY)), PORTABLE)
+    return _kept(tl.where(d < ROTARY, x * cos + other * sin, x), PORTABLE)
+
+
+@triton.jit
+def _kept(x: Tile, PORTABLE: tl.constexpr) -> Tile:
+    if PORTABLE:
+        x = tidy(x)
+    return x.to(tl.float32)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The portable arithmetic in NumPy. It is slow, and defines the bits that every device gives."""

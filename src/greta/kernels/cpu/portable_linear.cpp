@@ -1,0 +1,158 @@
+// Linear in the portable arithmetic. One row streams the weights, and more go chain by chain.
+#include "linear.h"
+#include "portable_tile.h"
+#include "quantised.h"
+
+namespace greta::portable {
+
+// Where a run lies in a staged row of floats, in which each chain's runs are together.
+INLINE size_t place_of(size_t run, size_t runs) {
+  return (run % kChains * tiles(runs, kChains) + run / kChains) * kRun;
+}
+
+struct ShortenArguments {
+  Rows x, out;
+  uint32_t depth;
+  DType weights;
+};
+
+KERNEL greta_portable_shorten(const ShortenArguments& a, uint32_t row) {
+  const size_t runs = tiles(a.depth, kGroup) * (kGroup / kRun);
+  for (size_t first = 0; first < a.depth; first += kGroup) {
+    float group[kGroup];
+    for (size_t k = first; k < first + kGroup; k += kLanes) {
+      const Floats x = k < a.depth ? a.x[row].read(k, a.depth - k) : Floats{};
+      store(group + (k - first), shorten(x, a.weights));
+    }
+    for (int k = 0; k < kGroup; k += kRun) {
+      const Elements to = a.out[row] + place_of((first + k) / kRun, runs);
+      std::memcpy(to.address, group + k, kRun * sizeof(float));
+    }
+  }
+}
+
+// The tree over one row's chains, which are the first rows of `sums`.
+static void join(Sums sums) {
+  for (int column = 0; column < kPanel; column += kLanes) {
+    Floats chains[kChains];
+    for (int chain = 0; chain < kChains; chain++) chains[chain] = load(sums[chain] + column);
+    store(sums[0] + column, tree(chains));
+  }
+}
+
+// Calls `use(i, v, values)` for vector v of each input i of a run, with i ascending.
+template <class Format, class Use>
+INLINE void decode_run(const char* panel, size_t run, int ahead, Use use) {
+  prefetch<Format, kRun>(panel, run * kRun, ahead);
+  UNROLL for (int i = 0; i < kRun; i++) {
+    UNROLL for (int v = 0; v < kPanelVectors; v++) {
+      const Floats values = Format(panel, 0, v * kLanes).at(run * kRun + i / 4 * 4, i % 4);
+      use(i, v, std::is_same_v<Format, F16> ? values : flushed(values));  // No float16 is tiny.
+    }
+  }
+}
+
+template <class Format>
+void product(Strided<float> x, size_t rows, const char* panel, size_t depth, Sums sums) {
+  constexpr bool kExact = !std::is_same_v<Format, F32>;
+  const size_t runs = tiles(depth, kGroup) * (kGroup / kRun);
+  if (rows == 1) {
+    std::memset(sums, 0, kChains * sizeof sums[0]);
+    for (size_t run = 0; run < runs; run++) {
+      const float* inputs = x(0) + place_of(run, runs);
+      Floats sum[kPanelVectors];
+      UNROLL for (int v = 0; v < kPanelVectors; v++) sum[v] =
+          load(sums[run % kChains] + v * kLanes);
+      decode_run<Format>(panel, run, kStreamAhead, [&](int i, int v, Floats values) {
+        sum[v] = add_product<kExact>(splat(inputs[i]), values, sum[v]);
+      });
+      UNROLL for (int v = 0; v < kPanelVectors; v++)
+          store(sums[run % kChains] + v * kLanes, sum[v]);
+    }
+    return join(sums);
+  }
+
+  constexpr int kRunBytes = Format::kBytes / (kGroup / kRun), kSliceRuns = kDepth / kRun;
+  const size_t chains = std::min<size_t>(runs, kChains);
+  alignas(64) float slice[kSliceRuns][kRun][kPanel];
+  Tree tree;
+  for (size_t chain = 0; chain < chains; chain++) {
+    const size_t length = tiles(runs - chain, kChains);
+    for (size_t done = 0; done < length; done += kSliceRuns) {
+      const size_t count = std::min<size_t>(kSliceRuns, length - done);
+      const size_t first = chain + done * kChains;
+      for (size_t n = 0; n < count; n++) {
+        decode_run<Format>(panel, first + n * kChains, kRunBytes, [&](int i, int v, Floats values) {
+          store(slice[n][i] + v * kLanes, values);
+        });
+      }
+      const bool ends = done + count == length;
+      extend<kExact>(x.from(0, place_of(first, runs)), rows, slice[0][0], count,
+                     done ? sums[0] : nullptr, tree,
+                     ends ? tree.after(chain, chains, sums) : Tree::Step{0, sums[0]});
+    }
+  }
+}
+
+// A run is a group.
+template <class Format>
+void product(Strided<Staged> x, size_t rows, const char* panel, size_t depth, Sums sums) {
+  constexpr bool kFused = !Format::kOffsets;  // which is then the default mode's own code
+  if (rows == 1) {
+    std::memset(sums, 0, kChains * sizeof sums[0]);
+    stream_codes<Format, kFused>(x(0), panel, depth, sums, kChains);
+    return join(sums);
+  }
+
+  const size_t groups = tiles(depth, kGroup), chains = std::min<size_t>(groups, kChains);
+  Levels<Format::kShare, Format::kOffsets> slice;
+  Tree tree;
+  for (size_t chain = 0; chain < chains; chain++) {
+    const Tree::Step step = tree.after(chain, chains, sums);
+    std::memset(step.to, 0, rows * sizeof sums[0]);
+    for (size_t group = chain; group < groups; group += kChains) {
+      slice.template unpack<Format>(panel, group * kGroup, kGroup);
+      slice.template multiply<kFused>(x.from(0, group), rows, kGroup,
+                                      reinterpret_cast<float (*)[kPanel]>(step.to));
+    }
+    for (size_t at = 0; step.joins && at < rows * kPanel; at += 2 * kLanes) {
+      Floats sum[1][2] = {{load(step.to + at), load(step.to + at + kLanes)}};
+      tree.finish(sum, at, step);
+    }
+  }
+}
+
+static void end(const LinearArguments& a, const LinearTile& tile, Sums sums, Sums up) {
+  for (size_t c = 0; c < kPanel && tile.column + c < a.columns; c += kLanes) {
+    const size_t column = tile.column + c, count = a.columns - column;
+    const Floats scale = tidy(a.scale ? floats(a.scale).read(column, count) : splat(a.alpha));
+    const Floats bias = a.bias ? tidy(floats(a.bias).read(column, count)) : Floats{};
+    for (size_t r = 0; r < tile.rows; r++) {
+      Floats y = tidy(load(&sums[r][c]) * scale);
+      if (a.bias) y = tidy(y + bias);
+      y = activated(a.activation, y);
+      if (a.up) y = tidy(y * tidy(load(&up[r][c])));
+      if (a.residual.address) y = tidy(y + tidy(a.residual[tile.row + r].read(column, count)));
+      a.out[tile.row + r].write(column, y, count);
+    }
+  }
+}
+
+template <class Format>
+void linear_tile(const LinearArguments& a, const LinearTile& tile) {
+  alignas(64) Sums sums[2];
+  for (int side = 0; side < (a.up ? 2 : 1); side++) {
+    const char* panel = panel_of<Format>(side ? a.up : a.weight, tile.column, a.depth);
+    product<Format>(tile.inputs<Input<Format>>(a), tile.rows, panel, a.depth, sums[side]);
+  }
+  end(a, tile, sums[0], sums[1]);
+}
+
+#define DEFINE(name, ...)                                                        \
+  KERNEL greta_portable_linear_##name(const LinearArguments& a, uint32_t task) { \
+    run_task<portable::linear_tile<__VA_ARGS__>>(a, task);                       \
+  }
+FOR_EACH_FORMAT(DEFINE)
+#undef DEFINE
+
+}  // namespace greta::portable

@@ -1,0 +1,98 @@
+// The functions of intents/portable/arithmetic.py. The build marks every operation NoContraction.
+#pragma once
+#include "activations.slang"
+#include "tensors.slang"
+
+static const uint RUN = 8;
+static const uint CHAINS = 32;
+static const uint FLOOR = 77u << 23;  // the bits of 2^-50
+static const float LOG2_E = 1.44269504;
+static const float LOWEST = asfloat(0xff7fffffu);
+
+// A compiler may assume that no float is NaN, so these tests look at the bits.
+uint magnitude(float x) { return asuint(x) & 0x7fffffffu; }
+
+float tidy(float x) {
+    return asfloat(magnitude(x) < FLOOR ? 0 : magnitude(x) < 0x7f800000u ? asuint(x) : 0x7fc00000u);
+}
+
+// Enough for a factor of a sum that is tidied in the end.
+float flushed(float x) { return asfloat(magnitude(x) < FLOOR ? 0 : asuint(x)); }
+
+float shorten(float x, DType other) {
+    let unit = other == DType.f32 ? 1u : other == DType.f16 ? 1u << 11 : 1u << 8;
+    return asfloat(asuint(tidy(x)) + unit / 2 & ~(unit - 1));
+}
+
+float powerOfTwo(int exponent) { return asfloat(127 + exponent << 23); }
+
+float portableExp2(float x) {
+    let under = asuint(x) > 0xc2480000u && asuint(x) <= 0xff800000u;  // -50, and -inf
+    let inside = under ? 0 : x;
+    let n = int(0.5 - inside);
+    let f = inside + float(n);
+    let high = ((1.54035304e-4 * f + 1.33335581e-3) * f + 9.61812911e-3) * f + 5.55041087e-2;
+    return under ? 0 : (((high * f + 0.240226507) * f + 0.693147181) * f + 1) * powerOfTwo(-n);
+}
+
+float reciprocal(float x) {
+    var y = asfloat(0x7ef311c7 - asint(x));
+    FOR(i, 3) y = y * (2 - x * y);
+    return y;
+}
+
+float inverseRoot(float x) {
+    var y = asfloat(0x5f375a86 - (asint(x) >> 1));
+    FOR(i, 3) y = y * (1.5 - 0.5 * x * y * y);
+    return y;
+}
+
+float portableLog(float x) {
+    let exponent = asint(x) - 0x3f3504f3 >> 23;
+    let mantissa = asfloat(asint(x) - (exponent << 23));
+    let z = (mantissa - 1) * reciprocal(mantissa + 1);
+    let s = z * z;
+    let series = (((0.222222222 * s + 0.285714286) * s + 0.4) * s + 0.666666667) * s + 2;
+    return float(exponent) * 0.693147181 + z * series;
+}
+
+float logistic(float t) {
+    let small = portableExp2(asfloat(asuint(t) | 0x80000000u));
+    let large = reciprocal(1 + small);
+    return t < 0 ? small * large : large;
+}
+
+float portableNormalCdf(float x) {
+    let size = min(abs(x), 16);
+    let t = reciprocal(1 + 0.231641888 * size);
+    let series = (((0.530702714 * t - 0.726576013) * t + 0.71070687) * t - 0.142248368) * t + 0.127414796;
+    let tail = series * t * portableExp2(size * size * -0.72134752);
+    return x < 0 ? tail : 1 - tail;
+}
+
+float portableActivate(Activation activation, float x) {
+    switch (activation) {
+        case Activation.relu: return asfloat(max(asint(x), 0));  // A tidy NaN has no sign.
+        case Activation.silu: return x * logistic(x * LOG2_E);
+        case Activation.gelu: return x * portableNormalCdf(x);
+        case Activation.geluTanh: return x * logistic(x * (x * x * 0.10294324 + 2.3022082));
+        default: return x;
+    }
+}
+
+// Continues a chain by one run.
+float extend(float sum, Eight x, Eight other) {
+    FOR(i, RUN) sum = sum + x[i] * flushed(other[i]);
+    return sum;
+}
+
+// Neighbours in pairs, then pairs in pairs.
+float tree<let COUNT : uint>(float chains[COUNT]) {
+    var sums = chains;
+    FOR(level, 5) FOR(i, COUNT) {
+        if (i % (2u << level) == 0 && i + (1u << level) < COUNT) {
+            sums[i] = sums[i] + sums[(i + (1u << level)) % COUNT];
+        }
+    }
+    return sums[0];
+}

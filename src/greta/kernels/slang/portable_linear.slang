@@ -1,0 +1,125 @@
+// Linear in the portable arithmetic. A thread runs one chain of ROWS x COLUMNS sums, and a
+// workgroup is TEAMS sets of chains side by side.
+//
+// With `up`, the product's columns alternate between `weight` and `up`.
+#include "formats.slang"
+#include "portable.slang"
+
+struct Arguments {
+    Rows x, out, residual;
+    Address weight, up, norm, scale, bias;  // The planner applies a norm beforehand.
+    uint rows, columns, depth;
+    Activation activation;
+    float alpha, eps;
+    FIRST_GROUP;
+};
+[[vk::push_constant]] ConstantBuffer<Arguments> a;
+
+static const uint WIDTH = TEAMS * COLUMNS;
+
+typedef float Sums[ROWS][COLUMNS];
+
+groupshared float partials[ROWS * WIDTH][CHAINS + 1];
+
+Eight input(uint row, uint k) {
+    let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(min(row, a.rows - 1));
+    Eight values = {};
+    if (k < a.depth) values = x.read8(k, a.depth, ALIGNED);
+    return values;
+}
+
+#ifdef LOW_BITS
+// A run is a group, whose inputs become 16-bit integers times a power of two.
+Sums runChain(uint chain, uint row, Address weights[COLUMNS], uint groups) {
+    Sums sums = {};
+    for (uint group = chain; group < groups; group += CHAINS) {
+        uint peaks[ROWS];
+        FOR(r, ROWS) peaks[r] = FLOOR;
+        for (uint part = 0; part < EIGHTS; part++) FOR(r, ROWS) {
+            let x = input(row + r, GROUP * group + 8 * part);
+            FOR(i, 8) peaks[r] = max(peaks[r], magnitude(x[i]));
+        }
+
+        int dots[ROWS][COLUMNS] = {}, totals[ROWS] = {};
+        for (uint part = 0; part < EIGHTS; part++) {
+            int integers[ROWS][8];
+            FOR(r, ROWS) {
+                let x = input(row + r, GROUP * group + 8 * part);
+                let stretch = powerOfTwo(127 + 14 - int(peaks[r] >> 23));
+                FOR(i, 8) {
+                    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+                    let nearest = asint(flushed(x[i]) * stretch + 12582912.0) - 0x4b400000;
+                    integers[r][i] = clamp(nearest, -32767, 32767);
+                    totals[r] += integers[r][i];
+                }
+            }
+            let endsShare = 8 * (part + 1) % SHARE == 0;
+            FOR(c, COLUMNS) {
+                let raw = quantised.fetch(weights[c], groups, group, part);
+                let levels = quantised.levels(raw, part);
+                FOR(r, ROWS) FOR(i, 8) dots[r][c] += int(levels[i]) * integers[r][i];
+                if (endsShare) {
+                    let by = quantised.scaleAndOffset(raw, part);
+                    FOR(r, ROWS) {
+                        var term = float(dots[r][c] - ZERO * totals[r]) * by.x;
+                        if (OFFSETS) term = term + float(totals[r]) * by.y;
+                        let step = powerOfTwo(int(peaks[r] >> 23) - 127 - 14);
+                        sums[r][c] = sums[r][c] + term * (peaks[r] < 0x7f800000u ? step : NAN);
+                        dots[r][c] = 0;
+                    }
+                }
+            }
+            if (endsShare) FOR(r, ROWS) totals[r] = 0;
+        }
+    }
+    return sums;
+}
+#else
+Sums runChain(uint chain, uint row, Address weights[COLUMNS], uint groups) {
+    Sums sums = {};
+    for (uint k = RUN * chain; k < a.depth; k += RUN * CHAINS) {
+        let part = k / 8 % EIGHTS;
+        Raw raw[COLUMNS];
+        FOR(c, COLUMNS) raw[c] = FORMAT.fetch(weights[c], groups, k / GROUP, part);
+        FOR(r, ROWS) {
+            var x = input(row + r, k);
+            FOR(i, 8) x[i] = shorten(x[i], DType.FORMAT);
+            FOR(c, COLUMNS) sums[r][c] = extend(sums[r][c], x, FORMAT.decode(raw[c], part));
+        }
+    }
+    return sums;
+}
+#endif
+
+float total(uint index) {
+    float chains[CHAINS];
+    FOR(i, CHAINS) chains[i] = partials[index][i];
+    return tree(chains);
+}
+
+[shader("compute")][numthreads(TEAMS * CHAINS, 1, 1)]
+void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    // Groups that read the same weights are neighbours, so that the cache serves all but one.
+    let group = id.x + a.firstGroup;
+    let firstRow = group % tiles(a.rows, ROWS) * ROWS;
+    let first = group / tiles(a.rows, ROWS) * WIDTH;
+    let packed = Packed<FORMAT>(a.weight, a.up, a.columns, tiles(a.depth, GROUP));
+    let own = t / CHAINS * COLUMNS;
+    Address weights[COLUMNS];
+    FOR(c, COLUMNS) weights[c] = packed.row(first + own + c);
+
+    let sums = runChain(t % CHAINS, firstRow, weights, packed.groups);
+    FOR(r, ROWS) FOR(c, COLUMNS) partials[r * WIDTH + own + c][t % CHAINS] = sums[r][c];
+    GroupMemoryBarrierWithGroupSync();
+
+    let sides = a.up != 0 ? 2 : 1;
+    let row = firstRow + t / WIDTH;
+    let column = (first + t % WIDTH) / sides;
+    if (t >= ROWS * WIDTH || t % sides != 0 || row >= a.rows || column >= a.columns) return;
+    var y = tidy(total(t) * tidy(a.scale != 0 ? floats(a.scale).read(column) : a.alpha));
+    if (a.bias != 0) y = tidy(y + tidy(floats(a.bias).read(column)));
+    y = tidy(portableActivate(a.activation, y));
+    if (a.up != 0) y = tidy(y * tidy(total(t + 1)));
+    if (a.residual.address != 0) y = tidy(y + tidy(a.residual.row(row).read(column)));
+    a.out.row(row).write(column, y);
+}

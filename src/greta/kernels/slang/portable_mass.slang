@@ -1,0 +1,55 @@
+// A row of logits as integer weights, whose sums are exact. Every thread must call these.
+#pragma once
+#include "portable.slang"
+#include "reduce.slang"
+
+typealias Mass = int64_t;
+
+groupshared Mass masses[THREADS];
+groupshared Mass fewMasses[32];
+
+// Leaves each thread's own in `masses`.
+Mass groupMass(Mass own, uint t) {
+    masses[t] = own;
+    GroupMemoryBarrierWithGroupSync();
+    if (t < 32) {
+        for (uint i = t + 32; i < THREADS; i += 32) own += masses[i];
+        fewMasses[t] = own;
+    }
+    GroupMemoryBarrierWithGroupSync();
+    Mass sum = 0;
+    for (uint i = 0; i < 32; i++) sum += fewMasses[i];
+    return sum;
+}
+
+float tidyLogit(float x) { return asuint(x) == 0xff800000u ? x : tidy(x); }
+
+// Times 2^38, in two halves, as drivers emulate a conversion to 64 bits.
+Mass whole(float weight) {
+    let scaled = weight * 524288.0;
+    let high = int(scaled);
+    return (Mass(high) << 19) + int((scaled - float(high)) * 524288.0);
+}
+
+Mass massOf(float logit, float peak, float coldness) {
+    let weight = portableExp2(max(logit - peak, LOWEST) * coldness);
+    return whole(asuint(logit) == 0xff800000u ? 0 : weight);
+}
+
+Mass partOf(Mass mass, float fraction) {
+    let by = int(fraction * 16777216.0);
+    return (mass >> 24) * by + ((mass & 0xffffff) * by >> 24);
+}
+
+float portableLogTotal(Elements logits, uint vocabulary, float peak, uint t) {
+    Mass own = 0;
+    float bad = 0;
+    for (uint token = t; token < vocabulary; token += THREADS) {
+        let logit = tidyLogit(logits.read(token));
+        if (magnitude(logit) > 0x7f800000u) bad = 1;
+        own += massOf(logit, peak, LOG2_E);
+    }
+    let mass = groupMass(own, t);
+    let all = float(2 * int(mass >> 39)) + float(int(mass >> 15 & 0xffffff)) * powerOfTwo(-23);
+    return groupMax(bad, t) > 0 ? NAN : portableLog(all);
+}

@@ -1,0 +1,162 @@
+"""The functions of intents/portable/arithmetic.py. No kernel is compiled with fusion."""
+
+import triton
+import triton.language as tl
+
+from greta.kernels.triton.source.common import (
+    INFINITY,
+    LOG2_E,
+    Several,
+    Tile,
+    nan,
+    power_of_two,
+)
+
+RUN = tl.constexpr(8)
+CHAINS = tl.constexpr(32)
+FLOOR = tl.constexpr(2.0**-50)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def bits(x: Tile) -> Tile:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(x: Tile) -> Tile:
+    return x.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def flushed(x: Tile) -> Tile:
+    """Enough for a factor of a sum that is tidied in the end."""
+    x = x.to(tl.float32)
+    return tl.where(tl.abs(x) < FLOOR, 0.0, x)
+
+
+@triton.jit
+def tidy(x: Tile) -> Tile:
+    x = flushed(x)
+    return tl.where(tl.abs(x) < INFINITY, x, nan())
+
+
+@triton.jit
+def shorten(x: Tile, OTHER: tl.constexpr) -> Tile:
+    UNIT: tl.constexpr = 1 if OTHER.is_fp32() else 2 << OTHER.fp_mantissa_width
+    return from_bits(bits(tidy(x)) + UNIT // 2 & -UNIT)
+
+
+@triton.jit
+def exp2(x: Tile) -> Tile:
+    inside = tl.where(x < -50, 0.0, x)
+    n = tl.where(inside <= 0, 0.5 - inside, 0.0).to(tl.int32)  # NaN has no integer.
+    f = inside + n.to(tl.float32)
+    high = ((f * 1.54035304e-4 + 1.33335581e-3) * f + 9.61812911e-3) * f + 5.55041087e-2
+    series = ((high * f + 0.240226507) * f + 0.693147181) * f + 1
+    return tl.where(x < -50, 0.0, series * power_of_two(-n))
+
+
+@triton.jit
+def reciprocal(x: Tile) -> Tile:
+    y = from_bits(0x7EF311C7 - bits(x))
+    for _ in tl.static_range(3):
+        y = y * (2 - x * y)
+    return y
+
+
+@triton.jit
+def inverse_root(x: Tile) -> Tile:
+    y = from_bits(0x5F375A86 - (bits(x) >> 1))
+    for _ in tl.static_range(3):
+        y = y * (1.5 - 0.5 * x * y * y)
+    return y
+
+
+@triton.jit
+def log(x: Tile) -> Tile:
+    exponent = bits(x) - 0x3F3504F3 >> 23
+    mantissa = from_bits(bits(x) - (exponent << 23))
+    z = (mantissa - 1) * reciprocal(mantissa + 1)
+    s = z * z
+    series = (((s * 0.222222222 + 0.285714286) * s + 0.4) * s + 0.666666667) * s + 2
+    return exponent.to(tl.float32) * 0.693147181 + z * series
+
+
+@triton.jit
+def _logistic(t: Tile) -> Tile:
+    small = exp2(-tl.abs(t))
+    large = reciprocal(1 + small)
+    return tl.where(t < 0, small * large, large)
+
+
+@triton.jit
+def _normal_cdf(x: Tile) -> Tile:
+    size = tl.minimum(tl.abs(x), 16.0)
+    t = reciprocal(1 + 0.231641888 * size)
+    series = (((t * 0.530702714 - 0.726576013) * t + 0.71070687) * t - 0.142248368) * t
+    tail = (series + 0.127414796) * t * exp2(size * size * -0.72134752)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
+def activate(x: Tile, ACTIVATION: tl.constexpr) -> Tile:
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "silu":
+        x *= _logistic(x * LOG2_E)
+    elif ACTIVATION == "gelu":
+        x *= _normal_cdf(x)
+    elif ACTIVATION == "gelu_tanh":
+        x *= _logistic(x * (x * x * 0.10294324 + 2.3022082))
+    return tidy(x)
+
+
+@triton.jit
+def places(runs: Tile) -> Several:
+    """The first terms of all runs, then the second, and so on. A run is eight neighbours."""
+    even, odd = tl.split(tl.reshape(runs, (runs.numel // RUN, 2, 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    a, e = tl.split(first)
+    b, f = tl.split(second)
+    c, g = tl.split(third)
+    d, h = tl.split(fourth)
+    return a, b, c, d, e, f, g, h
+
+
+@triton.jit
+def extend(chains: Tile, runs: Tile) -> Tile:
+    """Continues each chain by one run."""
+    terms = places(runs)
+    for place in tl.static_range(RUN):
+        chains += tl.reshape(terms[place], chains.shape)
+    return chains
+
+
+@triton.jit
+def tidy_logits(x: Tile) -> Tile:
+    return tl.where(x == -INFINITY, x, tidy(x))
+
+
+@triton.jit
+def whole(weight: Tile) -> Tile:
+    """A token's weight as an integer, of which the likeliest has 2^38."""
+    return (tl.where(weight > 0, weight, 0.0) * 274877906944.0).to(tl.int64)
+
+
+@triton.jit
+def mass_of(x: Tile, peak: Tile, coldness: Tile) -> Tile:
+    return whole(tl.where(x > -INFINITY, exp2(tl.maximum(x - peak, LOWEST) * coldness), 0.0))
+
+
+@triton.jit
+def part_of(mass: Tile, fraction: Tile) -> Tile:
+    by = (tl.maximum(fraction, 0.0) * 16777216.0).to(tl.int32)
+    return (mass >> 24) * by + ((mass & 0xFFFFFF) * by >> 24)
+
+
+@triton.jit
+def log_of_mass(mass: Tile) -> Tile:
+    high, low = (mass >> 39).to(tl.int32), (mass >> 15 & 0xFFFFFF).to(tl.int32)
+    return log(high.to(tl.float32) * 2 + low.to(tl.float32) * (1 / 8388608))

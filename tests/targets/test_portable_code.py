@@ -1,0 +1,106 @@
+"""The portable kernels' code leaves a driver no choice of how to round.
+
+Running them cannot show that: lavapipe never fuses, and nothing here runs NVIDIA's code.
+"""
+
+import re
+from concurrent.futures import Future
+
+import numpy as np
+import portable_model
+import pytest
+from quantised import random_blocks
+
+import greta
+from greta.compilers import spirv, triton
+from greta.compilers.triton import worker
+from greta.intents import Norm, Steer
+from greta.ops.planner import plan
+from targets import dry
+
+SINGLE_OPERATIONS = "elementwise"  # A model uses it to cast, add and multiply.
+KERNELS = {"embedding", "linear", "norm", "rope", "attention", "sample", "score", "steer"}
+
+
+def run_everything(dev):
+    """A model in both phases, and what it leaves out: GELU, a layer norm, offsets and steering."""
+    with greta.LLM(portable_model.checkpoint("bf16"), dev, numerics="portable", max_batch=1) as llm:
+        llm.generate([portable_model.PROMPT], max_tokens=2, ignore_eos=True)
+    x, words = dev.empty((1, 256)), dev.empty((1, 8), "int32")
+    weight = greta.Weight(random_blocks(np.random.default_rng(0), "q2_k", 16, 256), dev)
+    greta.linear(x, weight, activation="gelu", phase="decode", numerics="portable")
+    greta.embedding(words, weight, numerics="portable")
+    greta.layer_norm(x, x[0], x[0], numerics="portable")
+    steer = plan(Steer(vocabulary=256, numerics="portable"), dev)
+    steer(x, words[0, :1], words, x[:, :2], x, words)
+    dev.synchronize()
+
+
+def run_the_default_norm(dev):
+    plan(Norm(dim=256), dev)(dev.empty((1, 256)))
+    dev.synchronize()
+
+
+def loose_in_spirv(code):
+    """The opcodes that yield a float which a driver may round as it likes."""
+    type_float, type_vector, decorate, no_contraction, extended = 22, 23, 71, 42, 12
+    arithmetic, add_or_multiply = range(126, 153), {127, 129, 131, 133, 142}
+    exact_functions = {4, 37, 40, 43}  # FAbs, FMin, FMax, FClamp
+    floats, marked, loose = set(), set(), set()
+    for opcode, words in spirv.instructions(code):
+        if opcode == type_float or (opcode == type_vector and words[2] in floats):
+            floats.add(words[1])
+        elif opcode == decorate and words[2] == no_contraction:
+            marked.add(words[1])
+        elif opcode in arithmetic and words[1] in floats:
+            if opcode not in add_or_multiply or words[2] not in marked:
+                loose.add(opcode)
+        elif opcode == extended and words[1] in floats and words[4] not in exact_functions:
+            loose.add(f"GLSL {words[4]}")
+    return loose
+
+
+def test_spirv_forbids_contraction():
+    dev, binaries = dry.device("spirv")
+    with dev:
+        run_everything(dev)
+        ours = [binary for binary in binaries if binary.name != SINGLE_OPERATIONS]
+        assert {binary.name.removeprefix("portable_") for binary in ours} == KERNELS
+        assert not [(b.name, loose) for b in ours if (loose := loose_in_spirv(b.code))]
+        run_the_default_norm(dev)
+        assert loose_in_spirv(binaries[-1].code) >= {133, "GLSL 50"}  # OpFMul, Fma
+
+
+def loose_in_ptx(ptx):
+    """Without `.rn`, the assembler may fuse a product and a sum."""
+    names = set(re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z]\w*(?:\.\w+)+)\s", ptx, re.MULTILINE))
+    loose = r"\.(approx|ftz)|^(fma|mad|div|rcp|sqrt|w?g?mma)\..*f\d\d|^(add|sub|mul)\.b?f\d\d"
+    return {name for name in names if re.search(loose, name)}
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Each Triton kernel's name and stages, compiled in this process."""
+    found = []
+
+    def start(job):
+        kernel, binary = worker.build(job), Future()
+        found.append((job.function, kernel.asm))
+        binary.set_result(triton._unpack(worker.entry(kernel, job)))
+        return binary
+
+    monkeypatch.setattr(triton, "start", start)
+    return found
+
+
+def test_ptx_neither_fuses_nor_approximates(compiled):
+    dev, _ = dry.device("sm_90")
+    with dev:
+        run_everything(dev)
+        assert {name for name, _ in compiled} - {SINGLE_OPERATIONS} == KERNELS
+        assert not [(name, loose) for name, asm in compiled if (loose := loose_in_ptx(asm["ptx"]))]
+        run_the_default_norm(dev)
+        assert {name.split(".")[0] for name in loose_in_ptx(compiled[-1][1]["ptx"])} >= {
+            "fma",
+            "rsqrt",
+        }
