@@ -29,6 +29,10 @@ def every_module_imports():
                 raise
 
 
+def the_help_shows():
+    assert "--model" in subprocess.check_output([GRETA, "run", "--help"], text=True)
+
+
 def a_shader_compiles():
     assert greta.add(greta.device(["vulkan", "vulkan:software"]).tensor([1]), 1).numpy() == 2
 
@@ -58,6 +62,6 @@ def it_serves():
 if __name__ == "__main__":
     assert Path(greta.__file__).is_relative_to(sys.prefix), greta.__file__
     assert metadata.version("greta-core") == greta.__version__
-    for check in (every_module_imports, a_shader_compiles, it_answers, it_serves):
+    for check in (every_module_imports, the_help_shows, a_shader_compiles, it_answers, it_serves):
         check()
         print(f"Python {sys.version.split()[0]}: {check.__name__.replace('_', ' ')}", flush=True)

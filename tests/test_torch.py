@@ -207,3 +207,8 @@ def test_what_cannot_be_switched_is_named():
         ops.switch(torch.nn.Sequential(torch.nn.Conv1d(2, 2, 1), torch.nn.BatchNorm1d(2)))
     with pytest.raises(greta.Unsupported, match=r"mask of torch\.float32"):
         ops.switch(small("llama"))(torch.ones(1, 4).long(), torch.zeros(1, 1, 4, 4))
+
+
+def test_a_torch_tensor_in_one_of_gretas_own_ops_is_named_as_such():
+    with pytest.raises(greta.InvalidArgument, match=r"not torch\.Tensor; .*from_dlpack"):
+        greta.rms_norm(torch.ones(2, 4))

@@ -9,9 +9,10 @@ from greta.runtime.tensor import Tensor
 def shape_of(op: str, name: str, x: object, axes: str = "") -> Shape:
     """`axes` is such as "..., m, k". By default any shape will do."""
     if not isinstance(x, Tensor):
+        library = f"{type(x).__module__}." * (type(x).__name__ == "Tensor")  # PyTorch's, say
         raise InvalidArgument(
-            f"{op}: {name} must be a greta.Tensor, not {type(x).__name__}; make one with "
-            "device.tensor()"
+            f"{op}: {name} must be a greta.Tensor, not {library}{type(x).__name__}; make one with "
+            "device.tensor() or greta.from_dlpack()"
         )
     names = axes.split(", ")
     if axes and not (x.ndim >= len(names) - 1 if names[0] == "..." else x.ndim == len(names)):
