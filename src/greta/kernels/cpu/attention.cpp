@@ -6,41 +6,82 @@
 
 namespace greta {
 
+constexpr int kStride = kMaxDim + 16;  // Rows a power of two apart would share the cache's sets.
+
 // One block of keys and values as floats.
 struct KeyBlock {
-  alignas(64) float keys[kPanel][kMaxDim];
+  alignas(64) float keys[kPanel][kStride];
   alignas(64) float values[kMaxDim / kPanel][kPanel][kPanel];  // panels for multiply()
 
   void fetch(const AttentionArguments& a, const Queries& tile, int32_t first, Range wanted) {
     const size_t padded = tiles(a.dim, kPanel) * kPanel;
     for (int32_t j = 0; j < kPanel; j++) {
       const Slot slot(a, tile, first + j, wanted);
-      for (size_t d = 0; d < padded; d += kLanes) {
+      size_t d = 0;
+      if (slot.present) {
+        prefetch(a, Slot(a, tile, first + j + kPanel / 2, wanted));
+        d = a.kv_type == DType::f16    ? widen<DType::f16>(a, slot, j)
+            : a.kv_type == DType::bf16 ? widen<DType::bf16>(a, slot, j)
+                                       : widen<DType::f32>(a, slot, j);
+      }
+      for (; d < padded; d += kLanes) {
         store(&keys[j][d], slot.read(a, a.k, d));
         store(&values[d / kPanel][j][d % kPanel], slot.read(a, a.v, d));
       }
     }
   }
 
-  // For many queries it pays to transpose the keys.
-  void score_many(const float (*q)[kMaxDim], size_t rows, size_t dim, Sums scores) const {
-    alignas(64) float panel[kMaxDim][kPanel];
-    for (size_t d = 0; d < dim; d++) {
-      for (int j = 0; j < kPanel; j++) panel[d][j] = keys[j][d];
+  static INLINE void prefetch(const AttentionArguments& a, const Slot& slot) {
+    const size_t size = Elements{a.k, a.kv_type}.size();
+    for (size_t at = slot.at * size; slot.present && at < (slot.at + a.dim) * size; at += 64) {
+      __builtin_prefetch(a.k + at);
+      __builtin_prefetch(a.v + at);
     }
-    std::memset(scores, 0, rows * sizeof scores[0]);
-    multiply(Strided{q[0], kMaxDim}, rows, panel[0], dim, scores[0]);
   }
 
-  void score_few(const float (*q)[kMaxDim], size_t rows, size_t dim, Sums scores) const {
+  // Key j's whole panels, which need no test for each vector. Gives how far they reach.
+  template <DType kType>
+  INLINE size_t widen(const AttentionArguments& a, const Slot& slot, int32_t j) {
+    const Elements k = Elements{a.k, kType} + slot.at, v = Elements{a.v, kType} + slot.at;
+    const size_t panels = a.dim / kPanel;
+    for (size_t panel = 0; panel < panels; panel++) {
+      UNROLL for (int d = 0; d < kPanel; d += kLanes) {
+        store(&keys[j][panel * kPanel + d], k.read(panel * kPanel + d));
+        store(&values[panel][j][d], v.read(panel * kPanel + d));
+      }
+    }
+    return panels * kPanel;
+  }
+
+  // For many queries it pays to transpose the keys.
+  void score_many(const float (*q)[kStride], size_t rows, size_t dim, Sums scores) const {
+    alignas(64) float panel[kMaxDim][kPanel];
+    for (size_t d = 0; d < dim; d += kLanes) {
+      for (int j = 0; j < kPanel; j += kLanes) {
+        Floats square[kLanes];
+        UNROLL for (int i = 0; i < kLanes; i++) square[i] = load(&keys[j + i][d]);
+        transpose(square);
+        UNROLL for (int i = 0; i < kLanes; i++) store(&panel[d + i][j], square[i]);
+      }
+    }
+    std::memset(scores, 0, rows * sizeof scores[0]);
+    multiply(Strided{q[0], kStride}, rows, panel[0], dim, scores[0]);
+  }
+
+  // For few, it is less work to transpose their sums.
+  void score_few(const float (*q)[kStride], size_t rows, size_t dim, Sums scores) const {
     for (size_t r = 0; r < rows; r++) {
-      for (int j = 0; j < kPanel; j += 4) {
-        Floats sum[4] = {};
+      for (int j = 0; j < kPanel; j += kLanes) {
+        Floats sum[kLanes];
+        UNROLL for (int i = 0; i < kLanes; i++) sum[i] = Floats{};
         for (size_t d = 0; d < dim; d += kLanes) {
-          UNROLL for (int i = 0; i < 4; i++) sum[i] =
-              madd(load(&q[r][d]), load(&keys[j + i][d]), sum[i]);
+          const Floats query = load(&q[r][d]);
+          UNROLL for (int i = 0; i < kLanes; i++) sum[i] =
+              madd(query, load(&keys[j + i][d]), sum[i]);
         }
-        UNROLL for (int i = 0; i < 4; i++) scores[r][j + i] = sum_of(sum[i]);
+        transpose(sum);
+        UNROLL for (int i = 1; i < kLanes; i++) sum[0] += sum[i];
+        store(&scores[r][j], sum[0]);
       }
     }
   }
@@ -78,7 +119,7 @@ template <auto kScore>
 void attend(const AttentionArguments& a, uint32_t task) {
   const Queries tile(a, task);
   const size_t rows = tile.rows;
-  alignas(64) float q[kTileRows][kMaxDim], sums[kTileRows][kMaxDim];
+  alignas(64) float q[kTileRows][kStride], sums[kTileRows][kStride];
   Range visible[kTileRows] = {};
   Running running[kTileRows];
   for (size_t r = 0; r < rows; r++) {
@@ -100,7 +141,7 @@ void attend(const AttentionArguments& a, uint32_t task) {
     }
     for (size_t d = 0; d < a.dim; d += kPanel) {
       multiply(Strided{scores[0], kPanel}, rows, block.values[d / kPanel][0], kPanel, &sums[0][d],
-               kMaxDim);
+               kStride);
     }
   }
 
