@@ -148,6 +148,16 @@ def test_other_hardware_excuses_a_difference_and_is_named(tiny, path):
     ]
 
 
+def test_other_hardware_is_no_excuse_for_a_portable_receipt(tiny, path):
+    record(tiny, path, "--numerics", "portable")
+    edit(path, "machine.gpu_name", "NVIDIA H100")
+    edit(path, "answers.0.steps.1.logits", "sha256:" + "0" * 64)
+    status, report = check("--receipt", path)
+    assert status == 1
+    assert report.startswith("step 2 differs")
+    assert "every device must agree" in report
+
+
 def test_a_model_may_move_but_not_change(tiny_copy, path):
     record(tiny_copy, path)
     moved = tiny_copy.rename(tiny_copy.with_name("moved"))
@@ -220,11 +230,16 @@ def test_version_1_opens_and_is_written_as_it_always_was(path):
     found = receipt.read(VERSION_1)
     assert found.model == "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert found.sampling == Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.01, seed=2**60)
-    assert (found.context, found.quantize, found.steps) == (4096, None, 12)
+    assert (found.numerics, found.quantize) == ("portable", None)
+    assert (found.context, found.steps) == (4096, 12)
     receipt.write(path, found)
     assert path.read_text() == VERSION_1.read_text()
     packed = bytes.fromhex("0000803f 00000080")
     assert receipt.digest(np.float32([1, -0.0])) == f"sha256:{hashlib.sha256(packed).hexdigest()}"
+
+
+def test_version_1_still_replays():
+    assert check("--receipt", VERSION_1) == (0, "identical\n")
 
 
 def test_a_receipt_survives_editors_and_other_json_tools(path):
@@ -266,6 +281,11 @@ def test_a_portable_run_replays_on_any_device_and_every_op_agrees(backend, tiny,
     record(tiny, path, "--numerics", "portable", "--quantize", "q4_0")
     for more in ([], ["--against", "cpu"]):
         assert check("--receipt", path, *more, device=public_name(backend)) == (0, "identical\n")
+
+
+@pytest.mark.slow
+def test_against_needs_no_model_and_takes_portable_numerics(backend):
+    assert check("--against", "cpu", device=public_name(backend)) == (0, "identical\n")
 
 
 def test_devices_in_step_follow_the_receipts_tokens(tiny, path, monkeypatch):

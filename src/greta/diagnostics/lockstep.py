@@ -103,10 +103,7 @@ def _spans(prompt: int, steps: int) -> Iterator[tuple[int, int, Phase]]:
 
 def _difference(ours: _Op, theirs: _Op) -> str | None:
     for name, a in ours.written.items():
-        b = theirs.written[name]
-        # A device may round a result at once, where the other leaves that to the next op.
-        narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-        a, b, bits = a.astype(narrow), b.astype(narrow), f"u{narrow.itemsize}"
+        b, bits = theirs.written[name], f"u{a.itemsize}"
         if (odd := a.view(bits) != b.view(bits)).any():
             at = tuple(map(int, np.unravel_index(odd.argmax(), odd.shape)))
             first, second = (
