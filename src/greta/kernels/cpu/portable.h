@@ -89,13 +89,14 @@ INLINE Floats activated(Activation activation, Floats x) {
   }
 }
 
-// Neighbours in pairs, then pairs in pairs.
-template <class T, int kCount>
-INLINE T tree(T (&chains)[kCount]) {
-  for (int count = kCount / 2; count; count /= 2) {
-    for (int i = 0; i < count; i++) chains[i] = chains[2 * i] + chains[2 * i + 1];
+// Neighbours in pairs, then pairs in pairs. `chain(i)` gives the sum of chain i.
+template <int kCount, class Chain>
+INLINE auto tree(Chain chain, int first = 0) {
+  if constexpr (kCount == 1) {
+    return chain(first);
+  } else {
+    return tree<kCount / 2>(chain, first) + tree<kCount / 2>(chain, first + kCount / 2);
   }
-  return chains[0];
 }
 
 // The total of `count` terms, of which `terms(at)` gives a vector.
@@ -111,7 +112,7 @@ INLINE float total(size_t count, Terms terms) {
       for (int chain = 0; chain < kCount; chain++) chains[chain] += round[chain * kRun + i];
     }
   }
-  return tree(chains);
+  return tree<kCount>([&](int chain) { return chains[chain]; });
 }
 
 }  // namespace greta::portable

@@ -12,8 +12,9 @@ struct Block {
   alignas(64) float keys[kKeys / kPanel][kMaxDim][kPanel];
   alignas(64) float values[kMaxDim / kPanel][kKeys][kPanel];
 
-  void fetch(const AttentionArguments& a, const Queries& tile, int32_t first, Range wanted) {
-    for (int j = 0; j < kKeys; j += kLanes) {
+  void fetch(const AttentionArguments& a, const Queries& tile, int32_t first, size_t runs,
+             Range wanted) {
+    for (size_t j = 0; j < runs * kRun; j += kLanes) {
       Slot slots[kLanes];
       for (int i = 0; i < kLanes; i++) slots[i] = Slot(a, tile, first + j + i, wanted);
       for (size_t d = 0; d < tiles(a.dim, kPanel) * kPanel; d += kLanes) {
@@ -88,11 +89,13 @@ KERNEL greta_portable_attention(const AttentionArguments& a, uint32_t task) {
   alignas(64) Sums dots[kKeys / kPanel];
   alignas(64) float weights[kTogether][kKeys];
   for (int32_t first = wanted.begin / kKeys * kKeys; first < wanted.end; first += kKeys) {
-    block.fetch(a, tile, first, wanted);
+    const size_t runs =
+        tiles(std::min(kKeys, wanted.end - first), kRun);  // The rest weigh nothing.
+    block.fetch(a, tile, first, runs, wanted);
     for (size_t row = 0; row < tile.rows; row += kTogether) {
       const size_t rows = std::min(kTogether, tile.rows - row);
       if (visible[row + rows - 1].end <= first) continue;
-      for (int half = 0; half < kKeys / kPanel; half++) {
+      for (size_t half = 0; half * kPanel < runs * kRun; half++) {
         product(a.kv_type, {q[row], kMaxDim}, rows, block.keys[half][0], tiles(a.dim, kRun),
                 dots[half]);
       }
@@ -101,8 +104,7 @@ KERNEL greta_portable_attention(const AttentionArguments& a, uint32_t task) {
         merged[row + r].weigh(a, dots, r, own, weights[r]);
       }
       for (size_t d = 0; d < padded; d += kPanel) {
-        product(a.kv_type, {weights[0], kKeys}, rows, block.values[d / kPanel][0], kKeys / kRun,
-                dots[0]);
+        product(a.kv_type, {weights[0], kKeys}, rows, block.values[d / kPanel][0], runs, dots[0]);
         for (size_t r = 0; r < rows; r++) {
           const Merged& by = merged[row + r];
           UNROLL for (int c = 0; c < kPanel; c += kLanes) {

@@ -34,9 +34,7 @@ KERNEL greta_portable_shorten(const ShortenArguments& a, uint32_t row) {
 // The tree over one row's chains, which are the first rows of `sums`.
 static void join(Sums sums) {
   for (int column = 0; column < kPanel; column += kLanes) {
-    Floats chains[kChains];
-    for (int chain = 0; chain < kChains; chain++) chains[chain] = load(sums[chain] + column);
-    store(sums[0] + column, tree(chains));
+    store(sums[0] + column, tree<kChains>([&](int chain) { return load(sums[chain] + column); }));
   }
 }
 

@@ -159,8 +159,10 @@ KERNEL greta_portable_sample(const SampleArguments& a, uint32_t r) {
     token = -1;
   } else if (const float temperature = tidy(a.temperature[r]); temperature > 0) {
     token = draw(a, r, row, temperature);
+  } else if (row.peak != 0) {
+    token = std::find(row.values, row.values + row.size, row.peak) - row.values;
   } else {
-    while (row[token] != row.peak) token++;
+    while (row[token] != 0) token++;
   }
   a.tokens[r] = token;
   if (a.logprobs) a.logprobs[r] = token < 0 ? NAN : row[token] - row.peak - row.log_total();
