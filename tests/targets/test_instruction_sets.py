@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 TESTS = [
     "tests/test_op_table.py::test_op",
     "tests/test_formats.py::test_a_rows_bits_do_not_depend_on_the_others",
+    "tests/test_portable.py::test_every_device_gives_the_digest",
 ]
 
 
