@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import models
+import numpy as np
 import pytest
 import torch
 from devices import public_name
@@ -17,14 +18,15 @@ REAL = os.environ.get("GRETA_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 PROSE = (Path(__file__).parent / "prose.txt").read_text("utf-8")
 
 
-def kl_and_bound(llm, model, ids):
-    """Our divergence from transformers in fp32, and that of transformers in bf16."""
+def kl_and_bound(llm, model, ids, *others):
+    """Our largest divergence from transformers in fp32, and that of transformers in bf16."""
     where = "cuda" if torch.cuda.is_available() else "cpu"
     exact = models.logits(models.load(model).to(where), ids)
     rounded = models.logits(models.load(model, torch.bfloat16).to(where), ids)
-    ours, bound = models.mean_kl(exact, llm.logits(ids)), models.mean_kl(exact, rounded)
-    print(f"\n{llm.device}, {len(ids)} tokens: mean KL {ours:.2e}; transformers bf16 {bound:.2e}")
-    return ours, bound
+    ours = [models.mean_kl(exact, each.logits(ids)) for each in (llm, *others)]
+    bound, figures = models.mean_kl(exact, rounded), " and ".join(f"{kl:.2e}" for kl in ours)
+    print(f"\n{llm.device}, {len(ids)} tokens: mean KL {figures}; transformers bf16 {bound:.2e}")
+    return np.max(ours), bound
 
 
 def test_smollm2_is_closer_to_fp32_than_bf16_is(backend):
@@ -32,7 +34,8 @@ def test_smollm2_is_closer_to_fp32_than_bf16_is(backend):
     count = 96 if llm.device.id == "vulkan:software" else 2048
     ids = llm.tokenize(PROSE)[:count]
     assert len(ids) == count
-    ours, bound = kl_and_bound(llm, REAL, ids)
+    portable = [greta.LLM(REAL, llm.device, numerics="portable")] if count == 2048 else []
+    ours, bound = kl_and_bound(llm, REAL, ids, *portable)
     assert ours <= bound
 
 

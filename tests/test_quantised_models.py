@@ -134,6 +134,11 @@ def test_smollm2_has_its_own_ids_and_diverges_no_more_than_llama_cpp(
     ours, bound = models.mean_kl(exact, llm.logits(ids)), models.mean_kl(exact, theirs)
     print(f"\n{recipe} on {dev.id}, {tokens} tokens: mean KL {ours:.5f}; llama.cpp {bound:.5f}")
     assert ours <= 1.1 * bound
+    if tokens == 2048:
+        llm = greta.LLM(smollm2(recipe), dev, context=tokens, numerics="portable")
+        ours = models.mean_kl(exact, llm.logits(ids))
+        print(f"portable: {ours:.5f}")
+        assert ours <= 1.1 * bound
 
 
 def test_smollm2_chats_from_its_gguf_file_alone(cpu, smollm2):

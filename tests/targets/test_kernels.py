@@ -2,9 +2,11 @@
 
 import models
 import numpy as np
+import portable_model
 import pytest
 from devices import open_device
 from quantised import random_blocks
+from test_portable import DIGESTS
 
 import greta
 from greta.kernels.triton import tables
@@ -44,6 +46,7 @@ def test_no_kernel_of_a_model_counts_on_its_waves_keeping_in_step(hip, tiny, mon
         in_step = sampled(tiny, dev)
         monkeypatch.setattr(hip, "staggered", True)
         assert sampled(tiny, dev) == in_step
+        assert portable_model.digest("bf16", dev) == DIGESTS["bf16"]
 
 
 @pytest.mark.parametrize("format", ["bf16", "q8_0", "q4_k", "q5_1", "q6_k", "q3_k"])
