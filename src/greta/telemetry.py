@@ -1,7 +1,5 @@
 """Counters, timers and events. With no subscriber, an event or a timer costs one test."""
 
-import os
-import threading
 import time
 import warnings
 from collections import defaultdict
@@ -9,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeAlias
 
+from greta import forking
+
 __all__ = ["counters", "subscribe"]
 
 Subscriber: TypeAlias = Callable[[str, Mapping[str, Any]], object]
 
-_lock = threading.RLock()
+_guard = forking.Guard()
 _counters: defaultdict[str, int] = defaultdict(int)
 _subscribers: dict[object, Subscriber] = {}
 _IDLE = nullcontext()
@@ -35,12 +35,12 @@ def subscribe(callback: Subscriber) -> Callable[[], None]:
 
 def counters() -> dict[str, int]:
     """A snapshot of every counter, as totals since the process started."""
-    with _lock:
+    with _guard.lock:
         return dict(_counters)
 
 
 def count(name: str, amount: int = 1) -> None:
-    with _lock:
+    with _guard.lock:
         _counters[name] += amount
 
 
@@ -64,13 +64,3 @@ def _timed(name: str, fields: dict[str, object]) -> Iterator[None]:
     start = time.perf_counter()
     yield
     emit(name, seconds=time.perf_counter() - start, **fields)
-
-
-def _after_fork() -> None:
-    """A thread that held the lock is not in the child."""
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

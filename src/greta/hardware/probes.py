@@ -1,12 +1,12 @@
 """Questions that may never be answered, asked side by side under a deadline."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from greta import forking
 from greta.errors import Error
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class _Work(threading.Thread):
             self.error = error
 
 
-_lock = threading.Lock()
+_guard = forking.Guard()
 _running: dict[Hashable, _Work] = {}
 
 
@@ -48,7 +48,7 @@ class Probe(Generic[T]):
         self._deadline = time.monotonic() + self._seconds
         self.failure: str | None = None
         self.timed_out = False
-        with _lock:
+        with _guard.lock:
             work = _running.get((function, arguments))
             if work is None or not work.is_alive():
                 work = _running[function, arguments] = _Work(function, arguments)
@@ -80,13 +80,3 @@ class Probe(Generic[T]):
         else:
             return work.value  # type: ignore[no-any-return]
         return default
-
-
-def _after_fork() -> None:
-    """A thread that held the lock is not in the child."""
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -2,7 +2,6 @@
 
 import atexit
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from greta import forking
 from greta.errors import InvalidArgument, ModelError
 
 _SECONDS = 5.0  # of processor time
@@ -23,8 +23,7 @@ class _Renderer:
 
     def __init__(self) -> None:
         self._forget()
-        if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self._forget)
+        forking.in_child(self._forget)
         atexit.register(self._stop)
 
     def _forget(self) -> None:

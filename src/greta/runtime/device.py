@@ -1,7 +1,6 @@
 """An open device, and `greta.device()`, which finds one."""
 
 import math
-import os
 import threading
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, get_args
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from greta import config, dtypes, telemetry
+from greta import config, dtypes, forking, telemetry
 from greta.drivers.protocol import Driver, MemoryKind
 from greta.errors import CaptureError, InvalidArgument
 from greta.hardware import opening, selection
@@ -135,7 +134,7 @@ class Device(Closing):
                 )
 
 
-_lock = threading.Lock()
+_guard = forking.Guard()
 _opened: dict[tuple[str, int], Device] = {}
 
 
@@ -154,7 +153,7 @@ def device(
 
 def _open(kind: str, index: int) -> Device:
     kind = "vulkan" if kind == "mps" else kind  # MoltenVK's adapter has the same index.
-    with _lock:
+    with _guard.lock:
         opened = _opened.get((kind, index))
         if opened and opened.healthy:
             return opened
@@ -163,13 +162,3 @@ def _open(kind: str, index: int) -> Device:
         opened = _opened[kind, index] = Device(opening.open_driver(kind, index), index)
     telemetry.emit("runtime.device_opened", device=opened.id, model=opened.name)
     return opened
-
-
-def _after_fork() -> None:
-    """A thread that held the lock is not in the child."""
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

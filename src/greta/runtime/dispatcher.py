@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple, cast
 
-from greta import telemetry
+from greta import forking, telemetry
 from greta.drivers.commands import Allocation, Command, Launch, Program, into_stages
 from greta.drivers.protocol import Driver, Queue, Recording, SharingDriver
 from greta.errors import Closed, DeviceLost, Error, Unsupported
@@ -276,5 +276,4 @@ def _after_fork() -> None:
         dispatcher._inherited, dispatcher.lock = True, threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forking.in_child(_after_fork)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeAlias
 
-from greta import telemetry
+from greta import forking, telemetry
 from greta.compilers.triton.job import Job
 from greta.errors import CompileError
 
@@ -114,8 +114,7 @@ class _Pool:
 
 
 _pool = _Pool()
-if hasattr(os, "register_at_fork"):  # A child has none of our threads.
-    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+forking.in_child(_pool.__init__)  # type: ignore[misc]  # A child has none of our threads.
 
 
 def submit(job: Job, finish: Finish) -> None:

@@ -7,13 +7,13 @@ those that do not load.
 import ctypes
 import os
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import byref
 from functools import cache
 from typing import Any
 
+from greta import forking
 from greta.drivers.protocol import refuse_after_fork
 from greta.drivers.vulkan import binding as vk
 from greta.drivers.vulkan.structure import strings
@@ -122,22 +122,12 @@ class Instance:
         return Api(lambda command: self._find_on_device(device, command))
 
 
-_lock = threading.Lock()
+_guard = forking.Guard()
 _only_instance = cache(Instance)
 
 
 def instance() -> Instance:
-    with _lock:  # An adapter's handle is good for the instance that listed it, and no other.
+    with _guard.lock:  # An adapter's handle is good for the instance that listed it, and no other.
         only = _only_instance()
     refuse_after_fork("Vulkan", only.process)
     return only
-
-
-def _after_fork() -> None:
-    """A thread that held the lock is not in the child."""
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
