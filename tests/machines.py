@@ -39,6 +39,7 @@ class Machine:
         monkeypatch.chdir(folder)
         monkeypatch.setenv("PATH", f"{folder}/usr/bin")
         monkeypatch.setattr(system, "ROOT", str(folder))
+        monkeypatch.setattr("greta.runtime.device._opened", {})
         monkeypatch.setattr(vendor, "cards", lambda kind: self._library(kind, self.cards))
         monkeypatch.setattr(
             vendor, "driver_version", lambda kind: self._library(kind, self.versions)

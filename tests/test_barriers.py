@@ -64,7 +64,8 @@ def test_cutting_into_submissions_keeps_every_barrier_and_every_group(seed):
             assert piece.groups <= 7
             unordered.append(piece.command)
             ran += [(piece.command, piece.first + i) for i in range(piece.groups)]
-    assert ran == [(c, i) for c in commands for i in range(getattr(c, "groups", 1))]
+    groups = [c.groups if isinstance(c, Launch) else min(c.destination.size, 1) for c in commands]
+    assert ran == [(c, i) for c, count in zip(commands, groups, strict=True) for i in range(count)]
 
 
 def test_a_command_buffer_holds_just_the_barriers_that_its_ranges_demand(monkeypatch):

@@ -8,6 +8,7 @@ import shutil
 import struct
 import subprocess
 import sys
+from decimal import Decimal
 
 import gguf
 import gguf_files
@@ -95,7 +96,7 @@ def test_ropes_spellings_agree(tiny_copy, write):
     for key in ("llama.rope.scaling.factor", "llama.rope.scale_linear"):
         path = write({"llama.rope.freq_base": 2e5, key: 2.0})
         found.append(open_checkpoint(path).config.stack[0].rope.frequencies)
-    plain = 2e5 ** -(np.arange(16) / 16)
+    plain = np.array([float(200_000 ** (Decimal(-i) / 16)) for i in range(16)])  # rounded once
     assert set(found) == {tuple(plain / 2)}
 
     factors = np.repeat([1.0, 1.0, 2.5, 8.0], 4)

@@ -152,7 +152,6 @@ def test_a_gpu_that_will_not_open_makes_way_for_the_next(machine, capsys):
     h100(machine)
     tried = []
     machine.patch.setattr(opening, "open_driver", open_driver)
-    machine.patch.setattr("greta.runtime.device._opened", {})
     with greta.device() as device:
         assert (device.id, tried) == ("cpu:0", ["cuda", "vulkan", "cpu"])
         assert "cpu:0 instead of cuda:0 (NVIDIA H100): another process" in capsys.readouterr().err

@@ -57,7 +57,7 @@ def into_submissions(stages: Stages, pace: Pace, max_groups: int) -> list[list[P
     spent = 0.0
     for stage in stages:
         barrier = True
-        for command in stage:
+        for command in filter(_groups, stage):  # Vulkan has no empty copy or fill.
             groups = _groups(command)
             each = max(pace.seconds(command) / groups, 1e-12)
             step = min(max_groups, max(1, int(SUBMISSION_SECONDS / each)))
