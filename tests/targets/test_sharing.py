@@ -4,6 +4,7 @@ Its streams run only when somebody waits for them, so a missing order gives a st
 """
 
 import ctypes
+import gc
 from ctypes import byref, c_void_p
 from types import SimpleNamespace
 
@@ -195,6 +196,21 @@ def test_ops_can_be_guests_in_anothers_capture(hip, dev, other):
     library.stream_synchronize(other.stream)
     np.testing.assert_array_equal(out.numpy(), arrays[0] @ arrays[1].T + arrays[2])
     assert [intent.format for intent in dev._plans if hasattr(intent, "format")] == [("bf16",)]
+
+
+def test_a_closed_devices_last_array_can_die_during_anothers_capture(hip, dev, other):
+    with open_device("rocm") as closed:
+        capsule = closed.empty(4).__dlpack__(stream=-1)
+    address = dlpack.describe(capsule).address
+    other.hip.capture_begin(other.stream, 2)
+    hip.strict_captures.add(other.stream)
+    try:
+        assert address in hip.live
+        del capsule
+        gc.collect()
+        assert address not in hip.live
+    finally:
+        other.hip.capture_end(other.stream, byref(c_void_p()))
 
 
 def test_masked_attention_runs_on_the_gpus_kernels(dev):
