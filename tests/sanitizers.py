@@ -6,7 +6,7 @@ import sys
 import pytest
 from targets.test_instruction_sets import assert_passes, libraries, run  # noqa: F401
 
-from greta.drivers.cpu import instruction_sets
+from greta.drivers.cpu import instruction_sets, kernels_path
 
 TESTS = [
     "tests/test_op_table.py::test_op",
@@ -35,7 +35,8 @@ def test_the_op_table_and_streams(libraries, tmp_path, sanitizers, runtimes):  #
         LIBRARY_OUTPUT_DIRECTORY=libraries,
     )
     run(*cmake, "-B", build, *(f"-DCMAKE_{name}={value}" for name, value in options.items()))
-    run(*cmake, "--build", build, "--target", "greta_runtime", f"greta_kernels_{best}")
+    kernels = kernels_path(best).stem.removeprefix("lib")
+    run(*cmake, "--build", build, "--target", "greta_runtime", kernels)
     for library in libraries.iterdir():
         assert all(f"__{name}_".encode() in library.read_bytes() for name in runtimes)
 

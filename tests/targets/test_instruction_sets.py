@@ -1,4 +1,4 @@
-"""The op table, on builds of the CPU kernels that this processor cannot run as they are."""
+"""The op table on every instruction set of the CPU kernels, be it real or emulated."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from devices import unavailable
 
-from greta.drivers.cpu import instruction_sets, library_path
+from greta.drivers.cpu import instruction_sets, kernels_path, library_path
 
 ROOT = Path(__file__).parents[2]
 TESTS = [
@@ -59,6 +59,13 @@ def assert_passes(python, libraries, instruction_set, tests=TESTS, **variables):
     assert " skipped" not in report
 
 
+@pytest.mark.parametrize("name", instruction_sets())
+def test_this_processors_own(libraries, name):
+    for library in (library_path("runtime"), kernels_path(name)):
+        shutil.copy(library, libraries)
+    assert_passes([sys.executable], libraries, name, PYTHONPATH=os.pathsep.join(sys.path))
+
+
 @pytest.mark.timeout(1800)
 def test_neon_under_qemu(libraries, tmp_path):
     prefix, compiler = os.environ.get("GRETA_TEST_ARM64"), "aarch64-linux-gnu-g++"
@@ -87,4 +94,5 @@ def test_avx512_with_each_intrinsic_as_two_of_avx2(libraries, tmp_path):
     flags = "-std=c++17 -shared -fPIC -O1 -w -Wno-psabi -ffp-contract=off -mavx2 -mfma -mf16c"
     flags += " -DGRETA_AVX2 -DGRETA_AVX512 -I tests/targets/avx512"
     run("c++", *flags.split(), unit, "-o", libraries / "libgreta_kernels_avx512.so")
-    assert_passes([sys.executable], libraries, "avx512", PYTHONPATH=os.pathsep.join(sys.path))
+    for name in ("avx512", "avx512_bf16"):
+        assert_passes([sys.executable], libraries, name, PYTHONPATH=os.pathsep.join(sys.path))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from greta import config
 from greta.config import Arguments
-from greta.drivers.cpu import library_path
+from greta.drivers.cpu import kernels_path
 from greta.drivers.vulkan import adapters
 from greta.errors import Error
 from greta.hardware import detection, opening, parsing, selection, software
@@ -61,7 +61,7 @@ def _cpu_code() -> tuple[str | None, str | None]:
     """A C++ compiler signs the library that it builds."""
     with suppress(Error, OSError):
         kernels = opening.cpu_kernels()
-        text = library_path(f"kernels_{kernels}").read_bytes().decode("latin-1")
+        text = kernels_path(kernels).read_bytes().decode("latin-1")
         clang = parsing.find(r"clang version ([0-9.]+)", text)
         gcc = parsing.find(r"GCC: \([^\0]*\) ([0-9.]+)", text)
         return kernels, f"clang {clang}" if clang else gcc and f"gcc {gcc}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from greta import lock
 from greta.compilers import cache
-from greta.drivers.cpu import library_path
+from greta.drivers.cpu import kernels_path
 from greta.hardware.software import distribution_version
 from greta.llm import LLM
 from greta.llm.checkpoints import Checkpoint
@@ -36,7 +36,7 @@ def of_run(llm: LLM, files: str, options: Mapping[str, Any]) -> str:
     ]
     code = _sources()
     if llm.device.kind == "cpu":
-        code.append(library_path(f"kernels_{identity['cpu_kernels']}"))
+        code.append(kernels_path(identity["cpu_kernels"]))
     return "fp_" + cache.key(repr(facts), *(path.read_bytes() for path in code))[:16]
 
 

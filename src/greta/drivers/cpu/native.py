@@ -51,6 +51,11 @@ def library_path(name: str) -> Path:
     )
 
 
+def kernels_path(instruction_set: str) -> Path:
+    """An extension, as in avx512_bf16, has its kernels in the library of its base."""
+    return library_path(f"kernels_{instruction_set.partition('_')[0]}")
+
+
 @cache
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(library_path("runtime")))
@@ -61,5 +66,5 @@ def library() -> ctypes.CDLL:
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """The builds of the kernels that this processor can run, the default first."""
+    """Those that this processor can run, the default first."""
     return tuple(library().greta_instruction_sets().decode().split())

@@ -9,13 +9,20 @@
 
 using greta::Command, greta::Queue, greta::ThreadPool;
 
-// The builds of the kernels that this processor can run, in the order of choice. AVX-512 comes
-// after AVX2 until it has passed the op table on a real processor.
+// The instruction sets of the kernels that this processor can run, in the order of choice.
 EXPORT const char* greta_instruction_sets() {
 #if defined(__x86_64__)
   // Every processor with both also has F16C, which not every compiler can ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "portable";
-  return __builtin_cpu_supports("avx512bw") ? "avx2 avx512 portable" : "avx2 portable";
+#if defined(GRETA_AVX512)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
+    if (!__builtin_cpu_supports("avx512bf16")) return "avx512 avx2 portable";
+    // The bfloat16 instruction is known to be faster than float32 only on AMD's processors.
+    return __builtin_cpu_is("amd") ? "avx512_bf16 avx512 avx2 portable"
+                                   : "avx512 avx512_bf16 avx2 portable";
+  }
+#endif
+  return "avx2 portable";
 #elif defined(__aarch64__)
   return "neon portable";
 #else

@@ -8,8 +8,9 @@ import numpy as np
 
 from greta import dtypes
 from greta.compilers.programs import program
-from greta.drivers.cpu import library_path
+from greta.drivers.cpu import kernels_path
 from greta.drivers.protocol import Binary, DeviceInfo
+from greta.dtypes import DType
 from greta.intents import (
     GEMM,
     Attention,
@@ -45,13 +46,15 @@ _RUN_BYTES = 128 << 10
 _STAGED_WORDS = 20  # of a group, as in staged.h
 
 _IN_ORDER = "float32 operands, each sum in ascending order"
+_IN_PAIRS = "bfloat16 operands, each sum by pairs in ascending order"
+_IN_GROUPS = "int16 operands with a scale for each 32, summed exactly and then in ascending order"
 
 
 def _launch(
     work: Encoder, name: str, tasks: int, struct: Struct, flops: int = 0, nbytes: int = 0
 ) -> None:
     def binary() -> Binary:
-        return Binary(f"greta_{name}", os.fsencode(library_path(f"kernels_{work.info.target}")))
+        return Binary(f"greta_{name}", os.fsencode(kernels_path(work.info.target)))
 
     work.launch(program(work.device, name, binary), tasks, struct, flops, nbytes)
 
@@ -81,24 +84,30 @@ def _gemm(work: Encoder, intent: GEMM, out: Tensor, a: Tensor, b: Tensor, **scal
     )
 
 
-def _is_quantised(format: str) -> bool:
-    return FORMATS[format].dtype is None
+def _decoder(format: str, intent: Linear | ExpertLinear, device: DeviceInfo) -> str:
+    """The format's name among the product kernels."""
+    paired = format == "bf16" and device.target == "avx512_bf16" and intent.numerics != "portable"
+    return "paired_bf16" if paired else format
+
+
+def _staged(work: Encoder, kernel: str, x: Tensor, width: int, dtype: DType, **more: int) -> Tensor:
+    rows = work.empty((len(x), width), dtype)
+    struct = dict(x=operands.view(x), out=operands.view(Out(rows)), depth=x.shape[1], **more)
+    _launch(work, kernel, len(x), struct)
+    return rows
 
 
 def _inputs(work: Encoder, x: Tensor, intent: Linear | ExpertLinear) -> dict[str, Argument]:
     """The rows of x as each format of the weight reads them. All quantised ones read the same."""
-    found = {}
-    for dtype in dict.fromkeys(FORMATS[name].dtype for name in intent.format):
+    found, groups = {}, tiles(x.shape[1], GROUP)
+    for dtype, format in {FORMATS[name].dtype: name for name in intent.format}.items():
         if dtype is None:
-            rows = work.empty((len(x), tiles(x.shape[1], GROUP) * _STAGED_WORDS), dtypes.int32)
-            struct = dict(x=operands.view(x), out=operands.view(Out(rows)), depth=x.shape[1])
-            _launch(work, _named(intent, "stage"), len(x), struct)
+            rows = _staged(work, _named(intent, "stage"), x, groups * _STAGED_WORDS, dtypes.int32)
         elif intent.numerics == "portable":
-            rows = work.empty(
-                (len(x), tiles(x.shape[1], CHAINS * RUN) * CHAINS * RUN), dtypes.float32
-            )
-            struct = dict(x=operands.view(x), out=operands.view(Out(rows)), depth=x.shape[1])
-            _launch(work, "portable_shorten", len(x), {**struct, "weights": dtypes.CODES[dtype]})
+            width, code = tiles(x.shape[1], CHAINS * RUN) * CHAINS * RUN, dtypes.CODES[dtype]
+            rows = _staged(work, "portable_shorten", x, width, dtypes.float32, weights=code)
+        elif _decoder(format, intent, work.info) == "paired_bf16":
+            rows = _staged(work, "stage_pairs", x, groups * GROUP // 2, dtypes.uint32)
         else:
             rows = x if x.dtype == dtypes.float32 else operands.copied(work, x, dtypes.float32)
         found[dtype] = operands.view(rows)
@@ -106,9 +115,12 @@ def _inputs(work: Encoder, x: Tensor, intent: Linear | ExpertLinear) -> dict[str
 
 
 def _operands(intent: Linear | ExpertLinear, device: DeviceInfo) -> str:
-    if any(map(_is_quantised, intent.format)):
-        return "int16 operands with a scale for each 32, summed exactly and then in ascending order"
-    return _IN_ORDER
+    def of(format: str) -> str:
+        if FORMATS[format].dtype is None:
+            return _IN_GROUPS
+        return _IN_PAIRS if _decoder(format, intent, device) == "paired_bf16" else _IN_ORDER
+
+    return "; ".join(dict.fromkeys(map(of, intent.format)))
 
 
 def _runs(device: DeviceInfo, rows: int, segment: Segment) -> int:
@@ -126,7 +138,8 @@ def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any)
         struct["runs"] = _runs(work.info, len(x), segment)
         tasks = tiles(len(x), _TILE_ROWS) * struct["runs"]
         flops = 2 * x.size * segment.rows * (2 if up else 1)
-        _launch(work, _named(intent, f"linear_{segment.format}"), tasks, struct, flops)
+        decoder = _decoder(segment.format, intent, work.info)
+        _launch(work, _named(intent, f"linear_{decoder}"), tasks, struct, flops)
 
 
 def _linear_objection(intent: Linear | ExpertLinear, device: DeviceInfo) -> str | None:
@@ -146,7 +159,8 @@ def _expert_linear(
         flops = 2 * sides * struct["rows"] * segment.rows * intent.in_features
         nbytes = x.nbytes + out.nbytes + sides * busy * segment.data[0].nbytes
         tasks = busy * tiles(segment.rows, _PANEL)
-        _launch(work, f"expert_linear_{segment.format}", tasks, struct, flops, nbytes)
+        decoder = _decoder(segment.format, intent, work.info)
+        _launch(work, f"expert_linear_{decoder}", tasks, struct, flops, nbytes)
 
 
 def _route(work: Encoder, intent: Route, out: Tensor, **given: Tensor) -> None:

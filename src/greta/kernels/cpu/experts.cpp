@@ -100,6 +100,7 @@ void expert_linear(const ExpertLinearArguments& a, uint32_t task) {
     expert_linear<__VA_ARGS__>(a, task);                                             \
   }
 FOR_EACH_FORMAT(DEFINE)
+FOR_EACH_PAIRED_FORMAT(DEFINE)
 #undef DEFINE
 
 struct MixArguments {

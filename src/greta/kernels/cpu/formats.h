@@ -43,6 +43,9 @@ struct BF16 : Plain<2> {
   }
 };
 
+// The same weight, for products that round x to bfloat16 as well.
+struct PairedBF16 : BF16 {};
+
 inline constexpr int8_t kNonlinear[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                           1,    13,   25,  38,  53,  69,  89,  113};
 
@@ -147,7 +150,7 @@ INLINE void prefetch(const char* panel, size_t k, int ahead) {
   }
 }
 
-constexpr int kStreamAhead = 2048;
+constexpr int kStreamAhead = 4096;
 template <class Format>
 constexpr int kSliceBytes = Format::kBytes * kDepth / Format::kBlock;
 

@@ -36,6 +36,7 @@ void linear_tile(const LinearArguments& a, const LinearTile& tile) {
     run_task<linear_tile<__VA_ARGS__>>(a, task);                        \
   }
 FOR_EACH_FORMAT(DEFINE)
+FOR_EACH_PAIRED_FORMAT(DEFINE)
 #undef DEFINE
 
 }  // namespace greta

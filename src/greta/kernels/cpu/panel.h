@@ -1,6 +1,7 @@
 // Rows of x times one panel of a packed weight. `x(r)` gives row r, as `Input<Format>`.
 #pragma once
 
+#include "paired.h"
 #include "quantised.h"
 
 namespace greta {
@@ -39,6 +40,8 @@ template <class Format, class Inputs>
 INLINE void multiply_panel(Inputs x, size_t rows, const char* panel, size_t depth, Sums sums) {
   if constexpr (Format::kQuantised) {
     multiply_codes<Format>(x, rows, panel, depth, sums);
+  } else if constexpr (std::is_same_v<Format, PairedBF16>) {
+    multiply_pairs(x, rows, panel, depth, sums);
   } else {
     multiply_floats<Format>(x, rows, panel, depth, sums);
   }

@@ -14,9 +14,8 @@ constexpr int kPanel = 32;     // the outputs of a task
 constexpr int kTileRows = 96;  // and its rows
 constexpr int kDepth = 128;    // how much of the sum is unpacked at a time, to stay in the L1 cache
 constexpr int kPanelVectors = kPanel / kLanes;
-// This many rows of two vectors leave, of 16 registers, just those registers that the operands
-// need.
-constexpr int kRegisterRows = 6;
+// This many rows of two vectors leave the registers that the operands need, of 32 or of 16.
+constexpr int kRegisterRows = kLanes == 16 ? 12 : 6;
 
 using Sums = float[kTileRows][kPanel];
 
@@ -41,7 +40,7 @@ Strided(const T*, size_t) -> Strided<T>;
 template <int kRows = kRegisterRows, class Tile>
 INLINE void each_tile(size_t rows, Tile tile, size_t row = 0) {
   for (; row + kRows <= rows; row += kRows) tile(row, std::integral_constant<int, kRows>());
-  if constexpr (kRows > 1) each_tile<(kRows > 4 ? 4 : kRows - 1)>(rows, tile, row);
+  if constexpr (kRows > 1) each_tile<(kRows > 8 ? 8 : kRows > 4 ? 4 : kRows - 1)>(rows, tile, row);
 }
 
 template <int kRows, class Inputs>

@@ -98,27 +98,41 @@ INLINE Floats madd(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Lane i of the result is lane `from(i)` of x. Compilers make one instruction of it.
+template <class From>
+INLINE Floats permuted(Floats x, From from) {
+  Floats result;
+  UNROLL for (int i = 0; i < kLanes; i++) result[i] = x[from(i)];
+  return result;
+}
+
 template <class Combine>
 INLINE float reduce(Floats x, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, x);
   UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
-    UNROLL for (int i = 0; i < width; i++) lanes[i] = combine(lanes[i], lanes[i + width]);
+    x = combine(x, permuted(x, [=](int i) { return i ^ width; }));
   }
-  return lanes[0];
+  return x[0];
 }
 
 INLINE float sum_of(Floats x) {
-  return reduce(x, [](float a, float b) { return a + b; });
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
 }
 
-INLINE float max_of(Floats x) {
-  return reduce(x, [](float a, float b) { return a > b ? a : b; });
-}
+INLINE float max_of(Floats x) { return reduce(x, max); }
 
 // Lane j of vector i changes places with lane i of vector j.
 INLINE void transpose(Floats (&square)[kLanes]) {
-#if defined(GRETA_AVX2) && !defined(GRETA_AVX512)
+#if defined(GRETA_AVX512)
+  UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
+    const Ints lane = lane_indices(), first = (lane & width) != 0 ? lane - width + kLanes : lane;
+    UNROLL for (int i = 0; i < kLanes; i++) {
+      if (i & width) continue;
+      const Floats a = square[i], b = square[i + width];
+      square[i] = _mm512_permutex2var_ps(a, bits_as<Register>(first), b);
+      square[i + width] = _mm512_permutex2var_ps(a, bits_as<Register>(first + width), b);
+    }
+  }
+#elif defined(GRETA_AVX2)
   Floats pairs[8], fours[8];
   UNROLL for (int i = 0; i < 8; i += 2) {
     pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
@@ -155,7 +169,12 @@ class Dots {
  public:
 #if defined(GRETA_AVX2)
   INLINE void add(Words a, Words b) {
-    sum_ += bits_as<Ints>(X86(madd_epi16)(bits_as<Register>(a), bits_as<Register>(b)));
+    const auto left = bits_as<Register>(a), right = bits_as<Register>(b);
+#if defined(GRETA_AVX512)
+    sum_ = bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<Register>(sum_), left, right));
+#else
+    sum_ += bits_as<Ints>(_mm256_madd_epi16(left, right));
+#endif
     asm("" : "+v"(sum_));  // Else the compiler reorders the additions, and runs out of registers.
   }
   INLINE Ints total() const { return sum_; }
@@ -180,6 +199,13 @@ class Dots {
   Ints upper_{};
 #endif
 };
+
+#if defined(GRETA_AVX512)
+// sum + the products of two pairs of bfloat16. Only a processor with AVX512_BF16 may get here.
+INLINE Floats dot_bf16(Words a, Words b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+}
+#endif
 
 // Bytes 0 and 2 of each word, or 1 and 3, as a pair of 16-bit integers.
 template <bool kSigned>

@@ -1,6 +1,4 @@
-// Rows of floats as the quantised products read them. A task is a row.
-#include <numeric>
-
+// Rows of floats as the quantised and the paired products read them. A task is a row.
 #include "portable.h"
 #include "staged.h"
 
@@ -20,17 +18,15 @@ INLINE void stage(const Floats (&values)[kGroup / kLanes], Staged& group) {
   group.scale = exponent == 255 ? NAN : bits_as<float>((exponent - 14) << 23);
 
   constexpr float kRound = 0x1.8p23f, kLimit = 32767;
-  int16_t levels[kGroup];
+  Floats halves[2] = {};  // Sums this small are exact.
   UNROLL for (int v = 0; v < kGroup / kLanes; v++) {
-    const Floats level = -max(-max(values[v] * stretch, splat(-kLimit)), splat(-kLimit));
-    store(levels + v * kLanes, __builtin_convertvector(bits_as<Words>(level + kRound), Shorts));
+    const Floats level = -max(-max(values[v] * stretch, splat(-kLimit)), splat(-kLimit)) + kRound;
+    halves[2 * v * kLanes / kGroup] += level - kRound;
+    const Floats paired = permuted(level, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2; });
+    store(group.pairs + v * kLanes / 2, __builtin_convertvector(bits_as<Words>(paired), Shorts));
   }
-  for (int half = 0; half < 2; half++) {
-    group.totals[half] = std::accumulate(levels + 16 * half, levels + 16 * (half + 1), 0);
-  }
+  for (int half = 0; half < 2; half++) group.totals[half] = sum_of(halves[half]);
   group.totals[2] = group.totals[0] + group.totals[1];
-  for (int k = 0; k < kGroup; k += 4) std::swap(levels[k + 1], levels[k + 2]);
-  std::memcpy(group.pairs, levels, sizeof levels);
 }
 
 INLINE void stage_row(const StageArguments& a, uint32_t row, bool flush) {
@@ -49,5 +45,13 @@ INLINE void stage_row(const StageArguments& a, uint32_t row, bool flush) {
 
 KERNEL greta_stage(const StageArguments& a, uint32_t row) { stage_row(a, row, false); }
 KERNEL greta_portable_stage(const StageArguments& a, uint32_t row) { stage_row(a, row, true); }
+
+// As bfloat16, with zeros up to a whole group.
+KERNEL greta_stage_pairs(const StageArguments& a, uint32_t row) {
+  auto* out = reinterpret_cast<uint16_t*>(a.out[row].address);
+  for (size_t k = 0; k < tiles(a.depth, kGroup) * kGroup; k += kLanes) {
+    store(out + k, to_bf16(k < a.depth ? a.x[row].read(k, a.depth - k) : Floats{}));
+  }
+}
 
 }  // namespace greta

@@ -20,6 +20,8 @@ struct Staged {
 
 // What a row of x is made of, for a weight of that format.
 template <class Format>
-using Input = std::conditional_t<Format::kQuantised, Staged, float>;
+using Input =
+    std::conditional_t<Format::kQuantised, Staged,
+                       std::conditional_t<std::is_same_v<Format, PairedBF16>, uint32_t, float>>;
 
 }  // namespace greta
