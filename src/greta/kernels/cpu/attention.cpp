@@ -19,7 +19,7 @@ struct KeyBlock {
       const Slot slot(a, tile, first + j, wanted);
       size_t d = 0;
       if (slot.present) {
-        prefetch(a, Slot(a, tile, first + j + kPanel / 2, wanted));
+        Slot(a, tile, first + j + kPanel / 2, wanted).prefetch(a);
         d = a.kv_type == DType::f16    ? widen<DType::f16>(a, slot, j)
             : a.kv_type == DType::bf16 ? widen<DType::bf16>(a, slot, j)
                                        : widen<DType::f32>(a, slot, j);
@@ -28,14 +28,6 @@ struct KeyBlock {
         store(&keys[j][d], slot.read(a, a.k, d));
         store(&values[d / kPanel][j][d % kPanel], slot.read(a, a.v, d));
       }
-    }
-  }
-
-  static INLINE void prefetch(const AttentionArguments& a, const Slot& slot) {
-    const size_t size = Elements{a.k, a.kv_type}.size();
-    for (size_t at = slot.at * size; slot.present && at < (slot.at + a.dim) * size; at += 64) {
-      __builtin_prefetch(a.k + at);
-      __builtin_prefetch(a.v + at);
     }
   }
 

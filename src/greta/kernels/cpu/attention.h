@@ -75,6 +75,14 @@ struct Slot {
     absent = used && !present ? NAN : 0.f;
   }
 
+  INLINE void prefetch(const AttentionArguments& a) const {
+    const size_t size = Elements{a.k, a.kv_type}.size();
+    for (size_t byte = at * size; present && byte < (at + a.dim) * size; byte += 64) {
+      __builtin_prefetch(a.k + byte);
+      __builtin_prefetch(a.v + byte);
+    }
+  }
+
   INLINE Floats read(const AttentionArguments& a, char* pool, size_t d) const {
     return present && d < a.dim ? Elements{pool, a.kv_type}.read(at + d, a.dim - d) : splat(absent);
   }

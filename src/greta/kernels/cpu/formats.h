@@ -37,10 +37,13 @@ struct F16 : Plain<2> {
 // In pairs, so that a shift or a mask widens a whole vector.
 struct BF16 : Plain<2> {
   using Plain::Plain;
-  INLINE Floats at(size_t k, int j) const {
-    const Words pair = load<Words>(panel + 2 * k * kPanel + 4 * (j / 2 * kPanel + column));
+  INLINE Words pair(size_t k, int j) const {
+    return load<Words>(panel + 2 * k * kPanel + 4 * (j / 2 * kPanel + column));
+  }
+  static INLINE Floats half(Words pair, int j) {
     return bits_as<Floats>(j % 2 ? pair & 0xffff0000u : pair << 16);
   }
+  INLINE Floats at(size_t k, int j) const { return half(pair(k, j), j); }
 };
 
 // The same weight, for products that round x to bfloat16 as well.

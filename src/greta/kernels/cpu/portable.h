@@ -7,10 +7,10 @@
 namespace greta::portable {
 
 constexpr int kRun = 8, kChains = 32;
-constexpr float kLog2E = 1.44269504f, kLowest = -0x1.fffffep127f;
+constexpr float kLog2E = 1.44269504f, kLowest = -0x1.fffffep127f, kLeast = 0x1p-50f;
 
 // Enough for a factor of a sum that is tidied in the end.
-INLINE Floats flushed(Floats x) { return abs(x) < 0x1p-50f ? Floats{} : x; }
+INLINE Floats flushed(Floats x) { return abs(x) < kLeast ? Floats{} : x; }
 
 INLINE Floats tidy(Floats x) { return abs(x) < INFINITY ? flushed(x) : splat(NAN); }
 INLINE float tidy(float x) { return tidy(splat(x))[0]; }

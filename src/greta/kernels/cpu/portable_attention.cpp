@@ -16,7 +16,10 @@ struct Block {
              Range wanted) {
     for (size_t j = 0; j < runs * kRun; j += kLanes) {
       Slot slots[kLanes];
-      for (int i = 0; i < kLanes; i++) slots[i] = Slot(a, tile, first + j + i, wanted);
+      for (int i = 0; i < kLanes; i++) {
+        slots[i] = Slot(a, tile, first + j + i, wanted);
+        Slot(a, tile, first + j + i + kLanes, wanted).prefetch(a);
+      }
       for (size_t d = 0; d < tiles(a.dim, kPanel) * kPanel; d += kLanes) {
         Floats square[kLanes];
         for (int i = 0; i < kLanes; i++) {

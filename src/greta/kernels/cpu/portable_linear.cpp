@@ -38,14 +38,25 @@ static void join(Sums sums) {
   }
 }
 
+INLINE Floats flushed_at(F32 weights, size_t k, int j) { return flushed(weights.at(k, j)); }
+INLINE Floats flushed_at(F16 weights, size_t k, int j) {
+  return weights.at(k, j);
+}  // None is tiny.
+
+// Both values of a pair at once.
+INLINE Floats flushed_at(BF16 weights, size_t k, int j) {
+  const Pairs pair = bits_as<Pairs>(weights.pair(k, j));
+  const auto least = static_cast<int16_t>(bits_as<uint32_t>(kLeast) >> 16);
+  return BF16::half(bits_as<Words>((pair & 0x7fff) < least ? Pairs{} : pair), j);
+}
+
 // Calls `use(i, v, values)` for vector v of each input i of a run, with i ascending.
 template <class Format, class Use>
 INLINE void decode_run(const char* panel, size_t run, int ahead, Use use) {
   prefetch<Format, kRun>(panel, run * kRun, ahead);
   UNROLL for (int i = 0; i < kRun; i++) {
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
-      const Floats values = Format(panel, 0, v * kLanes).at(run * kRun + i / 4 * 4, i % 4);
-      use(i, v, std::is_same_v<Format, F16> ? values : flushed(values));  // No float16 is tiny.
+      use(i, v, flushed_at(Format(panel, 0, v * kLanes), run * kRun + i / 4 * 4, i % 4));
     }
   }
 }
