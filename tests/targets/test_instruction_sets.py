@@ -59,6 +59,14 @@ def assert_passes(python, libraries, instruction_set, tests=TESTS, **variables):
     assert " skipped" not in report
 
 
+def build(libraries, compiler, *targets, **options):
+    cmake, folder = [sys.executable, "-m", "cmake"], libraries.parents[1] / "build"
+    options |= dict(CXX_COMPILER=compiler, BUILD_TYPE="Release", LIBRARY_OUTPUT_DIRECTORY=libraries)
+    options["CXX_FLAGS"] = "-Werror"
+    run(*cmake, "-B", folder, *(f"-DCMAKE_{name}={value}" for name, value in options.items()))
+    run(*cmake, "--build", folder, "--target", *targets)
+
+
 @pytest.mark.parametrize("name", instruction_sets())
 def test_this_processors_own(libraries, name):
     for library in (library_path("runtime"), kernels_path(name)):
@@ -66,21 +74,22 @@ def test_this_processors_own(libraries, name):
     assert_passes([sys.executable], libraries, name, PYTHONPATH=os.pathsep.join(sys.path))
 
 
+@pytest.mark.parametrize("compiler", ["g++-11", "clang++"])  # Ubuntu 22.04's, and a Mac's
+def test_as_other_compilers_build_them(libraries, compiler):
+    if not shutil.which(compiler):
+        unavailable(f"it needs {compiler}")
+    build(libraries, compiler, "all")
+    for name in instruction_sets():
+        assert_passes([sys.executable], libraries, name, PYTHONPATH=os.pathsep.join(sys.path))
+
+
 @pytest.mark.timeout(1800)
-def test_neon_under_qemu(libraries, tmp_path):
+def test_neon_under_qemu(libraries):
     prefix, compiler = os.environ.get("GRETA_TEST_ARM64"), "aarch64-linux-gnu-g++"
     if not (prefix and shutil.which("qemu-aarch64") and shutil.which(compiler)):
         unavailable(f"it needs qemu-aarch64, {compiler}, and GRETA_TEST_ARM64 as in .ci/run")
-    cmake, build = [sys.executable, "-m", "cmake"], tmp_path / "build"
-    options = dict(
-        SYSTEM_NAME="Linux",
-        SYSTEM_PROCESSOR="aarch64",
-        CXX_COMPILER=compiler,
-        BUILD_TYPE="Release",
-        LIBRARY_OUTPUT_DIRECTORY=libraries,
-    )
-    run(*cmake, "-B", build, *(f"-DCMAKE_{name}={value}" for name, value in options.items()))
-    run(*cmake, "--build", build, "--target", "greta_runtime", "greta_kernels_neon")
+    arm = dict(SYSTEM_NAME="Linux", SYSTEM_PROCESSOR="aarch64")
+    build(libraries, compiler, "greta_runtime", "greta_kernels_neon", **arm)
     python = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", Path(prefix, "bin/python")]
     assert_passes(python, libraries, "neon", PYTHONPATH=f"{prefix}/packages")
 

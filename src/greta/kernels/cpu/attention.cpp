@@ -89,8 +89,8 @@ struct Running {
     Floats masked[kPanelVectors], top = splat(peak);
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
       const Ints key = lane_indices() + v * kLanes;
-      masked[v] = (key >= visible.begin) & (key < visible.end) ? load(scores + v * kLanes)
-                                                               : splat(-INFINITY);
+      const Ints seen = (key >= visible.begin) & (key < visible.end);
+      masked[v] = seen ? load(scores + v * kLanes) : splat(-INFINITY);
       top = max(masked[v], top);
     }
     if (const float higher = max_of(top); higher > peak) {
