@@ -27,20 +27,24 @@ __attribute__((noinline)) void stream_codes(const Staged* x, const char* panel, 
   for (size_t first = 0; first < depth; first += kGroup, x++) {
     prefetch<Format, kGroup>(panel, first, kStreamAhead);
     float* sums = chained[first / kGroup & (chains - 1)];
-    NO_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
-      Floats sum = load(sums + column);
-      UNROLL for (int share = 0; share < kGroup; share += kShare) {
-        const Format vector(panel, first + share, column);
-        Dots dots;
-        UNROLL for (int k = share; k < share + kShare; k += 4) {
-          dots.add(vector.pair(k, false), x->pair(k, false));
-          dots.add(vector.pair(k, true), x->pair(k, true));
+    UNROLL for (int share = 0; share < kGroup; share += kShare) {
+      const auto vector = [&](int v) __attribute__((always_inline)) {
+        return Format(panel, first + share, v * kLanes);
+      };
+      Dots dots[kPanelVectors];
+      UNROLL for (int k = share; k < share + kShare; k += 4) {
+        const Words even = x->pair(k, false), odd = x->pair(k, true);
+        UNROLL_HOT for (int v = 0; v < kPanelVectors; v++) {
+          dots[v].add(vector(v).pair(k, false), even);
+          dots[v].add(vector(v).pair(k, true), odd);
         }
-        const Ints levels = dots.total() - Format::kZero * x->total<kShare>(share);
-        sum = add_share<kShare, Format::kOffsets, kFused>(sum, levels, vector.scale, vector.offset,
-                                                          *x, share);
       }
-      store(sums + column, sum);
+      UNROLL_HOT for (int v = 0; v < kPanelVectors; v++) {
+        const Ints levels = dots[v].total() - Format::kZero * x->total<kShare>(share);
+        const Floats sum = load(sums + v * kLanes);
+        store(sums + v * kLanes, add_share<kShare, Format::kOffsets, kFused>(
+                                     sum, levels, vector(v).scale, vector(v).offset, *x, share));
+      }
     }
   }
 }
