@@ -13,7 +13,7 @@ TARGET_TESTS := tests/targets tests/test_op_table.py tests/test_streams.py tests
 TARGET_TESTS += tests/test_custom_kernels.py tests/test_profiler.py
 TARGET_TESTS += 'tests/test_docs.py::test_the_python_runs[kernels.md]'
 TARGET_TESTS += tests/test_invariance.py::test_a_querys_attention_is_the_same_among_any_number
-TARGET_TESTS += tests/test_portable.py
+TARGET_TESTS += tests/test_portable.py tests/test_replay.py
 
 .PHONY: run test test-install test-slow test-serving test-targets test-sanitizers lint format clean
 

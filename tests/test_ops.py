@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from devices import open_device
 
 import greta
-from greta.intents import Elementwise
 from greta.intents.sample import uniform
 
 
@@ -105,23 +104,3 @@ def test_matrix_units_are_taken_where_they_exist_and_lose_nothing(dev):
     has_them = dev._info.matrix_size is not None
     assert (greta.plan(greta.GEMM(n=8, k=8, dtype="float16"), dev).path == "matrix") == has_them
     assert greta.plan(greta.GEMM(n=8, k=8), dev).path == "vector"
-
-
-def test_a_repeated_call_follows_its_operands_contents_views_and_numbers(runtime):
-    add = greta.plan(Elementwise(operation="add"), runtime)
-    x, out = runtime.tensor([1.0, 2, 3, 4]), runtime.empty(2)
-    for _ in range(2):  # The second round replays the first one's commands.
-        for view, number in ((x[:2], 1), (x[2:], 1), (x[::2], 1), (x[::2], 0.5)):
-            assert add(view, number, out=out).numpy().tolist() == (view.numpy() + number).tolist()
-            first, second = add(view, number), add(view, number)
-            assert first.memory.address != second.memory.address
-            assert first.numpy().tolist() == second.numpy().tolist() == out.numpy().tolist()
-        greta.fill(x[2], 7)
-    assert len(add._replays.results) >= 4
-
-    runtime.synchronize()
-    allocated = runtime.memory_stats().allocated
-    x.close()
-    assert runtime.memory_stats().allocated < allocated
-    with pytest.raises(greta.Closed):
-        add(view, 0.5, out=out)

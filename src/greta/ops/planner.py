@@ -18,7 +18,6 @@ from greta.ops import replay
 from greta.runtime.device import Device, device
 from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
-from greta.runtime.work import Work
 
 _FAMILIES = {"cpu": "cpu", "vulkan": "slang", "cuda": "triton", "rocm": "triton"}
 
@@ -103,16 +102,11 @@ class Plan:
         stream: Stream | None = None,
         **named: Any,
     ) -> Tensor:
-        call = None
-        if not (self.device._captures or observers):
-            call = replay.describe(named, (*positional, *named.values()))
-        if call and (like := self._replays.results.get(call.key)) and out is None:
-            fresh = Work(self.device._stream(stream)).empty(like.shape, like.dtype)
-            out = Tensor(fresh.memory, like.shape, like.strides, like.dtype, 0)
-        if call and (commands := self._replays.find(call, out)):
-            assert out is not None
-            self.device._stream(stream)._enqueue(*commands)
-            return out
+        stream, call = self.device._stream(None) if stream is None else stream, None
+        if isinstance(stream, Stream) and stream._submits_to(self.device) and not observers:
+            call = replay.describe(named, (*positional, *named.values()), out)
+        if call and (repeated := self._replays.repeat(call, stream)) is not None:
+            return repeated
 
         operands = self._bind(positional, named)
         for name, value in {**operands, "out": out}.items():
@@ -125,7 +119,7 @@ class Plan:
         result = self._encode(work, out, operands)
         work.submit()
         if call:
-            self._replays.keep(call, result, out is None, work)
+            self._replays.keep(call, work, result)
         for observe in observers:
             observe(self, operands, result)
         return result

@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from greta.drivers.commands import Command
+from greta.drivers.commands import Allocation, Command
 from greta.dtypes import DType
 from greta.intents.formats import Packed
 from greta.runtime.dispatcher import Block
 from greta.runtime.layout import Shape
+from greta.runtime.memory import Memory
+from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Work
 
@@ -18,58 +20,72 @@ class Call(NamedTuple):
     """All about a call's operands that its commands depend on, and the blocks that hold them."""
 
     key: Hashable
-    blocks: frozenset[Block]
+    blocks: list[Block]
+    out: Tensor | None
 
 
-class Layout(NamedTuple):
-    shape: Shape
-    strides: Shape
-    dtype: DType
-
-
-def _identity(x: Tensor) -> Hashable:
-    block = x.memory._block()
-    return block.allocation, block.read_only, x.offset, x.shape, x.strides, x.dtype
-
-
-def describe(names: Iterable[str], values: Iterable[Any]) -> Call | None:
+def describe(names: Iterable[str], values: Iterable[Any], out: Tensor | None) -> Call | None:
     """None if an operand is of a kind that is not worth remembering."""
-    key: list[Hashable] = [*names]
-    tensors: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            key.append(_identity(value))
-        elif isinstance(value, Packed):
-            tensors += [part.data for part in value._segments]
-            parts = [(_identity(s.data), s.format, s.rows, s.peak) for s in value._segments]
-            key.append((value.shape, *parts))
-        elif value is None or type(value) in (int, float):
-            key.append(repr(value))  # which tells 1 from 1.0, and 0.0 from -0.0
+    key: list[Hashable] = [tuple(names)]
+    blocks = []
+    for x in (*values, out):
+        if isinstance(x, Tensor):
+            blocks.append(block := x.memory._block())
+            key.append((block.allocation, block.read_only, x.offset, x.shape, x.strides, x.dtype))
+        elif isinstance(x, Packed):
+            for part in x._segments:
+                blocks.append(block := part.data.memory._block())
+                key.append((block.allocation, part.data.offset, part.format, part.rows, part.peak))
+            key.append(x.shape)
+        elif x is None or type(x) in (int, float):
+            key.append(repr(x))  # which tells 1 from 1.0, and 0.0 from -0.0
         else:
             return None
-    return Call(tuple(key), frozenset(x.memory._block() for x in tensors))
+    return Call(tuple(key), blocks, out)
+
+
+class _Needs(NamedTuple):
+    """The bytes that a call allocates. Unless it is given `out`, the first are for its result."""
+
+    sizes: list[int]
+    result: tuple[Shape, Shape, DType]
+
+
+class _Encoded(NamedTuple):
+    """Not a recording, as a Vulkan driver keeps tens of kilobytes for each."""
+
+    commands: list[Command]
+    constants: set[Block]  # the device's own, which last as long as it does
 
 
 class Replays:
-    """Of the calls that touched nothing but their operands and result. It holds no memory."""
+    """One plan's calls, by their operands and by what they allocated. It holds none of either."""
 
     def __init__(self) -> None:
-        self.results: dict[Hashable, Layout] = {}  # of those that were given no `out`
-        self._commands: dict[Hashable, list[Command]] = {}
+        self._needs: dict[Hashable, _Needs] = {}
+        self._encoded: dict[tuple[Hashable, tuple[Allocation, ...]], _Encoded] = {}
 
-    def find(self, call: Call, out: object) -> tuple[list[Command], frozenset[Block]] | None:
-        if not isinstance(out, Tensor):
+    def keep(self, call: Call, work: Work, result: Tensor) -> None:
+        if len(self._encoded) >= _CALLS_KEPT:
+            self._encoded.clear()
+            self._needs.clear()
+        sizes, fresh = [size for size, _ in work.allocated], [block for _, block in work.allocated]
+        self._needs[call.key] = _Needs(sizes, (result.shape, result.strides, result.dtype))
+        constants = work._blocks.difference(call.blocks, fresh)
+        self._encoded[call.key, _places(fresh)] = _Encoded(work._commands, constants)
+
+    def repeat(self, call: Call, stream: Stream) -> Tensor | None:
+        """None, with nothing queued, unless the call has run with the memory that it gets now."""
+        if (needs := self._needs.get(call.key)) is None:
             return None
-        commands = self._commands.get((call.key, _identity(out)))
-        return None if commands is None else (commands, call.blocks | {out.memory._block()})
+        fresh = [stream._allocate(size) for size in needs.sizes]
+        if (encoded := self._encoded.get((call.key, _places(fresh)))) is None:
+            return None
+        stream._enqueue(encoded.commands, frozenset((*call.blocks, *fresh, *encoded.constants)))
+        if call.out is not None:
+            return call.out
+        return Tensor(Memory(stream.device, fresh[0], needs.sizes[0], "device"), *needs.result, 0)
 
-    def keep(self, call: Call, result: Tensor, allocated: bool, work: Work) -> None:
-        if not work._blocks <= call.blocks | {result.memory._block()}:
-            return
-        if len(self._commands) >= _CALLS_KEPT:
-            self._commands.clear()
-            self.results.clear()
-        self._commands[call.key, _identity(result)] = work._commands
-        if allocated:
-            self.results[call.key] = Layout(result.shape, result.strides, result.dtype)
+
+def _places(blocks: list[Block]) -> tuple[Allocation, ...]:
+    return tuple(block.allocation for block in blocks)

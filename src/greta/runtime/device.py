@@ -116,7 +116,10 @@ class Device(Closing):
     def _stream(self, stream: Stream | None) -> Stream:
         """The stream that was named, else that of the innermost `with`, else the device's own."""
         if stream is None:
-            return next((s for s in entered.get() if s.device is self), self.default_stream)
+            for stream in entered.get():
+                if stream.device is self:
+                    return stream
+            return self.default_stream
         if not isinstance(stream, Stream):
             raise InvalidArgument(f"stream must be a greta.Stream, not {stream!r}")
         if stream.device is not self:

@@ -14,6 +14,8 @@ from greta.errors import OutOfMemory
 from greta.runtime.dispatcher import Block, Dispatcher
 
 _size = attrgetter("size")
+# Of equal blocks the lowest is taken, so a loop gets the same ones again, and its calls replay.
+_order = attrgetter("size", "address")
 _MOST_RESTING = 64
 
 
@@ -53,11 +55,12 @@ class Pool:
 
     def allocate(self, nbytes: int, kind: MemoryKind) -> Block:
         size = max(ALIGNMENT, nbytes + -nbytes % ALIGNMENT)
-        asked = f"cannot allocate {nbytes:,} bytes of {kind} memory on {self._dispatcher.name}"
         if self._info.max_allocation < size <= self._info.memory_bytes:
-            raise OutOfMemory(
-                f"{asked}: its driver limits one allocation to {self._info.max_allocation:,} "
-                "bytes (maxMemoryAllocationSize); split the tensor"
+            raise self._refusal(
+                nbytes,
+                kind,
+                f"its driver limits one allocation to {self._info.max_allocation:,} bytes "
+                "(maxMemoryAllocationSize); split the tensor",
             )
         try:
             return self._take(size, kind)
@@ -69,10 +72,16 @@ class Pool:
         try:
             return self._take(size, kind)
         except OutOfMemory as error:
-            raise OutOfMemory(
-                f"{asked}: out of memory ({error}; greta holds {self._allocated:,}); "
-                "free some tensors or ask for less"
+            raise self._refusal(
+                nbytes,
+                kind,
+                f"out of memory ({error}; greta holds {self._allocated:,}); "
+                "free some tensors or ask for less",
             ) from None
+
+    def _refusal(self, nbytes: int, kind: MemoryKind, why: str) -> OutOfMemory:
+        where = self._dispatcher.name
+        return OutOfMemory(f"cannot allocate {nbytes:,} bytes of {kind} memory on {where}: {why}")
 
     def _take(self, size: int, kind: MemoryKind) -> Block:
         dispatcher = self._dispatcher
@@ -119,7 +128,7 @@ class Pool:
             self._dispatcher.driver.free(allocation)
         else:
             self._cached += allocation.size
-            insort(self._cache[kind], allocation, key=_size)
+            insort(self._cache[kind], allocation, key=_order)
 
     def empty_cache(self) -> None:
         with self._dispatcher.lock:

@@ -120,6 +120,10 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         entered.set(entered.get()[1:])
 
+    def _submits_to(self, device: Device) -> bool:
+        """Whether commands go to a timeline of it, rather than to a graph or another library."""
+        return self.device is device and self._open is not None and self._capture is None
+
     def _timeline(self) -> Timeline:
         if self._open is None:
             raise Closed("the stream was used after it was closed")

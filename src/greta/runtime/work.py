@@ -40,6 +40,7 @@ class Work:
         self.device = stream.device
         self.info = stream.device._info
         self.bounded = False  # Set once the launches' costs are upper bounds.
+        self.allocated: list[tuple[int, Block]] = []  # by `empty`, with the bytes asked for
         self._stream = stream
         self._commands: list[Command] = []
         self._blocks: set[Block] = set()
@@ -55,6 +56,7 @@ class Work:
         memory = Memory(self.device, block, nbytes, "device")
         if capture:
             capture.lend(block, memory)
+        self.allocated.append((nbytes, block))
         return memory.view(shape, dtype)
 
     def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
