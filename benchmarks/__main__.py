@@ -116,7 +116,7 @@ def _run(rows: list[Row], device: dict[str, Any], options: argparse.Namespace) -
             device["id"], Path(scratch), options.repeats, options.llama_bench, options.tiny
         )
         try:
-            for wave in schedule.waves(trials, device["memory_bytes"], options.processes):
+            for wave in schedule.waves(trials, setup, device["memory_bytes"], options.processes):
                 for outcome in schedule.run(wave, setup, options.patience):
                     outcomes[outcome.trial] = outcome
                     versions |= outcome.versions or {}

@@ -1,4 +1,4 @@
-"""Running trials: many processes prepare at once, and then they are timed one after another."""
+"""Running trials: many processes prepare at once, and then one run is timed at a time."""
 
 import multiprocessing
 import os
@@ -22,7 +22,7 @@ from benchmarks.sides.greta_model import GretaModel
 from benchmarks.sides.llama_cpp import LlamaCpp
 from benchmarks.sides.single_ops import SingleOps
 from benchmarks.sides.torch_model import TorchModel
-from benchmarks.works import Trial
+from benchmarks.works import Trial, Work
 from greta.kernels.triton import tables
 
 # Forking saves every process the import of PyTorch. This one must never touch a GPU.
@@ -45,13 +45,19 @@ class Job(NamedTuple):
     trials: list[Trial]
 
     @property
+    def works(self) -> set[Work]:
+        return {trial.work for trial in self.trials}
+
+    @property
     def name(self) -> str:
         (side, work), more = self.trials[0], len(self.trials) - 1
         return f"{side}: {type(work).__name__} {work.name}" + f" and {more} more" * (more > 0)
 
 
-def waves(trials: Iterable[Trial], memory_bytes: int, processes: int) -> list[list[Job]]:
-    """Jobs that can wait side by side."""
+def waves(
+    trials: Iterable[Trial], setup: Setup, memory_bytes: int, processes: int
+) -> list[list[Job]]:
+    """Jobs that can wait side by side. Where sides alternate, those that have work in common."""
     grouped = defaultdict(list)
     for trial in dict.fromkeys(trials):
         grouped[_assignment(trial)].append(trial)
@@ -60,7 +66,9 @@ def waves(trials: Iterable[Trial], memory_bytes: int, processes: int) -> list[li
     for job in jobs:
         for wave in packed:
             held = sum(member.team.memory(member.trials) for member in (*wave, job))
-            if len(wave) < processes and held <= _WAITING_SHARE * memory_bytes:
+            rivals = any(member.works & job.works for member in wave)
+            fits = len(wave) < processes and held <= _WAITING_SHARE * memory_bytes
+            if fits and (rivals or not setup.alternates):
                 wave.append(job)
                 break
         else:
@@ -89,13 +97,31 @@ def run(wave: Sequence[Job], setup: Setup, patience: float) -> Iterator[Outcome]
         deadline = time.monotonic() + patience
         for worker in workers:
             worker.receive(deadline)
-        for worker in workers:
-            yield from worker.turn(time.monotonic() + patience)
+        for group in [workers] if setup.alternates else [[worker] for worker in workers]:
+            start = time.monotonic()
+            owners = {trial: worker for worker in group for trial in worker.job.trials}
+            for work in dict.fromkeys(trial.work for trial in owners):
+                sides = {trial: worker for trial, worker in owners.items() if trial.work == work}
+                yield from _time(sides, setup.repeats, start + patience * len(group))
+            for worker in group:
+                worker.close()
+                _log(f"timed in {time.monotonic() - start:.1f} s", worker.job)
+
+
+def _time(sides: dict[Trial, "_Worker"], repeats: int, deadline: float) -> Iterable[Outcome]:
+    """The sides take turns, so that each meets the same clocks, heat and neighbours."""
+    outcomes = {trial: Outcome(trial, []) for trial in sides}
+    for _ in range(repeats):
+        for trial, worker in sides.items():
+            if not (before := outcomes[trial]).error:
+                now = worker.time(trial, deadline)
+                outcomes[trial] = now._replace(seconds=now.seconds and before.seconds + now.seconds)
+    return outcomes.values()
 
 
 class _Worker:
     def __init__(self, job: Job, setup: Setup) -> None:
-        self._job, self._failure = job, ""
+        self.job, self._failure = job, ""
         self._pipe, far_end = FORK.Pipe()
         self._process = FORK.Process(target=_work, args=(job, setup, far_end))
         self._process.start()
@@ -115,16 +141,11 @@ class _Worker:
             self._failure = f"its process ended with status {self._process.exitcode}"
         self.close()
 
-    def turn(self, deadline: float) -> Iterator[Outcome]:
-        start, left = time.monotonic(), list(self._job.trials)
+    def time(self, trial: Trial, deadline: float) -> Outcome:
+        """Of one run."""
         with suppress(OSError):  # `receive` says what became of it.
-            self._pipe.send("go")
-        while left and (outcome := self.receive(deadline)):
-            left.remove(outcome.trial)
-            yield outcome
-        yield from (Outcome(trial, [], self._failure) for trial in left)
-        self.close()
-        _log(f"timed in {time.monotonic() - start:.1f} s", self._job)
+            self._pipe.send(trial)
+        return self.receive(deadline) or Outcome(trial, [], self._failure)
 
     def close(self) -> None:
         if self._process.is_alive():
@@ -141,14 +162,12 @@ def _work(job: Job, setup: Setup, pipe: Connection) -> None:
         team, errors = _prepare(job, setup)
         _log(f"ready in {time.monotonic() - start:.1f} s", job)
         pipe.send("ready")
-        if pipe not in wait([pipe, multiprocessing.parent_process().sentinel]):
-            return
-        for trial, error in errors.items():
-            pipe.send(Outcome(trial, [], error))
-        ready = [trial for trial in job.trials if trial not in errors]
-        for work in dict.fromkeys(trial.work for trial in ready):
-            for outcome in _time(team, [trial for trial in ready if trial.work == work]):
-                pipe.send(outcome)
+        runs: dict[Trial, Iterator[float]] = {}
+        while pipe in wait([pipe, multiprocessing.parent_process().sentinel]):
+            trial = pipe.recv()
+            runs = {other: run for other, run in runs.items() if other.work == trial.work}
+            failed = trial in errors
+            pipe.send(Outcome(trial, [], errors[trial]) if failed else _once(team, trial, runs))
 
 
 def _prepare(job: Job, setup: Setup) -> tuple[Any, dict[Trial, str]]:
@@ -168,18 +187,13 @@ def _prepare(job: Job, setup: Setup) -> tuple[Any, dict[Trial, str]]:
     return team, errors
 
 
-def _time(team: Team, trials: Sequence[Trial]) -> list[Outcome]:
-    """The sides take turns, so that each meets the same clocks and the same heat."""
-    runs, samples, errors = {}, defaultdict(list), {}
-    for _ in range(team.setup.repeats):
-        for trial in (trial for trial in trials if trial not in errors):
-            try:
-                if trial not in runs:
-                    runs[trial] = team.seconds(trial)
-                samples[trial].append(next(runs[trial]))
-            except Exception as error:
-                samples[trial], errors[trial] = [], _report(error)
-    return [Outcome(t, samples[t], errors.get(t), team.versions()) for t in trials]
+def _once(team: Team, trial: Trial, runs: dict[Trial, Iterator[float]]) -> Outcome:
+    try:
+        if trial not in runs:
+            runs[trial] = team.seconds(trial)
+        return Outcome(trial, [next(runs[trial])], None, team.versions())
+    except Exception as error:
+        return Outcome(trial, [], _report(error))
 
 
 def _report(error: Exception) -> str:

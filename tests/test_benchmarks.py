@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -123,6 +124,29 @@ def test_a_process_that_hangs_or_dies_loses_only_its_own_trials(tmp_path):
     assert "--patience" in hung.error
     assert "status 3" in dead.error
     assert (sound.seconds, sound.error) == ([1.0, 2.0], None)
+
+
+@pytest.mark.parametrize(("device", "order"), [("cpu:0", [0, 1, 0, 1]), ("vulkan:0", [0, 0, 1, 1])])
+def test_on_the_cpu_the_sides_take_turns_run_by_run(tmp_path, device, order):
+    class Stamping(base.Team):
+        def prepare(self, trial):
+            pass
+
+        def seconds(self, trial):
+            return iter(time.monotonic, None)
+
+    wave = [schedule.Job(Stamping, [trial]) for trial in SUITES["cpu"][0].trials]
+    setup = base.Setup(device, tmp_path, repeats=2, llama_bench=None, tiny=True)
+    outcomes = enumerate(schedule.run(wave, setup, patience=60))
+    stamps = sorted((stamp, side) for side, outcome in outcomes for stamp in outcome.seconds)
+    assert [side for _, side in stamps] == order
+
+
+def test_on_the_cpu_greta_and_llama_cpp_meet_in_one_wave(tmp_path):
+    setup = base.Setup("cpu:0", tmp_path, repeats=2, llama_bench=None, tiny=False)
+    trials = [trial for row in SUITES["cpu"] for trial in row.trials]
+    for wave in schedule.waves(trials, setup, memory_bytes=64 << 30, processes=4):
+        assert {base.GRETA, base.LLAMA_CPP} <= {job.trials[0].side for job in wave}
 
 
 def test_an_unknown_row_is_refused():

@@ -52,6 +52,11 @@ class Setup:
         """Whether PyTorch reaches this GPU."""
         return self.kind in ("cuda", "rocm")
 
+    @property
+    def alternates(self) -> bool:
+        """Whether processes take turns run by run. A GPU has no room for all their models."""
+        return self.kind == "cpu"
+
     def open(self, side: str) -> greta.Device:
         if side == GRETA_PLAIN and self.kind == "vulkan":
             adapter = adapters()[greta.hardware.select(self.device)[1]]

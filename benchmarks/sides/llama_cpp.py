@@ -4,9 +4,9 @@ import json
 import logging
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
 
@@ -41,16 +41,30 @@ class LlamaCpp(Team):
         """Loading a model takes the device's memory, so it waits for this team's turn."""
 
     def seconds(self, trial: Trial) -> Iterator[float]:
+        return self._by_program(trial) if self.setup.llama_bench else self._by_package(trial.work)
+
+    def versions(self) -> dict[str, str]:
+        return {"llama.cpp": self._version} if self._version else {}
+
+    def _by_program(self, trial: Trial) -> Iterator[float]:
+        """It times all of its runs at once."""
         if not self._runs:
             self._runs = {trial: [] for trial in self.trials}
             for file in self._files:
-                (self._run_program if self.setup.llama_bench else self._run_package)(file)
+                self._run_program(file)
         if not self._runs[trial]:
             raise RuntimeError("llama.cpp gave no figure")
         return iter(min(self._runs[trial], key=median))
 
-    def versions(self) -> dict[str, str]:
-        return {"llama.cpp": self._version} if self._version else {}
+    def _by_package(self, work: Prefill | Decode) -> Iterator[float]:
+        for seconds in self._loaded:
+            seconds(work if isinstance(work, Prefill) else replace(work, tokens=4))
+        while True:
+            yield min(seconds(work) for seconds in self._loaded)
+
+    @cached_property
+    def _loaded(self) -> list[Callable[[Prefill | Decode], float]]:
+        return list(map(self._load, self._files))
 
     def _run_program(self, file: Path) -> None:
         setup, (side, first) = self.setup, self.trials[0]
@@ -82,7 +96,8 @@ class LlamaCpp(Team):
             trial = wanted[run["n_prompt"], run["n_gen"]]
             self._runs[trial].append([nanoseconds / 1e9 for nanoseconds in run["samples_ns"]])
 
-    def _run_package(self, file: Path) -> None:
+    def _load(self, file: Path) -> Callable[[Prefill | Decode], float]:
+        """Gives what times one run. The model stays until the process ends."""
         api = _package(self.setup)
         api.llama_backend_init()
         loading, settings = api.llama_model_default_params(), api.llama_context_default_params()
@@ -110,13 +125,7 @@ class LlamaCpp(Team):
             size = (work.tokens, 1) if isinstance(work, Prefill) else (1, work.tokens)
             return wall_seconds(partial(feed, *size))
 
-        for trial in self.trials:
-            seconds(
-                trial.work if isinstance(trial.work, Prefill) else replace(trial.work, tokens=4)
-            )
-            self._runs[trial].append([seconds(trial.work) for _ in range(self.setup.repeats)])
-        api.llama_free(context)
-        api.llama_model_free(model)
+        return seconds
 
 
 def _package(setup: Setup):
