@@ -78,6 +78,7 @@ struct alignas(64) Levels {
   INLINE void multiply_rows(Inputs x, size_t count, Sums sums) const {
     for (size_t share = 0; share < count; share += kShare) {
       const size_t group = share / kGroup, within = share % kGroup / 2;
+      asm("" ::: "memory");  // Else GCC keeps a second copy of the sums, on the stack.
       NO_UNROLL for (int column = 0; column < kPanel; column += 2 * kLanes) {
         Dots dots[kRows][2];
         UNROLL_HOT for (int i = 0; i < kShare / 2; i++) {
