@@ -42,7 +42,7 @@ from greta.runtime.work import Argument, Out
 _PANEL = 32
 _TILE_ROWS = 96
 _ELEMENTS = 16384
-_RUN_BYTES = 128 << 10
+_RUN_BYTES = 2 << 20
 _STAGED_WORDS = 20  # of a group, as in staged.h
 
 _IN_ORDER = "float32 operands, each sum in ascending order"
@@ -124,9 +124,12 @@ def _operands(intent: Linear | ExpertLinear, device: DeviceInfo) -> str:
 
 
 def _runs(device: DeviceInfo, rows: int, segment: Segment) -> int:
-    """Few rows are bound by memory, which streams best where a task takes many panels in a row."""
-    threads = device.threads
-    wanted = threads * tiles(rows * segment.data.nbytes, threads * _RUN_BYTES)
+    """Few rows are bound by memory, which streams best where a task takes many panels in a row.
+
+    Runs get shorter, as in linear.h, so a thread's share is a long one and a short one.
+    """
+    step = 2 * device.threads
+    wanted = step * tiles(rows * segment.data.nbytes, step * _RUN_BYTES)
     return min(wanted, tiles(segment.rows, _PANEL))
 
 

@@ -27,11 +27,18 @@ struct LinearTile {
   }
 };
 
+// Runs start long and get shorter, so that threads end together even at unlike speeds.
+INLINE size_t first_panel(size_t run, size_t runs, size_t panels) {
+  const size_t spare = panels - runs, left = runs - run;
+  return run + spare - spare * left / runs * left / runs;
+}
+
 template <auto kTile>
 INLINE void run_task(const LinearArguments& a, uint32_t task) {
   const size_t panels = tiles(a.columns, kPanel), run = task % a.runs;
   const size_t row = size_t{task} / a.runs * kTileRows;
-  for (size_t panel = run * panels / a.runs; panel < (run + 1) * panels / a.runs; panel++) {
+  const size_t end = first_panel(run + 1, a.runs, panels);
+  for (size_t panel = first_panel(run, a.runs, panels); panel < end; panel++) {
     kTile(a, {row, panel * kPanel, std::min<size_t>(kTileRows, a.rows - row)});
   }
 }
