@@ -65,6 +65,12 @@ def cpu():
 
 
 @pytest.fixture
+def no_replay(monkeypatch):
+    """For tests that change a kernel's tile, which a repeated call would not notice."""
+    monkeypatch.setattr("greta.ops.replay.describe", lambda *_: None)
+
+
+@pytest.fixture
 def machine(tmp_path, monkeypatch):
     """A made-up machine in place of this one, for detection to look at."""
     (folder := tmp_path / "machine").mkdir()

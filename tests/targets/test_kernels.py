@@ -51,6 +51,7 @@ def test_no_kernel_of_a_model_counts_on_its_waves_keeping_in_step(hip, tiny, mon
 
 @pytest.mark.parametrize("format", ["bf16", "q8_0", "q4_k", "q5_1", "q6_k", "q3_k"])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
+@pytest.mark.usefixtures("no_replay")
 def test_nvidias_own_kernels_give_the_bits_of_the_shared_ones(gpu, format, phase):
     if not tables.extras(gpu._info):
         pytest.skip("this card runs only the shared kernels")
@@ -70,6 +71,7 @@ def test_nvidias_own_kernels_give_the_bits_of_the_shared_ones(gpu, format, phase
         assert plan(x[:rows], gate, up).numpy().tobytes() == want[:rows].tobytes(), rows
 
 
+@pytest.mark.usefixtures("no_replay")
 def test_negative_control_another_matrix_instruction_gives_other_bits(hip, monkeypatch):
     """So test_tiles.py can fail here."""
     x, matrix = random.standard_normal((2, 32, 256))

@@ -16,6 +16,7 @@ from greta.kernels.triton import tables, tuning
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", "q4_k", "q5_0"])
+@pytest.mark.usefixtures("no_replay")
 def test_every_tile_and_the_shared_kernels_give_the_same_bits(gpu, phase, format, monkeypatch):
     dev, random = gpu, np.random.default_rng(0)
     x = dev.tensor(random.standard_normal((70, 1280)), "float32")
