@@ -8,6 +8,7 @@ from importlib import import_module
 import pytest
 
 import greta
+from greta.compilers import rtc
 from greta.drivers.cpu import CpuDriver, instruction_sets
 from greta.drivers.vendor import VendorDriver, cards
 from greta.drivers.vulkan import VulkanDriver, adapters
@@ -20,6 +21,13 @@ HIP = import_module("targets.fake_hip").install() if os.environ.get("GRETA_TEST_
 
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need_cuda_c(backend):
+    try:
+        rtc._nvrtc() if backend == "cuda" else rtc._hiprtc()
+    except greta.CompileError as error:
+        unavailable(str(error))
 
 
 def vulkan_name():

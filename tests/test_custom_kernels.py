@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from devices import NAMES, open_device, public_name
+from devices import NAMES, need_cuda_c, open_device, public_name
 
 import greta
 
@@ -44,7 +44,10 @@ def number(out: tl.pointer_type(tl.float32), flag: tl.uint8, wide, a: tl.float32
 
 @pytest.fixture(params=PAIRS, ids="-".join)
 def pair(request):
-    return greta.device(public_name(request.param[0])), request.param[1]
+    name, language = request.param
+    if language == "cuda":
+        need_cuda_c(name)
+    return greta.device(public_name(name)), language
 
 
 @pytest.fixture
@@ -169,6 +172,7 @@ def test_a_cuda_template_with_halves_a_block_of_two_axes_and_much_shared_memory(
           __syncthreads();
           y[threadIdx.y * 16 + threadIdx.x] = tile[threadIdx.x * 16 + threadIdx.y];
         }"""
+    need_cuda_c("cuda")
     dev, values = greta.device("cuda"), np.arange(256, dtype=np.float16).reshape(16, 16)
     x, y = dev.tensor(values), dev.empty((16, 16), "float16")
     greta.Kernel(source, "transpose<__half>")(x, y, grid=1, block=(16, 16), shared_bytes=100_000)

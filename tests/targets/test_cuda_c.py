@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import greta
-from greta.compilers import rtc
 from targets import dry
 from targets.gfx942 import CodeObject
 
@@ -18,10 +17,7 @@ MACHINES = {"sm_90": 190, "gfx942": 224, "gfx1103": 224}  # as ELF numbers them
 
 @pytest.fixture(params=MACHINES)
 def target(request):
-    try:
-        rtc._nvrtc() if request.param == "sm_90" else rtc._hiprtc()
-    except greta.CompileError as error:
-        devices.unavailable(str(error))
+    devices.need_cuda_c("cuda" if request.param == "sm_90" else "rocm")
     return request.param
 
 
