@@ -1,8 +1,14 @@
 """Every case of the table, on every back end, against float64 NumPy."""
 
+import re
+from dataclasses import replace
+from itertools import product
+
 import ml_dtypes
 import numpy as np
 import pytest
+from conftest import shared_device
+from devices import NAMES
 from op_cases import CASES, Packed
 from quantised import dequantise
 from weight_cases import Experts
@@ -110,9 +116,7 @@ def prepare(dev, case):
     return operands, guarded, Guarded(dev, template, poisoned=not accumulates)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_op(dev, name):
-    case = CASES[name]
+def check(dev, case, error):
     intent, plan = case.intent, greta.plan(case.intent, dev)
     reference = {key: exact(value) for key, value in case.operands.items()}
     accumulates = intent.reads_out(**case.operands)
@@ -120,12 +124,31 @@ def test_op(dev, name):
 
     operands, guarded, out = prepare(dev, case)
     assert plan(**operands, out=out.tensor) is out.tensor
-    error = allowed_error(name, plan)
     assert_close(out.contents(written=True), want, error)
     for key, operand in guarded.items():
         contents = operand.contents(written=key in case.written)
         if key in case.written:
             assert_close(contents, reference[key], error)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_op(dev, name):
+    check(dev, CASES[name], allowed_error(name, greta.plan(CASES[name].intent, dev)))
+
+
+VENDORS = [name for name in NAMES if name in ("cuda", "rocm")]
+UNGATED = [name for name in CASES if re.match(r"attention|paged|linear-\w+-gguf", name)]
+
+
+@pytest.mark.parametrize(("vendor", "name"), list(product(VENDORS, UNGATED)))
+def test_one_unit_is_enough_without_a_gate_or_a_rounded_query(vendor, name):
+    """The table allows two on these paths, which must not hide an error of another kind."""
+    dev, case = shared_device(vendor), CASES[name]
+    if (q := case.operands.get("q")) is not None:
+        held = q.astype(case.intent.kv_dtype).astype(q.dtype)
+        case = replace(case, operands=case.operands | {"q": held})
+    operands = bounds.operand_type(greta.plan(case.intent, dev))
+    check(dev, case, max(float(ml_dtypes.finfo(operands).eps), bounds.FLOAT32))
 
 
 def test_the_harness_sees_a_stray_write_and_an_unwritten_output(cpu):
