@@ -15,6 +15,7 @@ from greta.drivers.vulkan import VulkanDriver, adapters
 from greta.hardware import cpu
 
 NAMES = os.environ.get("GRETA_TEST_DEVICES", "cpu,cpu-portable,vulkan,vulkan-plain").split(",")
+VENDORS = [name for name in NAMES if name in ("cuda", "rocm")]
 # With this, "rocm" is the real driver over a stand-in for HIP, and its kernels are emulated.
 HIP = import_module("targets.fake_hip").install() if os.environ.get("GRETA_TEST_EMULATOR") else None
 

@@ -15,7 +15,6 @@ from servers import serving
 
 import greta
 from greta.cli import application
-from greta.compilers import rtc
 from greta.llm import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
@@ -35,13 +34,10 @@ def interop():
 
 
 def kernels():
-    if not (kinds := {"cuda", "rocm"} & {*devices.NAMES}):
+    if not devices.VENDORS:
         pytest.skip("CUDA C needs a GPU, or the emulator of `make test-targets`")
-    dev = greta.device(min(kinds))
-    try:
-        rtc._nvrtc() if dev.kind == "cuda" else rtc._hiprtc()
-    except greta.CompileError as error:
-        devices.unavailable(str(error))
+    dev = greta.device(min(devices.VENDORS))
+    devices.need_cuda_c(dev.kind)
     return dict(x=dev.tensor(np.ones(300, np.float32)), y=dev.tensor(np.ones(300, np.float32)))
 
 

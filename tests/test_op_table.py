@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from conftest import shared_device
-from devices import NAMES
+from devices import VENDORS
 from op_cases import CASES, Packed
 from quantised import dequantise
 from weight_cases import Experts
@@ -136,7 +136,6 @@ def test_op(dev, name):
     check(dev, CASES[name], allowed_error(name, greta.plan(CASES[name].intent, dev)))
 
 
-VENDORS = [name for name in NAMES if name in ("cuda", "rocm")]
 UNGATED = [name for name in CASES if re.match(r"attention|paged|linear-\w+-gguf", name)]
 
 

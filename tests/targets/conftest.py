@@ -2,7 +2,7 @@ import devices
 import pytest
 
 
-@pytest.fixture(params=[name for name in devices.NAMES if name in ("cuda", "rocm")])
+@pytest.fixture(params=devices.VENDORS)
 def gpu(request):
     """Emulated or real, as GRETA_TEST_EMULATOR says."""
     with devices.open_device(request.param) as dev:
