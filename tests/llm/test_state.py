@@ -1,6 +1,6 @@
 """Recurrent slots and their snapshots, and layers that keep only their window."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -171,7 +171,8 @@ def test_a_model_whose_slots_cannot_fit_is_refused_before_it_loads(tmp_path):
 @pytest.mark.parametrize("case", CASES[1::2])
 def test_an_8_bit_cache_is_half_the_size_and_invariant_too(backend, cpu, folder, case):
     dev = shared_device(backend)
-    plain, llm = greta.LLM(folder(case), cpu), greta.LLM(folder(case), dev, cache_format="Q8_0")
+    sized = partial(greta.LLM, folder(case), cache_tokens=4096, prefill_chunk=512)
+    plain, llm = sized(cpu), sized(dev, cache_format="Q8_0")
     before, after = (sum(x.nbytes for x in m._engine.cache.pools) for m in (plain, llm))
     assert after * 64 == before * 34
     assert 0 < models.mean_kl(plain.logits(SYSTEM), llm.logits(SYSTEM)) < 0.01

@@ -74,7 +74,8 @@ def by_transformers(tokens, tiled):
     y = qwen.causal_conv1d_fn(x.mT, torch.tensor(WEIGHT), activation="silu").mT
     q, k, v = y.split([KEYS, KEYS, HEADS * VALUE_DIM], -1)
     q, k = (x.unflatten(-1, (KEY_HEADS, KEY_DIM)) for x in (q, k))
-    q, k = (x.tile(HEADS // KEY_HEADS if tiled else 1, 1) for x in (q, k))
+    each = HEADS // KEY_HEADS
+    q, k = (x.tile(each, 1) if tiled else x.repeat_interleave(each, 2) for x in (q, k))
     out, state = qwen.torch_recurrent_gated_delta_rule(
         q,
         k,
