@@ -26,6 +26,15 @@ def test_a_fused_mlp_has_the_bits_of_its_products_apart(dev, format, numerics):
     assert fused.numpy().tobytes() == apart.numpy().tobytes()
 
 
+def test_rows_may_come_staged_to_a_product_that_would_round_them_itself(dev):
+    """Plain tensors make the first product a composed one, which hands the staged rows on."""
+    x, gains, (_, _, down) = operands(dev, "q8_0")
+    gate = dev.tensor(np.random.default_rng(1).standard_normal((100, 72), np.float32))
+    fused = greta.gated_mlp(x[:1], gate, gate, down, norm=gains, phase="decode")
+    whole = greta.gated_mlp(x, gate, gate, down, norm=gains, phase="decode")
+    assert fused.numpy().tobytes() == whole.numpy()[:1].tobytes()
+
+
 def test_on_the_cpu_a_quantised_mlp_takes_no_pass_to_stage_its_rows(cpu):
     x, gains, weights = operands(cpu, "q8_0")
     with cpu.default_stream.capture() as graph:

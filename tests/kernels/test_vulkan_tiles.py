@@ -15,7 +15,7 @@ from greta.diagnostics.random_model import small_checkpoint
 from greta.drivers.vulkan import VulkanDriver
 from greta.kernels import tuning
 from greta.kernels.slang import products, tiling
-from greta.kernels.slang.tiling import SEARCH, AttentionTile, MatrixTile, StreamTile
+from greta.kernels.slang.tiling import SEARCH, AttentionTile, DecodeTile, MatrixTile, StreamTile
 from greta.ops.planner import explanation
 from tests.support.devices import NAMES, needs, vulkan_adapter
 
@@ -23,7 +23,7 @@ pytestmark = [
     pytest.mark.usefixtures("no_replay"),
     pytest.mark.skipif("vulkan" not in NAMES, reason="GRETA_TEST_DEVICES leaves vulkan out"),
 ]
-ROWS = [StreamTile(1, 2), StreamTile(1, 8, 2), StreamTile(4, 4, 1), StreamTile(16, 8)]
+ROWS = [StreamTile(1, 2), StreamTile(1, 8, 2), StreamTile(4, 4, 1, 0, 256), StreamTile(16, 8)]
 MATRICES = [MatrixTile(2, 2, 2, 2), MatrixTile(2, 2, 1, 2, 4), MatrixTile(4, 2, 2, 4, 2)]
 MATRICES += [MatrixTile(2, 2, 1, 4, 1, 2)]
 
@@ -46,8 +46,8 @@ def dev():
     [
         ("bf16", "decode", 32, ROWS),
         ("bf16", "decode", 128, ROWS[:3]),
-        ("q4_k", "decode", 32, [*ROWS[:3], StreamTile(1, 4, 1, 1)]),
-        ("q6_k", "decode", 64, [ROWS[0], StreamTile(8, 2), StreamTile(1, 4, 0, 1)]),
+        ("q4_k", "decode", 32, [*ROWS[:3], StreamTile(1, 4, 1, 1), StreamTile(1, 1, 0, 1, 512)]),
+        ("q6_k", "decode", 64, [ROWS[0], StreamTile(8, 2), StreamTile(1, 2, 0, 1, 256)]),
         ("bf16", "prefill", None, MATRICES),
         ("q4_k", "prefill", None, MATRICES),
     ],
@@ -78,6 +78,17 @@ def test_every_tile_gives_attention_the_same_bits(dev, monkeypatch):
     for tile in (AttentionTile(4, HELD=False), AttentionTile(8, HELD=True)):
         monkeypatch.setattr(tiling, "attention_tile", lambda device, tile=tile: tile)
         found.add(greta.attention(q, k, v, causal=True).numpy().tobytes())
+    assert len(found) == 1
+
+
+def test_every_tile_gives_decode_attention_the_same_bits(dev, monkeypatch):
+    random = np.random.default_rng(0)
+    shapes = (1, 6, 1, 128), *[(1, 1, 2100, 128)] * 2  # Every split has keys, and some have more.
+    q, k, v = (dev.tensor(random.standard_normal(shape), "bfloat16") for shape in shapes)
+    found = set()
+    for tile in (DecodeTile(2, False, 8), DecodeTile(4, True, 16)):
+        monkeypatch.setattr(tiling, "decode_tile", lambda *_, tile=tile: tile)
+        found.add(greta.attention(q, k, v, phase="decode").numpy().tobytes())
     assert len(found) == 1
 
 

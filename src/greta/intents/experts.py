@@ -111,7 +111,7 @@ class ExpertLinear(_Choosing, FusedProduct):
     """`activation(x @ weight[e].T) * (x @ up[e].T)` for each e of `choices` [rows, top_k].
 
     x is [rows, top_k, in], or [rows, 1, in] for all of a row's choices alike. The choices are
-    `Route`'s, and so in range. There is no norm.
+    `Route`'s, and so in range.
 
     `combine` takes the place of the activation and the gating. Its inputs are the two sums, and
     then further operands of the result's shape.
@@ -120,14 +120,13 @@ class ExpertLinear(_Choosing, FusedProduct):
     out_features: int
     combine: Function | None = None
 
-    operands = ("x", "choices", "weight", "up")
+    operands = ("x", "choices", "weight", "up", "norm")
     required = 3
     element_types = (dtypes.float32,)
 
     def _validate(self) -> None:
         super()._validate()
         self._counts("out_features")
-        self._choice("norm_eps", self.norm_eps, [None])
         if UNPACKED in (*self.format, *(self.up_format or ())):
             raise self._fail("experts must be a greta.Weight, not a plain Tensor")
         if self.combine:
@@ -139,8 +138,15 @@ class ExpertLinear(_Choosing, FusedProduct):
         return Epilogue(self.combine, tuple(operands[name] for name in self.combine.names[2:]))
 
     def result(
-        self, x: Tensor, choices: Tensor, weight: Packed, up: Packed | None = None, **terms: Any
+        self,
+        x: Tensor,
+        choices: Tensor,
+        weight: Packed,
+        up: Packed | None = None,
+        norm: Tensor | None = None,
+        **terms: Any,
     ) -> Result:
+        self._input(x, norm)
         self._tensor("choices", choices, ("rows", self.top_k), [dtypes.int32])
         self._tensor("x", x, (len(choices), "top_k", self.in_features), [self.dtype])
         self._choice("the second axis of x", x.shape[1], (1, self.top_k))
@@ -153,8 +159,17 @@ class ExpertLinear(_Choosing, FusedProduct):
         return Result((*choices.shape, self.out_features), self.dtype, [self.dtype])
 
     def reference(
-        self, x: Array, choices: Array, weight: Array, up: Any = None, **terms: Any
+        self,
+        x: Array,
+        choices: Array,
+        weight: Array,
+        up: Any = None,
+        norm: Any = None,
+        **terms: Any,
     ) -> Any:
+        if self.norm_eps is not None:
+            x = Norm(dim=self.in_features, eps=self.norm_eps).reference(x, norm)
+
         def product(stack: Array) -> Any:
             return (stack[choices] @ x[..., None])[..., 0]
 

@@ -48,12 +48,19 @@ def _norm_first(
     work: Encoder, intent: Linear, out: Tensor | Staged, x: Tensor, norm: Tensor, **rest: Any
 ) -> None:
     product = _after_norm(intent)
-    normed = work.input_for(product, x.shape)
+    normed = work.input_for(product, x.shape, _norm_of(intent))
     work.write(_norm_of(intent), normed, x=x, weight=norm)
     work.write(_reading(product, normed), out, x=normed, **rest)
 
 
-def _no_norm(intent: Linear | RoPECache, device: DeviceInfo) -> str | None:
+def _norm_before_experts(
+    work: Encoder, intent: ExpertLinear, out: Tensor, x: Tensor, norm: Tensor, **rest: Any
+) -> None:
+    normed = work.run(_norm_of(intent), x=x, weight=norm)
+    work.run(replace(intent, norm_eps=None), out, x=normed, **rest)
+
+
+def _no_norm(intent: FusedProduct | RoPECache, device: DeviceInfo) -> str | None:
     return "there is no norm to take out" if intent.norm_eps is None else None
 
 
@@ -135,7 +142,7 @@ def _mlp(
     residual: Any = None,
 ) -> None:
     widen, narrow = intent.halves()
-    hidden = work.input_for(narrow, (*x.shape[:-1], intent.hidden_features))
+    hidden = work.input_for(narrow, (*x.shape[:-1], intent.hidden_features), widen)
     work.write(widen, hidden, x=x, weight=gate, up=up, norm=norm)
     work.run(_reading(narrow, hidden), out, x=hidden, weight=down, residual=residual)
 
@@ -212,6 +219,15 @@ KERNELS = [
             _mlp,
             steps=GatedMLP.halves,
         ),
+    ),
+    Kernel(
+        ExpertLinear,
+        "norm_first",
+        "composed",
+        "RMSNorm, then the rest",
+        _norm_before_experts,
+        _no_norm,
+        steps=lambda intent: [replace(intent, norm_eps=None)],
     ),
     Kernel(
         Linear,

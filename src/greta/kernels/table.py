@@ -28,8 +28,11 @@ class Encoder(Work, ABC):
         """An operand that is None is left out. Without `outs`, the results are allocated."""
 
     @abstractmethod
-    def input_for(self, product: Intent, shape: Shape) -> Tensor | Staged:
-        """Room for rows in the form that the product reads, which the op before is to `write`."""
+    def input_for(self, product: Intent, shape: Shape, writer: Intent) -> Tensor | Staged:
+        """Room for rows in the form that the product reads, which `writer` is to `write`.
+
+        If its kernel cannot, they are float32, and the product stages them as it sees fit.
+        """
 
     @abstractmethod
     def write(self, intent: Intent, out: Tensor | Staged, **operands: Any) -> None:

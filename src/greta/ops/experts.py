@@ -26,6 +26,8 @@ def expert_linear(
     *,
     activation: str | None = None,
     combine: Function | None = None,
+    norm: Tensor | None = None,
+    eps: float | None = None,
     phase: Phase,
     **terms: Any,
 ) -> Tensor:
@@ -39,9 +41,10 @@ def expert_linear(
         up_format=format_of(up),
         activation=activation,
         combine=combine,
+        norm_eps=eps,
         phase=phase,
     )
-    result: Tensor = plan(intent, x.device)(x, choices, weight, up, **terms)
+    result: Tensor = plan(intent, x.device)(x, choices, weight, up, norm, **terms)
     return result
 
 

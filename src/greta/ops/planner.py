@@ -263,9 +263,11 @@ class _Encoder(Encoder):
             x = self.run(intent, self.empty(out.shape, dtypes.float32), **operands)
             self.results(Stage(form=out.form, depth=x.shape[-1]), *out.tensors, x=x)
 
-    def input_for(self, product: Intent, shape: Shape) -> Tensor | Staged:
+    def input_for(self, product: Intent, shape: Shape, writer: Intent) -> Tensor | Staged:
         if (form := input_form(product, self.device)).plain:
             return self.empty(shape, form.dtype)
+        if not plan(writer, self.device)._kernel.writes(writer, form):
+            return self.empty(shape, dtypes.float32)
         tensors = (self.empty(x.shape or (), x.dtype) for x in forms.results(form, shape))
         return Staged(form, shape, *tensors)
 

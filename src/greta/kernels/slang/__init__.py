@@ -12,7 +12,7 @@ from greta.kernels import arguments, layouts, logits, objections
 from greta.kernels import structs as shared
 from greta.kernels.operands import dense, tiles
 from greta.kernels.slang import attention, delta, elementwise, experts, portable, products, staging
-from greta.kernels.slang.launch import THREADS, launch
+from greta.kernels.slang.launch import THREADS, aligned, launch
 from greta.kernels.slang.structs import WholeHeadRope
 from greta.kernels.slang.tiling import SEARCH
 from greta.kernels.table import Encoder, Kernel, KernelFamily, with_portable
@@ -31,14 +31,23 @@ def _checksum(work: Encoder, intent: Checksum, out: Tensor, x: Tensor) -> None:
 
 def _norm(work: Encoder, intent: Norm, out: Tensor, **given: Tensor) -> None:
     struct = arguments.norm(work, intent, out, **given)
-    launch(work, "norm", len(struct.x), struct, THREADS=THREADS)
+    symbols: dict[str, Any] = dict(
+        X_TYPE=dtypes.CODES[struct.x.dtype],
+        OUT_TYPE=dtypes.CODES[struct.out.dtype],
+        ALIGNED=aligned(struct.x, struct.out, struct.weight, struct.bias),
+    )
+    launch(work, "norm", len(struct.x), struct, steady=True, THREADS=THREADS, **symbols)
 
 
 def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table: Any) -> None:
     for struct, format in arguments.embedding(work, out, ids, table):
-        symbols = ({} if format == UNPACKED else products.decoder(format)) | _numerics(intent)
+        plain = format == UNPACKED
+        symbols = {"TABLE_TYPE": dtypes.CODES[table.dtype]} if plain else products.decoder(format)
+        symbols |= _numerics(intent) | {"OUT_TYPE": dtypes.CODES[out.dtype]}
+        symbols["ALIGNED"] = aligned(struct.out, struct.table if plain else None)
+        workgroups = ids.size * tiles(struct.dim, 8 * THREADS)
         launch(
-            work, "embedding", ids.size, struct, nbytes=2 * out.nbytes, THREADS=THREADS, **symbols
+            work, "embedding", workgroups, struct, nbytes=2 * out.nbytes, THREADS=THREADS, **symbols
         )
 
 
@@ -55,7 +64,6 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
         scales = {name: given.get(name) for name in ("key_scales", "value_scales")}
         struct = struct.into(WholeHeadRope, **norms, **scales)
         threads = max(THREADS // (dim // 2), 1) * (dim // 2)
-        symbols["DIM"] = dim
         if intent.norm_eps is not None:
             symbols["EPS"] = f"{intent.norm_eps:.9e}"
         if intent.quantised:
@@ -70,6 +78,8 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
         struct,
         nbytes=16 * workgroups * threads,
         THREADS=threads,
+        TYPE=dtypes.CODES[struct.type],
+        DIM=dim,
         POOLS=pools,
         PAIRS=intent.rotary_dim // 2,
         INTERLEAVED=bool(intent.interleaved),
@@ -123,7 +133,7 @@ def _score(work: Encoder, intent: Score, out: tuple[Tensor, Tensor], **given: Te
 
 _IN_ANY_NUMERICS = [
     Kernel(RoPE, "rope", "fused vector", "one thread a pair, in float32", _rope, _rope_objection),
-    Kernel(Embedding, "embedding", "vector", "one workgroup a token", _embedding),
+    Kernel(Embedding, "embedding", "vector", "one thread eight values", _embedding),
     Kernel(Sample, "sample", "vector", "one workgroup a row; thresholds by bisection", _sample),
     Kernel(Steer, "steer", "fused vector", "one thread a logit", _steer),
     Kernel(Score, "score", "vector", "one workgroup a row; a pass an alternative", _score),

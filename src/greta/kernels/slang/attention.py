@@ -20,7 +20,6 @@ _KEYS = 64  # as in attention.slang
 _QUERIES = 32  # as in attention_prefill.slang
 _DECODE_THREADS, _TURNS = 128, 4  # as in attention_decode.slang
 _SPLITS = 64
-_SHARED_HEADS = 4  # the most query heads whose sums fit a thread's registers
 _MATRIX_DIM = 128  # the largest head whose fragments fit a subgroup's registers
 _ENOUGH = 1024  # workgroups of decoding. With many rows, more would mostly find no keys.
 
@@ -99,7 +98,8 @@ def _decode(work: Encoder, intent: Attention, out: Any, **given: Tensor) -> None
     plain = arguments.attention(work, intent, out, **given)
     splits = max(1, min(_SPLITS, tiles(plain.capacity, _block(dim))))
     sharing = heads // plain.kv_heads
-    teams = tiles(sharing, _SHARED_HEADS)
+    tile = tiling.decode_tile(work.info, batch * tokens * heads, most_keys(plain))
+    teams = tiles(sharing, tile.HEADS)
     spread = min(splits, tiles(_ENOUGH, batch * tokens * plain.kv_heads * teams))
     struct = plain.into(own.Attention, rows=batch * tokens, splits=splits, spread=spread)
     partials = work.empty((struct.rows * heads, splits, dim + 2), dtypes.float32)
@@ -114,7 +114,7 @@ def _decode(work: Encoder, intent: Attention, out: Any, **given: Tensor) -> None
         cost * struct.kv_heads * teams,
         steady=True,
         HEADS=tiles(sharing, teams),
-        AHEAD=not tiling.has_few_registers(work.info),
+        AHEAD=tile.AHEAD,
         **blocks,
         **_reading(struct),
     )
@@ -123,7 +123,8 @@ def _decode(work: Encoder, intent: Attention, out: Any, **given: Tensor) -> None
     plain_rows: dict[str, Any] = symbols(merge) | dict(KV_TYPE=0, ALIGNED=False, ALIKE=True)
     strips = tiles(struct.v_dim, NARROW)
     workgroups = struct.rows * heads * strips
-    launch(work, "attention_merge", workgroups, merge, STRIPS=strips, **blocks, **plain_rows)
+    blocks |= dict(STRIPS=strips, BATCH=tile.BATCH)
+    launch(work, "attention_merge", workgroups, merge, steady=True, **blocks, **plain_rows)
 
 
 def _decode_objection(intent: Attention, device: DeviceInfo) -> str | None:

@@ -108,17 +108,17 @@ void attend(uint row, uint kvHead, uint firstHead, Range visible, uint first, ui
         if (busy && part == 0) scratch[mine + 8 * EIGHTS] = totals[h] * shrink;
     }
     GroupMemoryBarrierWithGroupSync();
-    FOR(h, HEADS) if (firstHead + h < sharing) {
-        let head = wide(row, a.heads) + kvHead * sharing + firstHead + h;
-        let out = floats(a.out).from((head * a.splits + split) * (DIM + 2));
-        for (uint d = t; d <= DIM; d += THREADS) {
-            let at = d < DIM ? d % 8 * EIGHTS + d / 8 : 8 * EIGHTS;
-            float sum = 0;
-            FOR(s, SLOTS) sum += scratch[(h * SLOTS + s) * (8 * EIGHTS + 1) + at];
-            out.write(d, sum);
-        }
-        if (t == 0) out.write(DIM + 1, peaks[h]);
+    let firstOut = (wide(row, a.heads) + kvHead * sharing + firstHead) * a.splits + split;
+    let heads = min(HEADS, sharing - firstHead);
+    [loop] for (uint each = t; each < heads * (DIM + 1); each += THREADS) {
+        let h = each / (DIM + 1);
+        let d = each % (DIM + 1);
+        let at = d < DIM ? d % 8 * EIGHTS + d / 8 : 8 * EIGHTS;
+        float sum = 0;
+        FOR(s, SLOTS) sum += scratch[(h * SLOTS + s) * (8 * EIGHTS + 1) + at];
+        floats(a.out).write((firstOut + h * a.splits) * (DIM + 2) + d, sum);
     }
+    FOR(h, HEADS) if (t == h && h < heads) floats(a.out).write((firstOut + h * a.splits) * (DIM + 2) + DIM + 1, peaks[h]);
 }
 
 [shader("compute")][numthreads(THREADS, 1, 1)]

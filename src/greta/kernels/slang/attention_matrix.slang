@@ -233,7 +233,7 @@ void main(uint3 id : SV_GroupID) {
         subgroupBarrier();
         [loop] for (uint i = part; i < BLOCK / 8; i += LANES) {
             let values = eight(asfloat(tile[ownScores + 2 * i]), asfloat(tile[ownScores + 2 * i + 1]));
-            if (top + row < count && start + 8 * i < V_DIM) out.write8(start + 8 * i, times(values, share), ALIGNED);
+            if (top + row < count && start + 8 * i < V_DIM) out.write8(start + 8 * i, V_DIM, times(values, share), ALIGNED);
         }
     }
 }

@@ -1,12 +1,13 @@
 // Merges the splits that attention_decode.slang left in `q`, in the order of their first blocks.
 //
-// STRIPS workgroups take one query of one head, and a thread one dimension.
+// STRIPS workgroups take one query of one head, and a thread one dimension, of BATCH splits at a time.
 #include "attention.slang"
 
 static const uint STRIP = (V_DIM + STRIPS - 1) / STRIPS;
-static const uint THREADS = STRIP > SPLITS ? STRIP : SPLITS, BATCH = 8;
+static const uint THREADS = STRIP > SPLITS ? STRIP : SPLITS;
 
-groupshared float peaks[SPLITS], totals[SPLITS];
+groupshared float4 peaks[SPLITS / 4];
+groupshared float2 weights[SPLITS];  // of each split, and its total
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
@@ -22,15 +23,16 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let d = min(place, V_DIM - 1);
     float values[BATCH];
     if (used > 0) FOR(i, BATCH) values[i] = partials.read((first + min(i, used - 1)) % SPLITS * (DIM + 2) + d);
-    if (t < SPLITS) {
-        let own = partials.from((first + t) % SPLITS * (DIM + 2));
-        totals[t] = t < used ? own.read(DIM) : 0;
-        peaks[t] = t < used ? own.read(DIM + 1) : UNSEEN;
-    }
+    var own = float2(0, UNSEEN);  // the total and the peak of split t
+    if (t < used) FOR(i, 2) own[i] = partials.read((first + t) % SPLITS * (DIM + 2) + DIM + i);
+    if (t < SPLITS) peaks[t / 4][t % 4] = own.y;
     GroupMemoryBarrierWithGroupSync();
 
     var peak = UNSEEN;
-    for (uint start = 0; start < used; start += BATCH) FOR(i, BATCH) peak = max(peak, peaks[start + i]);
+    FOR(i, SPLITS / 4) peak = max(max(peak, max(peaks[i].x, peaks[i].y)), max(peaks[i].z, peaks[i].w));
+    if (t < SPLITS) weights[t] = float2(weightOf(own.y, peak), own.x);
+    GroupMemoryBarrierWithGroupSync();
+
     float sum = 0, total = 0;
     for (uint start = 0; start < used; start += BATCH) {
         let now = values;
@@ -38,9 +40,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             values[i] = partials.read((first + min(start + BATCH + i, used - 1)) % SPLITS * (DIM + 2) + d);
         }
         FOR(i, BATCH) {
-            let weight = weightOf(peaks[start + i], peak);
-            sum = fma(now[i], weight, sum);
-            total = fma(totals[start + i], weight, total);
+            sum = fma(now[i], weights[start + i].x, sum);
+            total = fma(weights[start + i].y, weights[start + i].x, total);
         }
     }
     let share = finish(peak, total, head, head % a.heads, place == 0);

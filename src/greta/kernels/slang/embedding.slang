@@ -1,4 +1,4 @@
-// Rows of a table by id. A workgroup takes an id, and a launch is one segment of the table.
+// Rows of a table by id. A thread takes eight values, and a launch is one segment of the table.
 #include "formats.slang"
 
 Eight read(uint row, uint d) {
@@ -16,19 +16,19 @@ Eight read(uint row, uint d) {
     return table.read(row, d);
 #endif
 #else
-    return a.table.row(row).read8(d, a.dim, false);
+    return Rows(a.table.address, DType(TABLE_TYPE), a.table.stride).row(row).read8(d, a.dim, ALIGNED);
 #endif
 }
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 group : SV_GroupID, uint t : SV_GroupIndex) {
-    let token = group.x + a.firstWorkgroup;
+    let across = tiles(a.dim, 8 * THREADS);
+    let token = (group.x + a.firstWorkgroup) / across;
+    let d = 8 * ((group.x + a.firstWorkgroup) % across * THREADS + t);
     let id = uint64_t(Elements(a.ids.address, a.ids.type).integer(wide(token, a.ids.stride)));
     let known = id < a.vocabulary;
-    if (known && (id < a.start || id >= a.stop)) return;
-    for (uint d = 8 * t; d < a.dim; d += 8 * THREADS) {
-        var values = eight(float4(NAN), float4(NAN));
-        if (known) values = read(uint(id) - a.start, d);
-        FOR(i, 8) if (d + i < a.dim) a.out.row(token).write(d + i, values[i]);
-    }
+    if (d >= a.dim || (known && (id < a.start || id >= a.stop))) return;
+    var values = eight(float4(NAN), float4(NAN));
+    if (known) values = read(uint(id) - a.start, d);
+    Rows(a.out.address, DType(OUT_TYPE), a.out.stride).row(token).write8(d, a.dim, values, ALIGNED);
 }

@@ -1,8 +1,9 @@
 """A mixture of experts on Vulkan, apart from its products."""
 
+from typing import Any
+
 from greta import dtypes
 from greta.intents import Mix, Route
-from greta.intents.experts import MAX_EXPERTS
 from greta.kernels import routing
 from greta.kernels.operands import tiles
 from greta.kernels.slang import structs
@@ -21,12 +22,16 @@ def group(work: Encoder, choices: Tensor, experts: int, tile: int) -> Tensor:
 
 def _route(work: Encoder, intent: Route, out: tuple[Tensor, Tensor], **given: Tensor) -> None:
     struct = routing.route(work, intent, out, **given)
-    launch(work, "route", len(out[0]), struct, THREADS=THREADS, MAX_EXPERTS=MAX_EXPERTS)
+    symbols: dict[str, Any] = dict(EXPERTS=intent.experts, RIVALS=struct.rivals)
+    symbols |= dict(SIGMOID=intent.scoring == "sigmoid", GROUPED=intent.grouped)
+    threads = min(4 * intent.experts, work.info.threads)
+    launch(work, "route", len(out[0]), struct, THREADS=threads, **symbols)
 
 
 def _mix(work: Encoder, intent: Mix, out: Tensor, **given: Tensor) -> None:
     struct = routing.mix(work, intent, out, **given)
-    launch(work, "mix", len(out) * tiles(intent.dim, THREADS), struct, THREADS=THREADS)
+    workgroups = len(out) * tiles(intent.dim, THREADS)
+    launch(work, "mix", workgroups, struct, THREADS=THREADS, TOP_K=intent.top_k)
 
 
 KERNELS = [

@@ -7,15 +7,6 @@
 
 static const uint SHARES = GROUP / SHARE;
 
-int dot4(uint a, uint b) {
-    return spirv_asm {
-        OpCapability DotProduct;
-        OpCapability DotProductInput4x8BitPacked;
-        OpExtension "SPV_KHR_integer_dot_product";
-        result:$$int = OpSDot $a $b 0
-    };
-}
-
 struct Levels {
     static const uint VECTORS = 3;
 
@@ -31,7 +22,7 @@ struct Levels {
             int whole = 0;
             FOR(digit, DIGITS) {
                 whole <<= 8;
-                FOR(i, SHARE / 4) whole += dot4(x.word(digit, 4 * share + i), word(4 * share + i));
+                FOR(i, SHARE / 4) whole = dot4(x.word(digit, 4 * share + i), word(4 * share + i), whole);
             }
             scaled = share == 0 ? scale(share) * float(whole) : fma(scale(share), float(whole), scaled);
             if (OFFSETS || (ZERO != 0 && !CENTRED)) {

@@ -7,21 +7,16 @@
 #include "stream.slang"
 
 #if INLINE
+static const uint SPAN = INLINE;
 #include "rounding.slang"
 
-groupshared Digits inputs[INLINE];
-
 void prepareInput(uint row, uint t) {
-    static const uint OWN = (INLINE + THREADS - 1) / THREADS;
-    let x = inputRow(inputOf(row));
-    Digits own[OWN];
-    FOR(i, OWN) if (t + i * THREADS < INLINE) own[i] = roundedGroup(x, t + i * THREADS);
-    let factor = normFactor(x, t);
-    FOR(i, OWN) if (t + i * THREADS < INLINE) inputs[t + i * THREADS] = scaled(own[i], factor);
+    roundGroups(inputOf(row), 0, t);
+    for (uint group = t; group < SPAN; group += THREADS) rounded[LAST][group] = finishedGroup(group).vectors[LAST];
     GroupMemoryBarrierWithGroupSync();
 }
 
-Digits input(uint row, uint groups, uint group) { return inputs[group]; }
+Digits input(uint row, uint groups, uint group) { return roundedGroup(group); }
 #else
 void prepareInput(uint row, uint t) {}
 Digits input(uint row, uint groups, uint group) { return Digits.load(a.x.address, inputOf(row), groups, group); }

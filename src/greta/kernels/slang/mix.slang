@@ -8,10 +8,11 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let row = workgroup / across;
     let d = workgroup % across * THREADS + t;
     if (d >= a.dim) return;
+    let residual = a.residual.address != 0 ? a.residual.row(row).read(d) : -0.0;
     float sum = 0;
-    for (uint pair = row * a.topK; pair < (row + 1) * a.topK; pair++) {
-        sum = fma(a.shares[pair], a.x.row(pair).read(d), sum);
+    FOR(rank, TOP_K) {
+        let pair = row * TOP_K + rank;
+        sum = fma(a.shares[pair], floats(a.x.address).read(wide(pair, a.x.stride) + d), sum);
     }
-    if (a.residual.address != 0) sum += a.residual.row(row).read(d);
-    a.out.row(row).write(d, sum);
+    a.out.row(row).write(d, sum + residual);
 }

@@ -77,7 +77,7 @@ struct Neighbours : IOperands {
     int64_t readInt(uint operand) { return 0; }  // The host asks for none.
 
     void write(Eight results) {
-        Elements(a.out.address, DType(CODES[OPERANDS])).from(first.offset(a.out)).write8(0, results, true);
+        Elements(a.out.address, DType(CODES[OPERANDS])).from(first.offset(a.out)).write8(0, 8, results, true);
     }
 };
 #endif

@@ -206,12 +206,12 @@ def _linear_dots(
             symbols |= dict(TILE=_DOT_TILE, SOFTWARE=int(work.info.software))
             each.in_tiles("linear_dot_tiles", _DOT_TILE, _DOT_TILE, **symbols)
             continue
-        problem = each.problem("dots" if isinstance(x, Tensor) else "staged dots")
+        problem = each.problem("dots")
         if (tile := stream_tile(work.info, problem)).INLINE and isinstance(x, Tensor):
             each.struct.norm, each.struct.eps = norm, intent.norm_eps or 0
             symbols |= staging.of_rows(x, norm) | {"INLINE": tiles(problem.depth, GROUP)}
         else:
-            each.struct.x = staged(form)
+            each.struct.x, tile = staged(form), tile._replace(INLINE=0)
         each.streaming("linear_dot_stream", problem, tile, **symbols)
 
 

@@ -1,8 +1,8 @@
 // RoPE of q and k, and the write of k and v to the cache. A thread takes one pair of one head.
 //
-// The first PAIRS of a head, INTERLEAVED or not, are turned and multiplied by SCALE. With EPS, q and
-// k first go through RMSNorm. With QUANTISED, the cache is in q8_0. With either, a workgroup has
-// whole heads. POOLS is 1 for a latent cache, which has no v, and otherwise 2.
+// A head has DIM values of TYPE. Its first PAIRS, INTERLEAVED or not, are turned and multiplied by
+// SCALE. With EPS, q and k first go through RMSNorm. With QUANTISED, the cache is in q8_0. With either,
+// a workgroup has whole heads. POOLS is 1 for a latent cache, which has no v, and otherwise 2.
 #include "cache_codes.slang"
 
 #ifdef PORTABLE
@@ -54,7 +54,7 @@ void quantise(CacheCodes to, uint64_t start, bool stored, float2 x, uint2 at, ui
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let pairs = a.dim / 2;
+    let pairs = DIM / 2;
     let heads = a.heads + POOLS * a.kvHeads;
     let across = tiles(heads * pairs, THREADS);
     let workgroup = id.x + a.firstWorkgroup;
@@ -67,15 +67,11 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let own = isQuery ? head : head - a.heads - (isValue ? a.kvHeads : 0);
     let position = a.positions[token];
 
-    let source = Rows(isQuery ? a.q : isValue ? a.v : a.k, a.type, isQuery ? a.qStride : isValue ? a.vStride : a.kStride);
-    let from = source.row(token).from(own * a.dim);
+    let source = Rows(isQuery ? a.q : isValue ? a.v : a.k, DType(TYPE), isQuery ? a.qStride : isValue ? a.vStride : a.kStride);
+    let from = source.row(token).from(own * DIM);
     let at = INTERLEAVED || pair >= PAIRS ? uint2(2 * pair, 2 * pair + 1) : uint2(pair, PAIRS + pair);
     var x = TIDY(float2(from.read(at.x), from.read(at.y)));
-#ifdef EPS
-    let gains = floats(isQuery ? a.qNorm : a.kNorm);
-    let normed = float2(gains.read(at.x), gains.read(at.y)) * (x * normFactor(x, t));
-    if (!isValue) x = normed;
-#endif
+    let frequency = pair < PAIRS ? a.turns[pair] : 0;
 
     var to = Elements(a.out, a.outType);
     var slot = wide(token, a.heads) + head;
@@ -88,13 +84,18 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         slot = (wide(page, a.kvHeads) + own) * a.pageSize + uint(position) % a.pageSize;
         stored = stored && page < a.pages;
     }
+#ifdef EPS
+    let gains = floats(isQuery ? a.qNorm : a.kNorm);
+    let normed = float2(gains.read(at.x), gains.read(at.y)) * (x * normFactor(x, t));
+    if (!isValue) x = normed;
+#endif
     if (!isValue && pair < PAIRS) {
-        let by = TIDY(SCALE * unitCircle(uint(a.turns[pair] * uint64_t(int64_t(position)) >> 32)));
+        let by = TIDY(SCALE * unitCircle(uint(frequency * uint64_t(int64_t(position)) >> 32)));
         x = TIDY(float2(x.x * by.x - x.y * by.y, x.y * by.x + x.x * by.y));
     }
 #ifdef QUANTISED
     quantise(CacheCodes(to.address, isValue ? a.valueScales : a.keyScales), slot * DIM, stored && !isQuery, x, at, t);
     if (!isQuery) return;
 #endif
-    if (stored) FOR(i, 2) to.from(slot * a.dim).write(at[i], x[i]);
+    if (stored) FOR(i, 2) to.from(slot * DIM).write(at[i], x[i]);
 }

@@ -1,65 +1,112 @@
-// From rows of X_TYPE to Digits, through RMSNorm if they are NORMED.
+// From a row of X_TYPE to Digits, through RMSNorm if it is NORMED.
+//
+// A workgroup rounds SPAN groups in shared memory, and a thread eight values at a time. Neither SPAN
+// nor THREADS has any bearing on the bits.
 #pragma once
 #include "digits.slang"
-#include "reduce.slang"
 
 static const uint LEAST_PEAK = (127 - 100) << 23;  // 2^-100, whose step can still be inverted
+static const uint LAST = Digits.VECTORS - 1;
+static const uint TURNS = (SPAN * EIGHTS + THREADS - 1) / THREADS;
+static const uint SQUARE_CHAINS = 512;
 
-Eight gained(Elements x, uint k) {
-    // With no branch around them, a group's loads are in flight together.
-    let at = ALIGNED ? min(k, a.depth - 8) : k;
-    var values = x.read8(at, a.depth, ALIGNED);
-    if (NORMED) {
-        let gains = floats(a.norm).read8(at, a.depth, ALIGNED);
-        FOR(i, 8) values[i] *= gains[i];
-    }
+// As in a staged row. Until a group is finished, its last vector holds the peak of each eight.
+groupshared uint4 rounded[Digits.VECTORS][SPAN];
+groupshared float squares[NORMED ? SQUARE_CHAINS : 1];
+groupshared float4 fewSquares[NORMED ? 8 : 1];
+
+// With no branch around them, a thread's loads are in flight together.
+Eight padded(Elements x, uint k) {
+    var values = x.read8(ALIGNED ? min(k, a.depth - 8) : k, a.depth, ALIGNED);
     FOR(i, 8) values[i] = k < a.depth ? values[i] : 0;
     return values;
 }
 
-Digits rounded(Eight values[EIGHTS]) {
-    // Compared as bits, a NaN or an infinity is the peak, and so reaches the products.
-    var peak = LEAST_PEAK;
-    FOR(i, GROUP) peak = max(peak, asuint(values[i / 8][i % 8]) & 0x7fffffffu);
-    let step = asfloat(peak) * (1 / LARGEST);
-    let inverse = 1 / step;
+void addSquares(Elements x, uint t) {
+    float sums[SQUARE_CHAINS / THREADS] = {};
+    [loop] for (uint first = 8 * t; first < a.depth; first += 8 * SQUARE_CHAINS) FOR(i, SQUARE_CHAINS / THREADS) {
+        let values = padded(x, first + 8 * i * THREADS);
+        sums[i] = chain(values, values, sums[i]);
+    }
+    FOR(i, SQUARE_CHAINS / THREADS) squares[t + i * THREADS] = sums[i];
+}
 
-    Digits x = {};
-    int2 sums = 0;
-    FOR(i, GROUP) {
-        var whole = int(round(values[i / 8][i % 8] * inverse));
-        sums[i / 16] += whole;
-        FOR(place, DIGITS) {
-            x.vectors[2 * (DIGITS - 1 - place) + i / 16][i / 4 % 4] |= uint(whole & 255) << 8 * (i % 4);
-            whole = (whole + 128) >> 8;
+float stepOf(uint group) {
+    let peaks = rounded[LAST][group];
+    return asfloat(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w))) * (1 / LARGEST);
+}
+
+// Four values' bytes of each digit, the most significant first.
+uint2 digitsOf(float4 x) {
+    // Added to 1.5 * 2^23, a float leaves its nearest integer in the lowest bits. The further 128
+    // carries into the upper digit where the lower is negative.
+    let bits = asuint(x + (12582912.0 + 128));
+    let even = bits.x & 0xffff | bits.z << 16;
+    let odd = bits.y & 0xffff | bits.w << 16;
+    let lower = (even & 0x00ff00ff | odd << 8 & 0xff00ff00) ^ 0x80808080u;
+    return uint2(DIGITS == 1 ? lower : even >> 8 & 0x00ff00ff | odd & 0xff00ff00, lower);
+}
+
+// Rounds the groups from `first` on, all but their last vectors. Every thread of the workgroup must
+// call it.
+void roundGroups(uint row, uint first, uint t) {
+    let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(row);
+    Eight values[TURNS];
+    FOR(u, TURNS) {
+        let k = first * GROUP + 8 * (t + u * THREADS);
+        values[u] = padded(x, k);
+        if (NORMED) {
+            let gains = padded(floats(a.norm), k);
+            FOR(i, 8) values[u][i] *= gains[i];
         }
     }
-    x.vectors[Digits.VECTORS - 1] = asuint(float4(1, sums.x + sums.y, sums.x, sums.y) * step);
+    if (NORMED) addSquares(x, t);
+
+    let part = t % EIGHTS;
+    FOR(u, TURNS) if (t + u * THREADS < SPAN * EIGHTS) {
+        var peak = LEAST_PEAK;  // Compared as bits, a NaN or an infinity is the peak, and so reaches the products.
+        FOR(i, 8) peak = max(peak, magnitude(values[u][i]));
+        rounded[LAST][(t + u * THREADS) / EIGHTS][part] = peak;
+    }
+    GroupMemoryBarrierWithGroupSync();
+
+    FOR(u, TURNS) if (t + u * THREADS < SPAN * EIGHTS) {
+        let group = (t + u * THREADS) / EIGHTS;
+        let inverse = 1 / stepOf(group);
+        FOR(h, 2) {
+            let v = values[u];
+            let digits = digitsOf(float4(v[4 * h], v[4 * h + 1], v[4 * h + 2], v[4 * h + 3]) * inverse);
+            FOR(digit, DIGITS) rounded[2 * digit + part / 2][group][part % 2 * 2 + h] = digits[digit];
+        }
+    }
+    if (NORMED && t < 32) {
+        float sum = 0;
+        FOR(i, SQUARE_CHAINS / 32) sum += squares[t + 32 * i];
+        fewSquares[t / 4][t % 4] = sum;
+    }
+    GroupMemoryBarrierWithGroupSync();
+}
+
+Digits roundedGroup(uint group) {
+    Digits x;
+    FOR(i, Digits.VECTORS) x.vectors[i] = rounded[i][group];
     return x;
 }
 
-// Every thread of the workgroup must call it.
-float normFactor(Elements x, uint t) {
-    if (!NORMED) return 1;
-    float squares = 0;
-    for (uint first = 8 * t; first < a.depth; first += 32 * THREADS) {
-        Eight values[4] = {};
-        FOR(i, 4) if (first + 8 * i * THREADS < a.depth) values[i] = x.read8(first + 8 * i * THREADS, a.depth, ALIGNED);
-        FOR(i, 4) squares = chain(values[i], values[i], squares);
+// With its last vector.
+Digits finishedGroup(uint group) {
+    var x = roundedGroup(group);
+    int2 sums = 0;
+    FOR(digit, DIGITS) {
+        sums <<= 8;
+        FOR(i, 8) sums[i / 4] = dot4(x.word(digit, i), 0x01010101u, sums[i / 4]);
     }
-    return rsqrt(groupSum(squares, t) / a.depth + a.eps);
-}
-
-Elements inputRow(uint row) { return Rows(a.x.address, DType(X_TYPE), a.x.stride).row(row); }
-
-// A group with its step, which `scaled` completes once the norm's factor is known.
-Digits roundedGroup(Elements x, uint group) {
-    Eight values[EIGHTS];
-    FOR(part, EIGHTS) values[part] = gained(x, group * GROUP + 8 * part);
-    return rounded(values);
-}
-
-Digits scaled(Digits x, float factor) {
-    x.vectors[Digits.VECTORS - 1] = asuint(asfloat(x.vectors[Digits.VECTORS - 1]) * factor);
+    var floats = float4(1, sums.x + sums.y, sums.x, sums.y) * stepOf(group);
+    if (NORMED) {
+        float4 four = 0;
+        FOR(i, 8) four += fewSquares[i];
+        floats *= rsqrt((four.x + four.y + four.z + four.w) / a.depth + a.eps);
+    }
+    x.vectors[LAST] = asuint(floats);
     return x;
 }

@@ -1,23 +1,24 @@
-// A row's best experts, and their shares. A workgroup takes a row.
+// A row's best experts, and their shares. A workgroup takes a row of EXPERTS logits.
+//
+// An expert's rank is the number of those that come before it, and PARTS threads share that count.
+// If GROUPED, only the best groups count. A share is divided by the sum of the RIVALS best.
 #include "tensors.slang"
 
-groupshared float keys[MAX_EXPERTS];
-groupshared float scores[MAX_EXPERTS];  // of the groups, and later of the experts by their rank
-groupshared uint ranked[MAX_EXPERTS];
+static const uint PARTS = THREADS >= 2 * EXPERTS ? THREADS / EXPERTS : 1;
+static const uint PART = (EXPERTS + PARTS - 1) / PARTS, OWN = (EXPERTS + THREADS - 1) / THREADS;
 
-float asRanked(float key) { return (asuint(key) & 0x7fffffffu) > 0x7f800000u ? INFINITY : key; }
+groupshared float keys[PARTS * PART];
+groupshared float scores[EXPERTS];  // of the groups, and later of the experts by their rank
+groupshared uint counts[PARTS][EXPERTS], ranked[EXPERTS];
+
+float asRanked(float key) { return magnitude(key) > magnitude(INFINITY) ? INFINITY : key; }
 
 uint precedes(float key, uint index, float own, uint ownIndex) {
-    return uint(index < ownIndex ? key >= own : key > own);
-}
-
-float score(uint row, uint e) {
-    let logit = ((float*)a.logits.row(row).address)[e];
-    return a.sigmoid != 0 ? 1 / (1 + exp(-logit)) : logit;
+    return uint(key > own) | uint(key == own) & uint(index < ownIndex);
 }
 
 void keepBestGroups(uint t) {
-    let size = a.experts / a.groups;
+    let size = EXPERTS / a.groups;
     for (uint g = t; g < a.groups; g += THREADS) {
         float best = -INFINITY, second = -INFINITY;
         for (uint e = g * size; e < (g + 1) * size; e++) {
@@ -27,7 +28,7 @@ void keepBestGroups(uint t) {
         scores[g] = asRanked(best + second);
     }
     GroupMemoryBarrierWithGroupSync();
-    for (uint e = t; e < a.experts; e += THREADS) {
+    for (uint e = t; e < EXPERTS; e += THREADS) {
         uint rank = 0;
         for (uint g = 0; g < a.groups; g++) rank += precedes(scores[g], g, scores[e / size], e / size);
         if (rank >= a.topGroups) keys[e] = -INFINITY;
@@ -35,31 +36,42 @@ void keepBestGroups(uint t) {
     GroupMemoryBarrierWithGroupSync();
 }
 
-float weight(uint rank, float peak) { return a.sigmoid != 0 ? scores[rank] : exp(scores[rank] - peak); }
+float weight(uint rank, float peak) { return SIGMOID ? scores[rank] : exp(scores[rank] - peak); }
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let row = id.x + a.firstWorkgroup;
-    for (uint e = t; e < a.experts; e += THREADS) {
-        keys[e] = asRanked(a.bias != nullptr ? score(row, e) + a.bias[e] : score(row, e));
+    float own[OWN];
+    FOR(i, OWN) {
+        let e = t + i * THREADS;
+        let logit = floats(a.logits.address).read(wide(row, a.logits.stride) + min(e, EXPERTS - 1));
+        own[i] = SIGMOID ? 1 / (1 + exp(-logit)) : logit;
+        let key = asRanked(a.bias != nullptr ? own[i] + a.bias[min(e, EXPERTS - 1)] : own[i]);
+        if (e < PARTS * PART) keys[e] = e < EXPERTS ? key : -INFINITY;
     }
     GroupMemoryBarrierWithGroupSync();
-    if (a.topGroups < a.groups) keepBestGroups(t);
+    if (GROUPED) keepBestGroups(t);
 
-    // An expert's rank is the number of those that come before it.
-    for (uint e = t; e < a.experts; e += THREADS) {
-        let own = keys[e];
+    for (uint at = t; at < PARTS * EXPERTS; at += THREADS) {
+        let e = at % EXPERTS;
+        let first = at / EXPERTS * PART;
+        uint count = 0;
+        for (uint i = 0; i < PART; i++) count += precedes(keys[first + i], first + i, keys[e], e);
+        counts[at / EXPERTS][e] = count;
+    }
+    GroupMemoryBarrierWithGroupSync();
+    FOR(i, OWN) if (t + i * THREADS < EXPERTS) {
         uint rank = 0;
-        for (uint other = 0; other < a.experts; other++) rank += precedes(keys[other], other, own, e);
-        ranked[rank] = e;
-        scores[rank] = score(row, e);
+        for (uint part = 0; part < PARTS; part++) rank += counts[part][t + i * THREADS];
+        ranked[rank] = t + i * THREADS;
+        scores[rank] = own[i];
     }
     GroupMemoryBarrierWithGroupSync();
 
     for (uint rank = t; rank < a.topK; rank += THREADS) {
         float peak = -INFINITY, total = a.leastTotal;
-        for (uint r = 0; r < a.rivals; r++) peak = max(peak, scores[r]);
-        for (uint r = 0; r < a.rivals; r++) total += weight(r, peak);
+        for (uint r = 0; r < RIVALS; r++) peak = max(peak, scores[r]);
+        for (uint r = 0; r < RIVALS; r++) total += weight(r, peak);
         let at = wide(row, a.topK) + rank;
         let share = weight(rank, peak) / total;
         a.choices[at] = ranked[rank];

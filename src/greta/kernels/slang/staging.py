@@ -18,8 +18,6 @@ HALVES = Form(dtypes.float16, "row", unit=GROUP)
 ONE_DIGIT = Form(dtypes.int8, "group", "digits", GROUP, spare=16)
 TWO_DIGITS = Form(dtypes.int16, "group", "digits", GROUP, spare=8)
 
-_DIGIT_THREADS = 128
-
 
 def of_rows(x: Tensor, norm: Tensor | None) -> dict[str, Any]:
     """The symbols of a kernel that reads float rows, and applies the norm itself."""
@@ -65,8 +63,8 @@ def _digits(
         x=x, norm=norm, staged=out, depth=intent.depth, eps=intent.norm_eps or 0
     )
     symbols: dict[str, Any] = dict(DIGITS=out.dtype.itemsize, **of_rows(x, norm))
-    workgroups = len(x) * operands.tiles(intent.depth, GROUP * _DIGIT_THREADS)
-    launch(work, "stage_digits", workgroups, struct, steady=True, THREADS=_DIGIT_THREADS, **symbols)
+    workgroups = len(x) * operands.tiles(intent.depth, 8 * THREADS)
+    launch(work, "stage_digits", workgroups, struct, steady=True, THREADS=THREADS, **symbols)
 
 
 def _not_halves(intent: Stage, device: DeviceInfo) -> str | None:
@@ -79,5 +77,5 @@ def _not_digits(intent: Stage, device: DeviceInfo) -> str | None:
 
 KERNELS = [
     Kernel(Stage, "stage", "vector", "one workgroup a row", _halves, _not_halves),
-    Kernel(Stage, "stage_digits", "vector", "one thread a group", _digits, _not_digits),
+    Kernel(Stage, "stage_digits", "vector", "four threads a group", _digits, _not_digits),
 ]

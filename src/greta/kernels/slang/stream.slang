@@ -1,11 +1,12 @@
 // What the two products for decoding share. Both read each weight once for ROWS rows of x.
 //
-// A team of CHAINS threads streams EACH weight rows, and each thread keeps its own chain of every
-// sum. Only CHAINS decides the bits. A thread loads its weights AHEAD steps before it needs them.
+// Of the workgroup's THREADS, a team of CHAINS streams EACH weight rows, and each thread keeps its
+// own chain of every sum. Only CHAINS decides the bits. A thread loads its weights AHEAD steps before
+// it needs them.
 #pragma once
 #include "linear.slang"
 
-static const uint THREADS = 128, TEAMS = THREADS / CHAINS, COLUMNS = TEAMS * EACH;
+static const uint TEAMS = THREADS / CHAINS, COLUMNS = TEAMS * EACH;
 static const uint HELD = AHEAD > 0 ? AHEAD : 1;                    // steps whose weights are in registers
 static const uint AT_ONCE = ROWS * EACH > 16 ? 16 / EACH : ROWS;  // rows whose chains are added in a round
 static const uint FAN = CHAINS / 16;                               // threads that add up one sum

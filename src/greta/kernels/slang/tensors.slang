@@ -126,7 +126,7 @@ struct Elements {
         return values;
     }
 
-    void write8(uint at, Eight values, bool aligned) {
+    void write8(uint at, uint end, Eight values, bool aligned) {
         if (aligned && type == DType.f32) {
             FOR(i, 2) {
                 let four = float4(values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]);
@@ -137,7 +137,7 @@ struct Elements {
             FOR(i, 8) pairs[i / 2] |= (type == DType.f16 ? toF16(values[i]) : toBF16(values[i])) << i % 2 * 16;
             store16(from(at).address, pairs);
         } else {
-            FOR(i, 8) write(at + i, values[i]);
+            FOR(i, 8) if (at + i < end) write(at + i, values[i]);
         }
     }
 

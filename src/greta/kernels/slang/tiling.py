@@ -11,9 +11,9 @@ from greta.kernels import tuning
 from greta.kernels.operands import tiles
 from greta.kernels.tuning import Problem, Search
 
-STREAM_THREADS = 128  # as in stream.slang
-_INLINE_DEPTH = 8192  # the longest row whose digits fit in shared memory
-_NARROW, _WIDE = 512, 16_384  # columns
+_FEW_KEYS = 4096
+_INLINE_DEPTH = 8192  # A longer row's digits would crowd workgroups out of shared memory.
+_NARROW, _MIDDLING, _WIDE = 512, 4096, 16_384  # columns
 _ONE_WAVE = 128**3  # results, in as many tiles of 128 x 128 as a Hopper has multiprocessors
 
 
@@ -51,22 +51,29 @@ class StreamTile(NamedTuple):
     EACH: int
     AHEAD: int = 0
     INLINE: int = 0
+    THREADS: int = 128
 
     def columns(self, problem: Problem) -> int:
-        return STREAM_THREADS // chains(problem) * self.EACH
+        return self.THREADS // chains(problem) * self.EACH
 
     def fits(self, device: DeviceInfo, problem: Problem) -> bool:
-        if self.INLINE and not (
-            self.ROWS == 1 and problem.kernel.startswith("dots") and problem.depth <= _INLINE_DEPTH
-        ):
-            return False
-        shared = 0 if "dots" in problem.kernel else 36 * self.ROWS * chains(problem)
         return (
-            (self.ROWS == 1 or "experts" not in problem.kernel)
+            (not self.INLINE or (self.ROWS == 1 and "dots" in problem.kernel))
+            and (self.ROWS == 1 or "experts" not in problem.kernel)
             and problem.rows >= self.ROWS
-            and shared + (10 << 10) <= device.shared_memory
+            and device.threads >= self.THREADS
+            and self._shared_bytes(problem) <= device.shared_memory
             and self.columns(problem) > 1
         )
+
+    def _shared_bytes(self, problem: Problem) -> int:
+        """A bound on the arrays of stream.slang, and of the kernel that includes it."""
+        sums = self.ROWS * self.EACH
+        chained = self.THREADS * (17 * min(sums, 16) + sums) // 4
+        if "dots" not in problem.kernel:
+            return chained + 36 * self.ROWS * chains(problem)
+        rounding = 80 * tiles(problem.depth, GROUP) + 4 * (512 + 32)
+        return chained + 64 + self.INLINE * rounding
 
 
 class AttentionTile(NamedTuple):
@@ -74,6 +81,14 @@ class AttentionTile(NamedTuple):
 
     SUBGROUPS: int
     HELD: bool
+
+
+class DecodeTile(NamedTuple):
+    """The symbols of attention_decode.slang, and that of attention_merge.slang."""
+
+    HEADS: int  # A thread has registers for the sums of four at most.
+    AHEAD: bool
+    BATCH: int
 
 
 def chains(problem: Problem) -> int:
@@ -95,6 +110,13 @@ def has_few_registers(device: DeviceInfo) -> bool:
 
 def attention_tile(device: DeviceInfo) -> AttentionTile:
     return AttentionTile(8, HELD=True) if is_measured(device) else AttentionTile(4, HELD=False)
+
+
+def decode_tile(device: DeviceInfo, queries: int, keys: int) -> DecodeTile:
+    """With few keys, what counts is how soon a workgroup is done. `queries` counts every head."""
+    if is_measured(device) and keys <= _FEW_KEYS:
+        return DecodeTile(2 if queries <= 128 else 4, False, 8)
+    return DecodeTile(4, not has_few_registers(device), 16)
 
 
 def matrix_tile(device: DeviceInfo, problem: Problem) -> MatrixTile:
@@ -133,24 +155,35 @@ def stream_tile(device: DeviceInfo, problem: Problem) -> StreamTile:
 
 
 def _stream_tiles(device: DeviceInfo, problem: Problem) -> Iterator[StreamTile]:
-    """Likewise. Rounding x in every workgroup pays only if there are few of them."""
-    rows, wide = 1 if "experts" in problem.kernel else problem.rows, _width(problem) >= _WIDE
-    if "dots" in problem.kernel and rows == 1:
-        if not wide and "experts" not in problem.kernel:
-            yield StreamTile(1, 4, AHEAD=int(chains(problem) == 32), INLINE=1)
-        yield StreamTile(1, 2, AHEAD=1)
+    """Likewise."""
+    rows, columns = 1 if "experts" in problem.kernel else problem.rows, problem.columns
+    dots, wide = "dots" in problem.kernel, _width(problem) >= _WIDE
+    if rows == 1 and dots:
+        yield from _lone_row_tiles(problem)
     elif device.software:
         yield StreamTile(min(rows, 2), 2)
-    elif has_few_registers(device) and rows > 1:
-        yield (
-            StreamTile(min(rows, 8), 2) if "dots" in problem.kernel else StreamTile(min(rows, 4), 4)
-        )
-    elif "dots" in problem.kernel:
-        yield StreamTile(min(rows, 8), 4 if wide and rows > 4 else 2)
-    elif problem.columns > _NARROW or rows > 4:
+    elif rows == 1:
+        yield StreamTile(1, 4 if columns > _MIDDLING and not wide else 2)
+    elif has_few_registers(device):
+        yield StreamTile(min(rows, 8), 2) if dots else StreamTile(min(rows, 4), 4)
+    elif dots:
+        small = columns <= 2 * _NARROW or (rows <= 4 and columns > _MIDDLING)
+        yield StreamTile(min(rows, 4), 2) if small else StreamTile(min(rows, 8), 4)
+    elif columns > _NARROW or rows > 4:
         most = (16 if is_measured(device) else 8) if wide else 4
         yield StreamTile(min(rows, most), 8)
     yield StreamTile(1, 2)
+
+
+def _lone_row_tiles(problem: Problem) -> Iterator[StreamTile]:
+    """Rounding x in every workgroup saves a launch, which pays if there are few of them. It saves
+    none for the experts' gated product, whose input is staged beside the routing."""
+    if _width(problem) < _WIDE:
+        if problem.depth > _INLINE_DEPTH:
+            yield StreamTile(1, 1, AHEAD=1, THREADS=256)
+        beside_routing = "experts" in problem.kernel and problem.sides > 1
+        yield StreamTile(1, 2, AHEAD=1, INLINE=int(not beside_routing), THREADS=256)
+    yield StreamTile(1, 2, AHEAD=1)
 
 
 def _width(problem: Problem) -> int:
@@ -168,7 +201,8 @@ def _variants(device: DeviceInfo, problem: Problem, usual: Any) -> list[Any]:
         found = [MatrixTile(*shape, *usual[4:]) for shape in _MATRIX_SHAPES]
         found += [usual._replace(STEP=s, BUFFERS=b) for s, b in ((1, 1), (1, 2), (2, 1), (4, 1))]
     else:
-        choices = {"EACH": (2, 4, 8), "AHEAD": (0, 1, 2), "INLINE": (0, 1)}
+        choices = {"EACH": (1, 2, 4, 8), "AHEAD": (0, 1, 2), "INLINE": (0, 1)}
+        choices["THREADS"] = (128, 256, 512)
         choices["ROWS"] = (max(1, usual.ROWS // 2), min(16, 2 * usual.ROWS))
         found = [usual._replace(**{name: x}) for name, values in choices.items() for x in values]
     return [tile for tile in dict.fromkeys(found) if tile != usual and tile.fits(device, problem)]
