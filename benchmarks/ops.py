@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import greta
-from benchmarks.models import EPS
+from benchmarks.shapes import EPS
 from benchmarks.works import Work
 from greta.dtypes import Array
 

@@ -3,15 +3,20 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from benchmarks import ops
-from benchmarks.models import LLAMA_1B, LLAMA_8B, QWEN_30B, SMOL_360M, Model
+from benchmarks import ops, shapes
+from benchmarks.models import Model
 from benchmarks.sides import base
 from benchmarks.sides.base import BANDWIDTH, COMPILED, GRETA, LLAMA_CPP
 from benchmarks.works import Decode, Embed, Prefill, Trial, Work
 
-LARGE, SMALL = Model(LLAMA_8B, "bf16"), Model(LLAMA_1B, "bf16")
-LARGE_Q4, SMALL_Q4 = Model(LLAMA_8B, "q4_k_m"), Model(LLAMA_1B, "q4_k_m")
-EXPERTS_Q4 = Model(QWEN_30B, "q4_k_m")
+LARGE, SMALL = Model(shapes.LLAMA_8B, "bf16"), Model(shapes.LLAMA_1B, "bf16")
+LARGE_Q4, SMALL_Q4 = Model(shapes.LLAMA_8B, "q4_k_m"), Model(shapes.LLAMA_1B, "q4_k_m")
+EXPERTS_Q4 = Model(shapes.QWEN_30B, "q4_k_m")
+NEWER = (
+    Model(shapes.QWEN_9B, "q4_k_m"),
+    Model(shapes.QWEN_35B, "q4_k_m"),
+    Model(shapes.GPT_OSS_20B, "mxfp4"),
+)
 PROMPTS = 512, 4096
 ROW_COUNTS = {"1-16": (1, 4, 16), "512-8192": (512, 2048, 8192)}
 PROJECTIONS = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)  # the 8B's
@@ -67,6 +72,9 @@ def _cuda() -> Iterator[Row]:
     for model, target, peer in (LARGE, 1.0, COMPILED), (LARGE_Q4, 2.0, LLAMA_CPP):
         for tokens in PROMPTS:
             yield _row(f"prefill/{model.name}/{tokens}", target, [Prefill(model, tokens)], peer)
+    for model in NEWER:
+        yield _row(f"decode/{model.name}", 1.25, [Decode(model)], LLAMA_CPP)
+        yield _row(f"prefill/{model.name}/512", 1.2, [Prefill(model, 512)], LLAMA_CPP)
     for name, op, sizes, targets, peer in (
         ("gemm", ops.Product, PROJECTIONS, (1.1, 0.95), base.CUBLAS),
         ("fused/linear", ops.FusedLinear, [(4096, 4096)], (1.1, 1.0), base.EPILOGUE),
@@ -96,12 +104,15 @@ def _vulkan() -> Iterator[Row]:
     for model in LARGE_Q4, LARGE, EXPERTS_Q4, SMALL_Q4, SMALL:
         target = 1.5 if model in (LARGE_Q4, EXPERTS_Q4) else 1.25
         yield _row(f"decode/{model.name}", target, [Decode(model)], LLAMA_CPP)
-        for tokens in PROMPTS[:1] if model.shape.experts else PROMPTS:
+        for tokens in PROMPTS[:1] if model == EXPERTS_Q4 else PROMPTS:
             name, works = f"prefill/{model.name}/{tokens}", [Prefill(model, tokens)]
             yield _row(
-                f"{name}/khr", 1.3 if model.shape.experts else 1.5, works, base.LLAMA_CPP_KHR
+                f"{name}/khr", 1.3 if model == EXPERTS_Q4 else 1.5, works, base.LLAMA_CPP_KHR
             )
             yield _row(f"{name}/best", 1.0, works, LLAMA_CPP)
+    for model in NEWER:
+        yield _row(f"decode/{model.name}", 1.25, [Decode(model)], LLAMA_CPP)
+        yield _row(f"prefill/{model.name}/512/khr", 1.2, [Prefill(model, 512)], base.LLAMA_CPP_KHR)
     for model in LARGE_Q4, LARGE, SMALL_Q4, SMALL:
         for depth in 8192, 32768:
             deep = Decode(model, tokens=32, depth=depth)
@@ -119,7 +130,7 @@ def _vulkan() -> Iterator[Row]:
 
 
 def _cpu() -> Iterator[Row]:
-    smol = [Model(SMOL_360M, format) for format in ("bf16", "q8_0", "q4_k_m")]
+    smol = [Model(shapes.SMOL_360M, format) for format in ("bf16", "q8_0", "q4_k_m")]
     for model in *smol, SMALL_Q4:
         target = 1.15 if model.format == "bf16" else 1.3
         yield _row(f"decode/{model.name}", target, [Decode(model)], LLAMA_CPP)
@@ -130,6 +141,9 @@ def _cpu() -> Iterator[Row]:
                 Trial(base.FLOAT32, Prefill(smol[0], 512)),
             )
             yield Row(f"prefill/{model.name}/pytorch", 1.0, (Case(ours, (peer,)),))
+    hybrid = Model(shapes.QWEN_08B, "q4_k_m")
+    yield _row(f"decode/{hybrid.name}", 1.2, [Decode(hybrid)], LLAMA_CPP)
+    yield _row(f"prefill/{hybrid.name}/llama.cpp", 1.2, [Prefill(hybrid, 512)], LLAMA_CPP)
     yield _row("embed/minilm", 1.0, [Embed(256)], base.FLOAT32)
     yield _row("host", 0.333, [ops.EagerCall(1, 32, 32)], base.EAGER)
     large = [Decode(LARGE_Q4, tokens=32)]  # for many cores; either target will do

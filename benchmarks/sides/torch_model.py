@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import reference
-from benchmarks.models import EPS, ROPE_BASE
+from benchmarks.shapes import EPS, ROPE_BASE
 from benchmarks.sides.base import COMPILED, Setup, Team, torch_seconds
 from benchmarks.works import Decode, Trial
 
@@ -62,7 +62,8 @@ class TorchModel(Team):
             else f
             for f in (layer, greedy)
         )
-        self._slots, dim = work.depth + work.tokens, self._shape.head_dim
+        (self._attention,) = self._shape.mixers
+        self._slots, dim = work.depth + work.tokens, self._attention.head_dim
         middle = [work.depth + work.tokens // 2]
         self._positions = torch.tensor(
             middle if isinstance(work, Decode) else range(work.tokens), device=device
@@ -98,16 +99,16 @@ class TorchModel(Team):
         return (steps * seconds for seconds in torch_seconds(step, self.setup, replays))
 
     def _new_layer(self) -> tuple[list[Tensor], list[Tensor]]:
-        s, random = self._shape, self._random
+        s, a, random = self._shape, self._attention, self._random
         weights = [
             random(s.hidden) + 1,
-            random((s.heads + 2 * s.kv_heads) * s.head_dim, s.hidden),
+            random((a.heads + 2 * a.kv_heads) * a.head_dim, s.hidden),
             random(s.hidden, s.hidden),
             random(s.hidden) + 1,
-            random(2 * s.intermediate, s.hidden),
-            random(s.hidden, s.intermediate),
+            random(2 * s.feed_forward.width, s.hidden),
+            random(s.hidden, s.feed_forward.width),
         ]
-        pool = self._work.sequences, s.kv_heads, self._slots, s.head_dim
+        pool = self._work.sequences, a.kv_heads, self._slots, a.head_dim
         return weights, [random(*pool), random(*pool)]
 
     def _random(self, *shape: int) -> Tensor:
