@@ -5,15 +5,20 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import greta
-from benchmarks import models, reference, report, results, schedule
-from benchmarks.rows import SUITES
+from benchmarks import reference, report, results, schedule, shapes
+from benchmarks.forward import Forward
+from benchmarks.models import Model
+from benchmarks.rows import NEWER, SUITES
 from benchmarks.sides import base
+from greta.diagnostics.random_model import random_checkpoint
+from greta.intents.blocks import Blocks
 from tests.support.paths import ROOT
 
 # Stands in for llama-bench: every run takes half a second.
@@ -83,21 +88,42 @@ def test_a_ratio_is_against_the_fastest_peer_and_is_not_judged_without_all_of_th
     assert (partial["ratio"], partial["met"]) == (pytest.approx(2), None)
 
 
-@pytest.mark.parametrize("format", ["bf16", "f16", "q8_0", "q4_k_m"])
-@pytest.mark.parametrize("shape", [models.TINY, models.TINY_EXPERTS], ids=lambda s: s.name)
-def test_the_checks_pass_right_results_and_refuse_wrong_ones(tmp_path, shape, format):
-    model, prompt = models.Model(shape._replace(hidden=320, heads=10), format), [5, 900, 77]
+def _checked_models():
+    """256 does not divide the first rows, so Q4_K_M has its stand-ins there."""
+    for family in shapes.LLAMA, shapes.QWEN3_MOE:
+        for format in "bf16", "f16", "q8_0", "q4_k_m":
+            yield Model(replace(shapes.TINY[family], hidden=320), format)
+    yield from (model.tiny() for model in NEWER)
+
+
+@pytest.mark.parametrize("model", list(_checked_models()), ids=lambda model: model.name)
+def test_the_checks_pass_right_results_and_refuse_wrong_ones(tmp_path, model):
+    prompt = [5, 900, 77, 1200, 31, 640, 5, 412]  # longer than the window and the convolution
     with greta.LLM(model.file(tmp_path), "cpu", context=64) as llm:
         logits = torch.from_numpy(llm.logits(prompt))
         answer = llm.generate(prompt, max_tokens=8)[0].token_ids
     reference.check_greedy(model, prompt, answer)
     with pytest.raises(reference.WrongResult):
         reference.check_greedy(model, prompt, [token + 1 for token in answer])
-    expected = reference.logits(model, prompt, last=3)
-    assert (logits - expected).norm() < 0.05 * expected.norm()
+    expected = Forward(model).logits(prompt, last=len(prompt))
+    assert (logits - expected).norm() < 0.02 * expected.norm()
     for wrong in expected.roll(1, 0), expected.index_fill(1, torch.tensor(0), torch.nan):
         with pytest.raises(reference.WrongResult):
             reference.check_rows(wrong, expected)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [shapes.QWEN_08B, shapes.QWEN_9B, shapes.QWEN_35B, shapes.GPT_OSS_20B],
+    ids=lambda shape: shape.name,
+)
+def test_a_file_has_the_tensors_of_the_random_model_of_its_name(shape):
+    stored = random_checkpoint(f"random:{shape.name}:q4_k_m").tensors
+    assert stored.keys() == shape.tensors().keys()
+    for name, matrix in Model(shape, "q4_k_m").matrices.items():
+        values = stored[name].values
+        format = values.format if isinstance(values, Blocks) else "f32"
+        assert (format, values.shape) == (matrix.kind.name.lower(), matrix.shape), name
 
 
 def test_a_process_that_hangs_or_dies_loses_only_its_own_trials(tmp_path):

@@ -165,7 +165,7 @@ def _format_in(recipe: str, stem: str, c: Config) -> str:
     if recipe not in _MIXES:
         return recipe
     more = stem == ("token_embd" if c.tied_embeddings else "output")
-    if stem.endswith(("attn_v", "ffn_down", "ffn_down_exps")):
+    if stem.endswith(("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp")):
         layer, eighth = int(stem.split(".")[1]), len(c.layers) // 8
         more = not eighth <= layer < 7 * len(c.layers) // 8 or (layer - eighth) % 3 == 2
     return "q6_k" if more else _MIXES[recipe]
