@@ -19,9 +19,10 @@ import greta
 from benchmarks import report, results, schedule
 from benchmarks.rows import SUITES, Row
 from benchmarks.sides.base import BANDWIDTH, OURS, Setup
+from benchmarks.works import Decode, Prefill, Trial
 from greta.hardware.cpu import usable_cores
 
-_MEMORY_FOLDER, _ROOMY_BYTES = Path("/dev/shm"), 60 << 30  # All the model files take 62 GB.
+_MEMORY_FOLDER = Path("/dev/shm")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,8 +68,11 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _scratch() -> Path | None:
-    roomy = _MEMORY_FOLDER.is_dir() and shutil.disk_usage(_MEMORY_FOLDER).free >= _ROOMY_BYTES
+def _scratch(trials: list[Trial]) -> Path | None:
+    """A model in bf16 has a second file, in F16, for llama.cpp. A little is left for the rest."""
+    models = {work.model for _, work in trials if isinstance(work, Prefill | Decode)}
+    needed = 1.02 * sum(model.nbytes * (1 + (model.format == "bf16")) for model in models)
+    roomy = _MEMORY_FOLDER.is_dir() and shutil.disk_usage(_MEMORY_FOLDER).free >= needed
     return _MEMORY_FOLDER if roomy else None
 
 
@@ -111,7 +115,8 @@ def _run(rows: list[Row], device: dict[str, Any], options: argparse.Namespace) -
             partial.replace(options.out)
 
     save()
-    with tempfile.TemporaryDirectory(prefix="greta-", dir=options.scratch or _scratch()) as scratch:
+    folder = options.scratch or _scratch(trials)
+    with tempfile.TemporaryDirectory(prefix="greta-", dir=folder) as scratch:
         setup = Setup(
             device["id"], Path(scratch), options.repeats, options.llama_bench, options.tiny
         )

@@ -19,10 +19,13 @@ def check_rows(result: torch.Tensor, expected: torch.Tensor) -> None:
         raise WrongResult(f"a row is off by {error:.3g} of its norm")
 
 
-def check_greedy(model: Model, prompt: list[int], answer: list[int]) -> None:
-    """Rounding may settle a near tie either way, so a token counts by how far it is behind."""
-    scores = Forward(model).logits(prompt + answer[:-1], last=len(answer))
-    behind = scores.amax(1) - scores.gather(1, torch.tensor(answer)[:, None])[:, 0]
+def check_greedy(model: Model, ids: list[int], chosen: list[int]) -> None:
+    """`chosen` has the token that was taken after each of the last ids.
+
+    Rounding may settle a near tie either way, so a token counts by how far it is behind.
+    """
+    scores = Forward(model).logits(ids, last=len(chosen))
+    behind = scores.amax(1) - scores.gather(1, torch.tensor(chosen)[:, None])[:, 0]
     regret = (behind / scores.std(1)).mean().item()
     if not regret <= _MOST_REGRET:
         raise WrongResult(f"the tokens are {regret:.3g} deviations behind the reference's best")

@@ -7,10 +7,13 @@ import numpy as np
 
 import greta
 from benchmarks import reference
+from benchmarks.models import Model
+from benchmarks.shapes import Experts
 from benchmarks.sides.base import PROCESS_BYTES, Setup, Team, wall_seconds
 from benchmarks.works import Decode, Prefill, Trial
 
 _SPARE = 32  # tokens a sequence: its last page may be a copy, and it keeps one to grow into
+_JUDGED = 32  # of a prompt's last positions
 
 
 class GretaModel(Team):
@@ -34,10 +37,13 @@ class GretaModel(Team):
     def prepare(self, trial: Trial) -> None:
         work, prompts = trial.work, self._prompts[trial.work]
         answers = self._generate(prompts, 1)
-        if isinstance(work, Decode):
-            answers = self._generate(prompts, work.tokens + 1)
+        if isinstance(work, Prefill):
+            self._check_prefill(work.model, prompts[0], answers[0].token_ids[0])
+            return
+        answers = self._generate(prompts, work.tokens + 1)
         for index in {0, len(prompts) - 1}:
-            reference.check_greedy(work.model, prompts[index], answers[index].token_ids)
+            chosen = answers[index].token_ids
+            reference.check_greedy(work.model, prompts[index] + chosen[:-1], chosen)
 
     def seconds(self, trial: Trial) -> Iterator[float]:
         work = trial.work
@@ -50,6 +56,14 @@ class GretaModel(Team):
         while True:
             before = min(wall_seconds(first_token) for _ in range(2))
             yield wall_seconds(all_tokens) - before
+
+    def _check_prefill(self, model: Model, prompt: list[int], token: int) -> None:
+        """Rounding changes some choices of experts, and each change leads to more in later layers.
+        That puts one right token in twenty far behind, so experts are judged by many tokens."""
+        count = _JUDGED if isinstance(model.shape.feed_forward, Experts) else 1
+        prefixes = (prompt[:length] for length in range(1, len(prompt) + 1)[-count:-1])
+        chosen = [self._generate([prefix], 1)[0].token_ids[0] for prefix in prefixes]
+        reference.check_greedy(model, prompt, [*chosen, token])
 
     def _new_prompts(self, work: Prefill | Decode) -> list[list[int]]:
         length = work.tokens if isinstance(work, Prefill) else max(work.depth, 1)

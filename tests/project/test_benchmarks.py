@@ -17,6 +17,8 @@ from benchmarks.forward import Forward
 from benchmarks.models import Model
 from benchmarks.rows import NEWER, SUITES
 from benchmarks.sides import base
+from benchmarks.sides.greta_model import GretaModel
+from benchmarks.works import Prefill, Trial
 from greta.diagnostics.random_model import random_checkpoint
 from greta.intents.blocks import Blocks
 from tests.support.paths import ROOT
@@ -102,9 +104,9 @@ def test_the_checks_pass_right_results_and_refuse_wrong_ones(tmp_path, model):
     with greta.LLM(model.file(tmp_path), "cpu", context=64) as llm:
         logits = torch.from_numpy(llm.logits(prompt))
         answer = llm.generate(prompt, max_tokens=8)[0].token_ids
-    reference.check_greedy(model, prompt, answer)
+    reference.check_greedy(model, prompt + answer[:-1], answer)
     with pytest.raises(reference.WrongResult):
-        reference.check_greedy(model, prompt, [token + 1 for token in answer])
+        reference.check_greedy(model, prompt + answer[:-1], [token + 1 for token in answer])
     expected = Forward(model).logits(prompt, last=len(prompt))
     assert (logits - expected).norm() < 0.02 * expected.norm()
     for wrong in expected.roll(1, 0), expected.index_fill(1, torch.tensor(0), torch.nan):
@@ -124,6 +126,16 @@ def test_a_file_has_the_tensors_of_the_random_model_of_its_name(shape):
         values = stored[name].values
         format = values.format if isinstance(values, Blocks) else "f32"
         assert (format, values.shape) == (matrix.kind.name.lower(), matrix.shape), name
+
+
+def test_a_prefill_is_not_timed_if_its_tokens_take_the_wrong_experts(tmp_path, monkeypatch):
+    trial = Trial(base.GRETA, Prefill(NEWER[-1].tiny(), 40))
+    team = GretaModel(base.Setup("cpu:0", tmp_path, 1, llama_bench=None, tiny=True), [trial])
+    team.prepare(trial)
+    route = Forward.route
+    monkeypatch.setattr(Forward, "route", lambda self, x, layer: route(self, x.roll(1, 0), layer))
+    with pytest.raises(reference.WrongResult):
+        team.prepare(trial)
 
 
 def test_a_process_that_hangs_or_dies_loses_only_its_own_trials(tmp_path):
