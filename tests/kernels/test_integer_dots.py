@@ -25,12 +25,13 @@ def product(dev, x, blocks, phase):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-@pytest.mark.parametrize("format", CLASSIC)
+@pytest.mark.parametrize("format", [*CLASSIC, "iq2_xs", "nvfp4", "int4_128"])
 def test_the_only_error_is_half_a_step_of_each_input(plain, format, phase):
     """The shape has several tiles each way, and more groups than a team has threads."""
     random = np.random.default_rng(0)
     blocks = random_blocks(random, format, 70, 1280)
-    weights = dequantise(blocks).astype(np.float64)
+    # GGUF has no format with zero points, so its package cannot decode one.
+    weights = (blocks.decode() if format == "int4_128" else dequantise(blocks)).astype(np.float64)
     x = random.standard_normal((67 if phase == "prefill" else 4, 40, 32), np.float32)
     x *= np.float32(2) ** random.integers(-3, 3, (len(x), 40, 1))
     x[::2] = on_steps(x[::2])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import greta
+from greta.diagnostics.cases.table import random_blocks
 from greta.llm.model import Model
 from tests.support import gguf_files
 from tests.support.devices import open_device, public_name
@@ -156,6 +157,19 @@ def test_a_products_row_is_the_same_among_any_number(dev, phase, format):
         assert same_bits(
             greta.linear(x[rows], w, activation="silu", phase=phase).numpy(), whole[rows]
         )
+
+
+@pytest.mark.parametrize(
+    ("phase", "format"), [("prefill", "iq2_xs"), ("prefill", "int4_128"), ("decode", "nvfp4")]
+)
+def test_a_row_is_the_same_among_any_number_in_the_newer_formats(dev, phase, format):
+    """Each takes the phase that its gated case leaves out. test_formats.py has fp8 and the rest."""
+    random = np.random.default_rng(0)
+    w = greta.Weight(random_blocks(random, format, 35, 768), dev)
+    x = dev.tensor(random.standard_normal((99 if phase == "prefill" else 9, 768)), "float32")
+    whole = greta.linear(x, w, phase=phase).numpy()
+    for rows in (slice(-1, None), slice(1, 8)):
+        assert same_bits(greta.linear(x[rows], w, phase=phase).numpy(), whole[rows])
 
 
 @pytest.mark.parametrize("phase", PHASES)

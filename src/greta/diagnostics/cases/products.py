@@ -7,6 +7,7 @@ import numpy as np
 from greta.diagnostics.cases.table import (
     CLASSIC,
     FLOATS,
+    NEWER,
     PHASES,
     QUANTISED,
     Case,
@@ -125,6 +126,8 @@ def linear_gguf(r: Draw, phase: Phase, format: str) -> Case:
     return linear(r.floats(rows, depth), r.weight(format, 35, depth), phase)
 
 
+@case(phase=["decode"], format=NEWER["decode"])
+@case(phase=["prefill"], format=NEWER["prefill"])
 @case(phase=PHASES, format=CLASSIC)
 def linear_gated_gguf(r: Draw, phase: Phase, format: str) -> Case:
     rows, depth = 3 if phase == "prefill" else 1, FORMATS[format].block

@@ -4,7 +4,7 @@ import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,11 +17,14 @@ from greta.intents.formats import FORMATS, GROUP
 FLOATS = ("float32", "float16", "bfloat16")
 PHASES = ("prefill", "decode")
 QUANTISED = tuple(name for name, format in FORMATS.items() if format.dtype is None)
-# Every format's decoder has its cases. What surrounds a decoder is tried with these alone.
+# Every format's decoder has its cases. What surrounds a decoder is tried with these,
 CLASSIC = (
     *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
     *("iq4_nl", "iq4_xs", "mxfp4"),
 )
+# and with one format for each path that they miss: a table of 3-bit codes, FP8 factors, zero points
+# and FP8 codes. All four have float32 scales. Kernels are slow to compile, so each takes one phase.
+NEWER = {"decode": ("iq2_xs", "int4_128"), "prefill": ("nvfp4", "fp8")}
 
 
 class Matrices(NamedTuple):
@@ -121,22 +124,24 @@ def ints(values: Any) -> Array:
     return np.array(values, np.int32)
 
 
+_Maker: TypeAlias = Callable[..., Case]
 CASES: dict[str, Callable[[], Case]] = {}
 ESSENTIAL: list[str] = []  # few, and between them every kernel that a model uses
 
 
-def case(*essential: str, **axes: Collection[Any]) -> Callable[[Callable[..., Case]], None]:
+def case(*essential: str, **axes: Collection[Any]) -> Callable[[_Maker], _Maker]:
     """Add a case for each combination of the axes, under the function's name and their values.
 
     It is essential if those values are among the listed ones, such as "decode-q4_k".
     """
 
-    def add(make: Callable[..., Case]) -> None:
+    def add(make: _Maker) -> _Maker:
         for values in itertools.product(*axes.values()):
             name = "-".join((make.__name__.replace("_", "-"), *map(str, values)))
             assert name not in CASES
             chosen = dict(zip(axes, values, strict=True))
             CASES[name] = partial(lambda name, chosen: make(Draw(name), **chosen), name, chosen)
             ESSENTIAL.extend([name] * ("-".join(map(str, values)) in essential))
+        return make
 
     return add
