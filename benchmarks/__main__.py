@@ -121,8 +121,9 @@ def _run(rows: list[Row], device: dict[str, Any], options: argparse.Namespace) -
             device["id"], Path(scratch), options.repeats, options.llama_bench, options.tiny
         )
         try:
-            for wave in schedule.waves(trials, setup, device["memory_bytes"], options.processes):
-                for outcome in schedule.run(wave, setup, options.patience):
+            waves = schedule.waves(trials, setup, device["memory_bytes"], options.processes)
+            with schedule.steady_clocks(setup):
+                for outcome in (o for w in waves for o in schedule.run(w, setup, options.patience)):
                     outcomes[outcome.trial] = outcome
                     versions |= outcome.versions or {}
                     save()

@@ -54,6 +54,11 @@ def _row(name: str, target: float, works: Sequence[Work], *peers: str, ours: str
     return Row(name, target, tuple(cases))
 
 
+def _split() -> Row:
+    case = Case(Trial(base.GRETA_SPLIT, Decode(LARGE)), (Trial(GRETA, Decode(LARGE)),))
+    return Row(f"split/{LARGE.name}", 0.9, (case,))
+
+
 def _cuda() -> Iterator[Row]:
     batch = Decode(LARGE, tokens=32, sequences=64, depth=1024)
     decoding = [
@@ -95,6 +100,7 @@ def _cuda() -> Iterator[Row]:
         yield Row(f"maths/epilogue/{span}", 0.97, tuple(cases))
     yield _row("attention/masked", 1.0, [ops.MaskedAttention(n) for n in (2048, 4096)], base.SDPA)
     yield _row("host", 0.8, [ops.EagerCall(1, 256, 256)], base.EAGER)
+    yield _split()
     for name, target, (case,) in decoding:
         shared = case._replace(ours=Trial(base.GRETA_SHARED, case.ours.work))
         yield Row(f"shared/{name}", round(0.9 * target, 3), (shared,))
@@ -125,6 +131,9 @@ def _vulkan() -> Iterator[Row]:
     for name, work in ("decode", Decode(LARGE_Q4)), ("prefill", Prefill(LARGE_Q4, 512)):
         peer = base.LLAMA_CPP_PLAIN
         yield _row(f"plain/{name}/{LARGE_Q4.name}", 1.1, [work], peer, ours=base.GRETA_PLAIN)
+    yield _split()
+    sides = base.LLAMA_CPP_HOST_EXPERTS, base.GRETA_HOST_EXPERTS
+    yield _row(f"split/{EXPERTS_Q4.name}", 1.1, [Decode(EXPERTS_Q4, 64)], sides[0], ours=sides[1])
     for kind in _CHAINS:
         yield _row(f"maths/{kind}", 0.8, [ops.Chain(kind, 16384, 4096)], BANDWIDTH)
 

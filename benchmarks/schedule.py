@@ -8,7 +8,8 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
@@ -53,6 +54,23 @@ class Job(NamedTuple):
     def name(self) -> str:
         (side, work), more = self.trials[0], len(self.trials) - 1
         return f"{side}: {type(work).__name__} {work.name}" + f" and {more} more" * (more > 0)
+
+
+@contextmanager
+def steady_clocks(setup: Setup) -> Iterator[None]:
+    """NVIDIA's driver lowers its clocks under a light load through Vulkan, but not while any
+    process has a CUDA context. greta's sides have one for their checks, so this gives all one."""
+    if setup.kind != "vulkan":
+        yield
+        return
+    with ProcessPoolExecutor(1, FORK) as process:
+        process.submit(_open_cuda).result()
+        yield
+
+
+def _open_cuda() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def waves(

@@ -5,19 +5,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import greta
 from benchmarks.works import Trial
+from greta.drivers.vendor import VendorDriver, cards
 from greta.drivers.vulkan import VulkanDriver, adapters
 
 GRETA = "greta"
 GRETA_SHARED = "greta, with the kernels that AMD shares"
 GRETA_PLAIN = "greta, without cooperative matrices"
+GRETA_SPLIT = "greta, split in two on one card"
+GRETA_HOST_EXPERTS = "greta, with its experts on the CPU"
 LLAMA_CPP = "llama.cpp"
 LLAMA_CPP_KHR = "llama.cpp, with KHR cooperative matrices only"
 LLAMA_CPP_PLAIN = "llama.cpp, without cooperative matrices"
+LLAMA_CPP_HOST_EXPERTS = "llama.cpp, with its experts on the CPU"
 COMPILED = "compiled PyTorch"
 FLOAT32 = "PyTorch in fp32"
 CUBLAS = "cuBLAS"
@@ -30,7 +35,7 @@ BANDWIDTH = "read bandwidth"
 
 PROCESS_BYTES = 600 << 20  # what a driver and its libraries take of a GPU's memory
 
-OURS = (GRETA, GRETA_SHARED, GRETA_PLAIN)
+OURS = (GRETA, GRETA_SHARED, GRETA_PLAIN, GRETA_SPLIT, GRETA_HOST_EXPERTS)
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,22 @@ class Setup:
         if side == GRETA_PLAIN and self.kind == "vulkan":
             adapter = adapters()[greta.hardware.select(self.device)[1]]
             return greta.Device(VulkanDriver(replace(adapter, matrix_size=None)))
+        return greta.device(self.device)
+
+    def placement(self, side: str) -> dict[str, Any]:
+        """The options of `greta.LLM` that say where a model goes."""
+        device = self.open(side)
+        if side == GRETA_SPLIT:
+            return {"split": [device, self._open_again()]}
+        return {"device": device, "experts_device": "cpu" if side == GRETA_HOST_EXPERTS else None}
+
+    def _open_again(self) -> greta.Device:
+        """With memory and streams of its own, as a second card would have."""
+        index = greta.hardware.select(self.device)[1]
+        if self.kind == "vulkan":
+            return greta.Device(VulkanDriver(adapters()[index]))
+        if self.has_graphs:
+            return greta.Device(VendorDriver(cards(self.kind)[index]))
         return greta.device(self.device)
 
 

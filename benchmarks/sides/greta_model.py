@@ -9,10 +9,11 @@ import greta
 from benchmarks import reference
 from benchmarks.models import Model
 from benchmarks.shapes import Experts
-from benchmarks.sides.base import PROCESS_BYTES, Setup, Team, wall_seconds
+from benchmarks.sides.base import GRETA_HOST_EXPERTS, PROCESS_BYTES, Setup, Team, wall_seconds
 from benchmarks.works import Decode, Prefill, Trial
 
 _SPARE = 32  # tokens a sequence: its last page may be a copy, and it keeps one to grow into
+_SMALL_CARD_BYTES = 4 << 30
 _JUDGED = 32  # of a prompt's last positions
 
 
@@ -24,9 +25,9 @@ class GretaModel(Team):
         self._prompts = {work: self._new_prompts(work) for _, work in trials}
         self._llm = greta.LLM(
             first.model.file(setup.scratch),
-            setup.open(side),
             context=max(work.depth + work.tokens for _, work in trials) + _SPARE,
             cache_tokens=_cache_tokens(trials),
+            **setup.placement(side),
         )
 
     @staticmethod
@@ -44,6 +45,9 @@ class GretaModel(Team):
         for index in {0, len(prompts) - 1}:
             chosen = answers[index].token_ids
             reference.check_greedy(work.model, prompts[index] + chosen[:-1], chosen)
+        peak = self._llm.device.memory_stats().peak
+        if trial.side == GRETA_HOST_EXPERTS and peak >= _SMALL_CARD_BYTES:
+            raise MemoryError(f"it took {peak:,} bytes of the card, which a small one lacks")
 
     def seconds(self, trial: Trial) -> Iterator[float]:
         work = trial.work

@@ -10,15 +10,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.sides.base import LLAMA_CPP_KHR, LLAMA_CPP_PLAIN, Setup, Team, wall_seconds
+from benchmarks.sides import base
+from benchmarks.sides.base import Setup, Team, wall_seconds
 from benchmarks.works import Decode, Prefill, Trial
 from greta.hardware.cpu import usable_cores
 
 _GPU_BATCH = 2048  # tokens that it runs at once. Its default, 512, leaves a large GPU idle.
 _AS_ON_A_RADEON = {"GGML_VK_DISABLE_COOPMAT2": "1"}  # That extension is NVIDIA's alone.
 _VARIABLES = {
-    LLAMA_CPP_KHR: _AS_ON_A_RADEON,
-    LLAMA_CPP_PLAIN: _AS_ON_A_RADEON | {"GGML_VK_DISABLE_COOPMAT": "1"},
+    base.LLAMA_CPP_KHR: _AS_ON_A_RADEON,
+    base.LLAMA_CPP_PLAIN: _AS_ON_A_RADEON | {"GGML_VK_DISABLE_COOPMAT": "1"},
 }
 
 
@@ -31,6 +32,8 @@ class LlamaCpp(Team):
         self._runs: dict[Trial, list[list[float]]] = {}
         os.environ |= _VARIABLES.get(trials[0].side, {})  # A team has a process of its own.
         if not setup.llama_bench:
+            if trials[0].side == base.LLAMA_CPP_HOST_EXPERTS:
+                raise RuntimeError("give --llama-bench, which can keep experts on the CPU")
             self._version = f"llama-cpp-python {_package(setup).__version__}"
         model = trials[0].work.model
         formats = [model.format]
@@ -84,6 +87,8 @@ class LlamaCpp(Team):
             options |= {"-ngl": 0, "-t": usable_cores()}
         else:
             options |= {"-ngl": 99, "-ub": _GPU_BATCH}
+        if side == base.LLAMA_CPP_HOST_EXPERTS:
+            options |= {"-ncmoe": first.model.shape.layers, "-t": usable_cores()}
         done = subprocess.run(
             [setup.llama_bench, *(str(word) for option in options.items() for word in option)],
             capture_output=True,

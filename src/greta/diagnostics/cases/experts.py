@@ -27,7 +27,7 @@ def experts(r: Draw, phase: Phase, format: str) -> Case:
 
 @case(phase=PHASES)
 def experts_with_biases(r: Draw, phase: Phase) -> Case:
-    """Each pair has its own, as the columns of a wider tensor."""
+    """Each pair has its own, as the columns of a wider tensor. A norm comes first."""
     biases = r.floats(3, 2, 80)
     return Case(
         ExpertLinear(
@@ -37,6 +37,7 @@ def experts_with_biases(r: Draw, phase: Phase) -> Case:
             top_k=2,
             format="mxfp4",
             up_format="mxfp4",
+            norm_eps=1e-5,
             combine=function(lambda y, z, first, second: sigmoid(y + first) * (z + second)),
             phase=phase,
         ),
@@ -44,6 +45,7 @@ def experts_with_biases(r: Draw, phase: Phase) -> Case:
         choices=ints([[3, 0], [1, 3], [0, 3]]),
         weight=r.weight("mxfp4", 40, 64, experts=4),
         up=r.weight("mxfp4", 40, 64, experts=4),
+        norm=r.floats(64),
         first=biases[..., :40],
         second=biases[..., 40:],
     )
