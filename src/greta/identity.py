@@ -6,11 +6,15 @@ Locks, receipts and `system_fingerprint` all take it from here.
 import hashlib
 import platform
 from functools import cache
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from greta import hardware
 from greta.drivers.cpu import kernels_path
+from greta.errors import InvalidArgument
 from greta.hardware.software import distribution_version
+from greta.llm.placement import Layout
 from greta.version import __version__
 
 _PACKAGE = Path(__file__).parent
@@ -18,6 +22,7 @@ _OF_THE_DEVICE = (
     *("platform", "accelerator", "cpu_kernels"),
     *("gpu_name", "gpu_architecture", "driver_version", "compiler_version"),
 )
+OF_UNLIKE_DEVICES = ("stages", "experts")
 
 
 def of_software() -> dict[str, str | None]:
@@ -41,6 +46,30 @@ def facts(device: str, numerics: str) -> dict[str, str | None]:
         "cpu_library": kernels and _digest([kernels_path(kernels).read_bytes()]),
         **of_software(),
     }
+
+
+def of_layout(layout: Layout, numerics: str) -> dict[str, str | None]:
+    """Like devices give the bits of one, and so have its facts. Unlike ones add what is where."""
+    each = [facts(device, numerics) for device in layout.split]
+    found = dict(each[0])
+    if any(other != found for other in each):
+        if layout.layers is None:
+            raise InvalidArgument(
+                f"{', '.join(layout.split)} are unlike, so the bits depend on which layers each "
+                "has; add --layers, or use --numerics portable"
+            )
+        runs = groupby(zip(map(_in_a_line, each), layout.layers, strict=True), key=itemgetter(0))
+        found["stages"] = "; ".join(f"{sum(n for _, n in run)} layers on {on}" for on, run in runs)
+    if layout.experts_device:
+        experts = facts(layout.experts_device, numerics)
+        if any(other != experts for other in each):
+            found["experts"] = _in_a_line(experts)
+    return found
+
+
+def _in_a_line(found: dict[str, str | None]) -> str:
+    software = of_software()
+    return ", ".join(value for fact, value in found.items() if value and fact not in software)
 
 
 @cache

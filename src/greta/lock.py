@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from greta import config, hardware, identity
 from greta.errors import Error, InvalidArgument, ModelError
-from greta.hardware import selection
 from greta.intents.base import check_numerics
 from greta.llm import listing, sources
+from greta.llm.placement import Layers, Layout
 from greta.text import read_users_file, replace_file, with_its_line
 
 PATH = Path("greta.lock")
@@ -28,6 +28,18 @@ class Run(NamedTuple):
     numerics: str = "invariant"
     quantize: str | None = None
     cache_format: str | None = None
+    split: str | Sequence[str] | None = None
+    layers: Layers | None = None
+    experts_device: str | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.named(self.device, self.split, self.layers, self.experts_device)
+
+    @property
+    def placing(self) -> dict[str, Any]:
+        """Its options that say where the model is."""
+        return {key: getattr(self, key) for key in ("device", *Layout._fields)}
 
 
 def write(path: Path, run: Run) -> None:
@@ -36,10 +48,14 @@ def write(path: Path, run: Run) -> None:
     document = _read(path) if os.path.exists(path) else {}
     document = {"version": _VERSION} | document
     environment = document.setdefault("environment", {})
-    environment["hardware"] = hardware.identity(run.device)
+    layout = run.layout
+    environment["hardware"] = _hardware(run, layout)
+    environment.pop("placement", None)
+    if not layout.is_whole:
+        environment["placement"] = layout.options()
     if run.model is not None:
         environment["model"] = _model(run)
-    environment["identity"] = identity.facts(_id(run), _numerics(environment, run))
+    environment["identity"] = identity.of_layout(layout, _numerics(environment, run))
     replace_file(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -56,14 +72,16 @@ def differences(path: Path, run: Run) -> list[str]:
         raise InvalidArgument(f"environment.model of {path} must be an object; lock it again")
     if not isinstance(facts := environment.get("identity"), dict | None):
         raise InvalidArgument(f"environment.identity of {path} must be an object; lock it again")
-    numerics, found = _numerics(environment, run), hardware.identity(run.device)
-    decisive = identity.facts(_id(run), numerics)
+    run = _placed(environment, run, path)
+    numerics, layout = _numerics(environment, run), run.layout
+    found, decisive = _hardware(run, layout), identity.of_layout(layout, numerics)
     if numerics == "portable":
         found = {key: value for key, value in found.items() if key in decisive}
     lines = list(_compare("hardware", _lowered(machine), found))
+    others = {key: decisive.get(key) for key in identity.OF_UNLIKE_DEVICES}
     if facts is not None:  # The first release wrote none.
-        others = {key: value for key, value in decisive.items() if key not in found}
-        lines += _compare("identity", _lowered(facts), others)
+        others = {key: value for key, value in decisive.items() if key not in found} | others
+    lines += _compare("identity", _lowered(facts or {}), others)
     if model is not None:
         lines += _model_differences(_lowered(model), run, facts is None)
     return lines
@@ -71,7 +89,8 @@ def differences(path: Path, run: Run) -> list[str]:
 
 def completed(run: Run) -> Run:
     """With the locked model, if the run names none. Its options count where the run has none."""
-    locked = _read(PATH).get("environment", {}).get("model") if os.path.exists(PATH) else None
+    environment = _read(PATH).get("environment", {}) if os.path.exists(PATH) else {}
+    locked, run = environment.get("model"), _placed(environment, run, PATH)
     if run.model is not None or not isinstance(locked, dict):
         return run
     recorded = _recorded(_lowered(locked), run)
@@ -79,16 +98,9 @@ def completed(run: Run) -> Run:
     return recorded._replace(**named)
 
 
-def enforce(
-    model: str,
-    revision: str | None,
-    device: str | Sequence[str],
-    numerics: str = "invariant",
-    quantize: str | None = None,
-    cache_format: str | None = None,
-) -> None:
+def enforce(run: Run) -> None:
     """What `--locked` does: raise unless this run is the one that `greta.lock` records."""
-    if found := differences(PATH, Run(device, model, revision, numerics, quantize, cache_format)):
+    if found := differences(PATH, run):
         listed = "".join(f"  {line}\n" for line in found)
         raise Error(
             f"this run differs from {PATH}:\n{listed}`greta lock` with these options accepts it"
@@ -98,14 +110,25 @@ def enforce(
 def _check(run: Run) -> None:
     config.settings()  # Detection would go on without settings that are wrong. A lock must not.
     check_numerics(run.numerics)
-    if run.model is None and run != Run(run.device):
+    if run.model is None and run != Run(**run.placing):
         raise InvalidArgument(
             "--revision, --numerics, --quantize and --cache-format describe a model; add --model"
         )
 
 
-def _id(run: Run) -> str:
-    return selection.resolve(run.device, config.settings()).id
+def _hardware(run: Run, layout: Layout) -> dict[str, Any]:
+    """Of the first device."""
+    return hardware.identity(run.device if run.split is None else layout.split[0])
+
+
+def _placed(environment: Mapping[str, Any], run: Run, path: Path) -> Run:
+    """With the locked placement, if the run names no device."""
+    if (locked := environment.get("placement")) is None or run.placing != Run().placing:
+        return run
+    if not isinstance(locked, dict):
+        raise InvalidArgument(f"environment.placement of {path} must be an object; lock it again")
+    options: dict[str, Any] = {key: _lowered(locked).get(key) for key in Layout._fields}
+    return run._replace(**options)
 
 
 def _numerics(environment: Mapping[str, Any], run: Run) -> str:
@@ -116,12 +139,18 @@ def _numerics(environment: Mapping[str, Any], run: Run) -> str:
 
 
 def _recorded(locked: Mapping[str, Any], run: Run) -> Run:
-    """The run that the file describes, on this run's device."""
+    """The run that the file describes, on this run's devices."""
     name = str(locked.get("name")).strip() or "."
-    revision, numerics, *formats = (
+    revision, numerics, quantize, cache_format = (
         _plain(locked.get(k)) for k in ("revision", "numerics", "quantize", "cache_format")
     )
-    return Run(run.device, name, revision, numerics or "invariant", *formats)
+    return run._replace(
+        model=name,
+        revision=revision,
+        numerics=numerics or "invariant",
+        quantize=quantize,
+        cache_format=cache_format,
+    )
 
 
 def _model(run: Run) -> dict[str, Any]:

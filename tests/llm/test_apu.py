@@ -87,7 +87,8 @@ def test_no_submission_is_planned_to_last_over_half_a_second(apu, context):
         runner = llm._engine.runner
         for phase, rows, width in (("prefill", 4, 128), ("decode", 1, 1), ("decode", 16, 1)):
             pages = context // PAGE_SIZE
-            graph = runner._step(StepShape(phase, min(rows, runner._rows), width, pages))._graphs[0]
+            step = runner._step(StepShape(phase, min(rows, runner._rows), width, pages))
+            graph = step._pipelines[0].legs[0].graph
             launches = [command for command in graph._commands if isinstance(command, Launch)]
 
             # What the launches declare is no less than the model's arithmetic demands.

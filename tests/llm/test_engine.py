@@ -62,7 +62,8 @@ def emptied(llm):
     engine.scheduler.reset()
     for pool in engine.cache.pools:
         greta.fill(pool, np.nan)
-    llm.device.synchronize()
+    for dev in llm._placement.all_devices:
+        dev.synchronize()
     return llm
 
 
@@ -103,12 +104,12 @@ def test_a_step_says_which_rows_are_one_sequence_and_has_them_in_order(tiny, cpu
     llm, seen = greta.LLM(tiny, cpu, context=512, max_batch=4, prefill_chunk=256), []
     forward, llm._engine.runner.eager = llm._engine.model.forward, True
 
-    def spy(inputs, cache, phase):
+    def spy(inputs, *rest):
         offsets, ids, positions = (x.numpy() for x in (inputs.offsets, *inputs[:2]))
         for rows in (slice(*ends) for ends in pairwise(offsets) if ends[0] < ends[1]):
             real = positions[rows] >= 0
             seen.append((ids[rows][real].tolist(), positions[rows][real].tolist()))
-        return forward(inputs, cache, phase)
+        return forward(inputs, *rest)
 
     monkeypatch.setattr(llm._engine.model, "forward", spy)
     prompts = [random_ids(count, seed=count) for count in (150, 7, 40)]
@@ -138,8 +139,8 @@ def test_one_prompt_among_others_gets_the_same_bits(backend, tiny, others, kind)
 def test_negative_control_a_phase_chosen_by_the_crowd_is_caught(tiny, cpu, monkeypatch):
     forward = Model.forward
 
-    def by_rows(self, inputs, cache, phase):
-        return forward(self, inputs, cache, "prefill" if inputs.ids.size > 4 else phase)
+    def by_rows(self, inputs, cache, phase, relay):
+        return forward(self, inputs, cache, "prefill" if inputs.ids.size > 4 else phase, relay)
 
     monkeypatch.setattr(Model, "forward", by_rows)
     llm = greta.LLM(tiny, cpu)

@@ -17,6 +17,7 @@ from greta.intents.formats import FORMATS
 from greta.llm import budget
 from greta.llm.loading import load
 from greta.llm.parameters import Parameters
+from greta.llm.placement import Placement
 from tests.support.devices import NAMES, open_device
 from tests.support.models import edit_json, random_ids
 from tests.support.paths import ROOT
@@ -86,7 +87,7 @@ def test_a_model_that_cannot_fit_is_refused_before_loading(gigabytes, name, cure
 def test_progress_rises_to_every_weight(tiny, cpu):
     events = []
     stop = greta.telemetry.subscribe(lambda name, fields: events.append((name, fields)))
-    load(tiny, cpu)
+    load(tiny, Placement.open(cpu))
     stop()
     last = [fields for name, fields in events if name == "model.loading"][-1]
     assert last["done"] == last["total"] == 96 * (2 * 300 + 2 * (256 + 128 + 3 * 200))

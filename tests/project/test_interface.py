@@ -30,7 +30,7 @@ NAMES = {
     "greta.interop.torch": "attention layer_norm linear rms_norm switch",
     "greta.interop.jax": "attention layer_norm linear rms_norm",
 }
-MODEL = "--model --device --revision --quantize --numerics "
+MODEL = "--model --device --revision --quantize --numerics --split --layers --experts-device "
 FLAGS = {
     "run": MODEL
     + """prompt --context --system --max-tokens --temperature --top-k --top-p --min-p --seed

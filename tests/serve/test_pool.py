@@ -171,7 +171,7 @@ def test_a_device_that_is_lost_while_idle_ends_its_process(tiny, monkeypatch):
         def send(message):
             sent.append(message)
             if isinstance(message, Report):
-                server._device._dispatcher._driver = Lost
+                server._devices[0]._dispatcher._driver = Lost
 
     class Lost:
         lost = True

@@ -8,7 +8,7 @@ from typer import Option
 
 from greta.cli import options, profiling, terminal
 from greta.llm import DEFAULT_MODEL
-from greta.runtime.device import device as open_device
+from greta.llm.placement import Placement
 
 
 def bench(
@@ -20,6 +20,9 @@ def bench(
         ),
     ] = DEFAULT_MODEL,
     device: options.Device = "auto",
+    split: options.Split = None,
+    layers: options.Layers = None,
+    experts_device: options.ExpertsDevice = None,
     revision: options.Revision = None,
     quantize: options.Quantize = None,
     numerics: options.Numerics = "invariant",
@@ -39,7 +42,7 @@ def bench(
     with terminal.loading_bar():
         report = measure.run(
             model,
-            open_device(device),
+            Placement.open(device, split, layers, experts_device),
             prefill,
             decode,
             repeats,
@@ -52,7 +55,7 @@ def bench(
     if as_json:
         print(json.dumps(asdict(report), indent=2))
         return
-    print(f"{report.model} ({', '.join(report.formats)}) on {report.device} ({report.device_name})")
+    print(f"{report.model} ({', '.join(report.formats)}) on {report.placement}")
     for gain in report.tuning:
         print(
             f"tuned {gain.phase} of {gain.rows}: {gain.before_ms:.3f} to {gain.after_ms:.3f} ms a "

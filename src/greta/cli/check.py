@@ -3,7 +3,7 @@
 import platform
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -16,6 +16,9 @@ from greta.runtime.device import device as open_device
 
 def check(
     device: options.Device = "auto",
+    split: options.Split = None,
+    layers: options.Layers = None,
+    experts_device: options.ExpertsDevice = None,
     receipt: Annotated[
         Path | None,
         Option(metavar="FILE", help="Replay a receipt, and name the first step that differs."),
@@ -42,8 +45,16 @@ def check(
         raise InvalidArgument("--revision describes a model; add --model")
     if everything and (receipt is not None or against is not None):
         raise InvalidArgument("--all runs op cases; leave out --receipt and --against")
+    placing: dict[str, Any] = dict(split=split, layers=layers, experts_device=experts_device)
+    placing = {name: value for name, value in placing.items() if value is not None}
+    if placing and (receipt is None or against is not None):
+        raise InvalidArgument(
+            "--split, --layers and --experts-device say where a receipt is replayed; use them with "
+            "--receipt, and without --against"
+        )
     if receipt is not None or against is not None:
-        _compare(device, receipt, against, model, revision, numerics or "portable", quantize)
+        placing |= {} if device == "auto" else {"device": device}
+        _compare(placing, receipt, against, model, revision, numerics or "portable", quantize)
     elif model or numerics or quantize:
         raise InvalidArgument("--model, --numerics and --quantize need --against or --receipt")
     else:
@@ -51,7 +62,7 @@ def check(
 
 
 def _compare(
-    device: str,
+    placing: dict[str, Any],
     path: Path | None,
     against: str | None,
     model: str | None,
@@ -61,10 +72,15 @@ def _compare(
 ) -> None:
     from greta.diagnostics import lockstep, random_model, receipt, replay
     from greta.llm.checkpoints import open_checkpoint
+    from greta.llm.placement import Placement
 
     recorded = None if path is None else receipt.read(path)
     numerics = recorded.numerics if recorded else numerics
-    one, other = open_device(device), None if against is None else open_device(against)
+    if recorded and against is None and not placing:
+        placement = replay.placement_of(recorded)
+    else:
+        placement = Placement.open(**placing)
+    one, other = placement.devices[0], None if against is None else open_device(against)
     if other:
         lockstep.check_comparable(numerics, one, other)
     if recorded:
@@ -72,7 +88,7 @@ def _compare(
     else:
         checkpoint = open_checkpoint(model, revision) if model else random_model.small_checkpoint()
         trial = lockstep.Trial.usual(checkpoint, numerics, quantize)
-    places = " and ".join(f"{on.id} ({on.name})" for on in (one, other) if on)
+    places = f"{placement} and {other.id} ({other.name})" if other else placement
     terminal.notice(f"{trial.checkpoint.name} on {places}, with {numerics} numerics")
     if one is other:
         terminal.notice("Both are one device, so this shows only whether it repeats itself.")
@@ -81,7 +97,7 @@ def _compare(
             verdict = lockstep.compare(trial, one, other)
         else:
             assert recorded
-            verdict = replay.replay(recorded, trial.checkpoint, one)
+            verdict = replay.replay(recorded, trial.checkpoint, placement)
     print(verdict.report)
     if not verdict.identical:
         raise typer.Exit(1)

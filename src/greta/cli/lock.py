@@ -14,6 +14,9 @@ def lock(
         str | None, Option(help="Also record this model's revision and its files' hashes.")
     ] = None,
     device: options.Device = "auto",
+    split: options.Split = None,
+    layers: options.Layers = None,
+    experts_device: options.ExpertsDevice = None,
     revision: options.Revision = None,
     numerics: options.Numerics = "invariant",
     quantize: options.Quantize = None,
@@ -24,7 +27,9 @@ def lock(
     file: Annotated[Path, Option(help="The lock file.")] = lock_file.PATH,
 ) -> None:
     """Record what decides the bits of a run, or check it against the record."""
-    run = lock_file.Run(device, model, revision, numerics, quantize, cache_format)
+    run = lock_file.Run(
+        device, model, revision, numerics, quantize, cache_format, split, layers, experts_device
+    )
     if not check:
         lock_file.write(file, run)
         terminal.notice(f"Wrote {file}.")

@@ -32,5 +32,16 @@ ModelUnlessLocked = Annotated[
         "default SmolLM2-360M-Instruct, or with --locked the model of greta.lock."
     ),
 ]
+Split = Annotated[
+    str | None,
+    Option(help="Put consecutive layers on several devices, such as rocm:all or cuda:0,cpu."),
+]
+Layers = Annotated[
+    str | None,
+    Option(help="How many each device of --split takes, such as 30,10; by default, what fits."),
+]
+ExpertsDevice = Annotated[
+    str | None, Option(metavar="DEVICE", help="cpu: keep the experts in host memory.")
+]
 Quantize = Annotated[str | None, Option(help="q8_0 or q4_0: shrink float weights as they load.")]
 CacheFormat = Annotated[str | None, Option(help="q8_0: halve the KV cache.")]

@@ -20,6 +20,9 @@ def run(
     prompt: Annotated[str | None, Argument(help="Piped input is added to it.")] = None,
     model: options.ModelUnlessLocked = None,
     device: options.Device = "auto",
+    split: options.Split = None,
+    layers: options.Layers = None,
+    experts_device: options.ExpertsDevice = None,
     revision: options.Revision = None,
     quantize: options.Quantize = None,
     cache_format: options.CacheFormat = None,
@@ -69,19 +72,22 @@ def run(
         from greta.cli import receipts  # Other runs start sooner without it.
 
         receipts.check_writable(receipt)
+    placing: dict[str, Any] = dict(split=split, layers=layers, experts_device=experts_device)
+    placing |= dict(device=device)
     if locked:
         from greta import lock  # Other runs start sooner without it.
 
-        _, model, revision, numerics, quantize, cache_format = lock.completed(
-            lock.Run(device, model, revision, numerics, quantize, cache_format)
-        )
-        lock.enforce(model or DEFAULT_MODEL, revision, device, numerics, quantize, cache_format)
+        asked = lock.Run("auto", model, revision, numerics, quantize, cache_format)
+        found = lock.completed(asked._replace(**placing))
+        lock.enforce(found._replace(model=found.model or DEFAULT_MODEL))
+        _, model, revision, numerics, quantize, cache_format, *_ = found
+        placing = found.placing
     loading: dict[str, Any] = dict(revision=revision, quantize=quantize, numerics=numerics)
-    loading |= dict(cache_format=cache_format)
+    loading |= dict(cache_format=cache_format, **placing)
     with terminal.loading_bar():
         loading |= dict(context=context, max_batch=1, graphs=False if no_graphs else None)
-        llm = LLM(DEFAULT_MODEL if model is None else model, device, **loading)
-    terminal.notice(f"{llm.name} on {llm.device.id} ({llm.device.name}), context {llm.context:,}")
+        llm = LLM(DEFAULT_MODEL if model is None else model, **loading)
+    terminal.notice(f"{llm.name} on {llm._placement}, context {llm.context:,}")
     if llm._suggests_tuning():
         terminal.suggest_tuning(llm.name, llm.device.id)
     sampling = Sampling.of(llm._prompter.with_recommended(named))

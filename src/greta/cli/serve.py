@@ -10,11 +10,11 @@ from typer import Option
 from greta import lock, telemetry
 from greta.cli import options, terminal
 from greta.errors import InvalidArgument
-from greta.hardware import selection
 from greta.llm import DEFAULT_MODEL
 from greta.llm.api import MAX_BATCH
 from greta.serve import WorkerPool
 from greta.serve.limits import Limits
+from greta.serve.pool import replicas_of
 
 _USUAL = Limits()
 
@@ -22,8 +22,15 @@ _USUAL = Limits()
 def serve(
     model: options.ModelUnlessLocked = None,
     device: options.Device = "auto",
+    split: options.Split = None,
+    layers: options.Layers = None,
+    experts_device: options.ExpertsDevice = None,
     replicas: Annotated[
-        str | None, Option(help="Several devices, such as rocm:all or cuda:0,cuda:1.")
+        str | None,
+        Option(
+            help="A worker on each of these: rocm:all, or cuda:0,cuda:1. In "
+            "cuda:0+cuda:1,cuda:2+cuda:3, each of two splits the model."
+        ),
     ] = None,
     host: Annotated[str, Option(help="0.0.0.0 opens the server to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
@@ -60,23 +67,26 @@ def serve(
     # Typer would take an empty variable for none, and leave the server open.
     api_key = os.environ.get("GRETA_API_KEY") if api_key is None else api_key
     devices = device if replicas is None else replicas
-    if locked:
-        _, model, revision, numerics, quantize, cache_format = lock.completed(
-            lock.Run(device, model, revision, numerics, quantize, cache_format)
-        )
-    model = DEFAULT_MODEL if model is None else model
+    run = lock.Run(
+        devices, model, revision, numerics, quantize, cache_format, split, layers, experts_device
+    )
+    run = lock.completed(run) if locked else run
+    model = DEFAULT_MODEL if run.model is None else run.model
 
     def start() -> WorkerPool:
-        for id in dict.fromkeys(selection.expand(devices)) if locked else ():
-            lock.enforce(model, revision, id, numerics, quantize, cache_format)
+        for ids in dict.fromkeys(map(tuple, replicas_of(devices, run.split))) if locked else ():
+            lock.enforce(run._replace(model=model, device="auto", split=ids))
         terminal.notice(f"Loading {model}")
         return WorkerPool(
             model,
             devices,
-            revision=revision,
-            quantize=quantize,
-            cache_format=cache_format,
-            numerics=numerics,
+            revision=run.revision,
+            quantize=run.quantize,
+            cache_format=run.cache_format,
+            numerics=run.numerics,
+            split=run.split,
+            layers=run.layers,
+            experts_device=run.experts_device,
             context=context,
             max_batch=max_batch,
             prefill_chunk=prefill_chunk,
@@ -86,9 +96,7 @@ def serve(
 
     def announce(pool: WorkerPool, url: str) -> None:
         for w in pool.workers:
-            terminal.notice(
-                f"{w.name} on {w.device} ({w._facts.device_name}), context {w.context:,}"
-            )
+            terminal.notice(f"{w.name} on {w._facts.description}, context {w.context:,}")
             if w._facts.suggests_tuning:
                 terminal.suggest_tuning(w.name, w.device)
         if api_key is None and not url.startswith(("http://127.", "http://[::1]")):

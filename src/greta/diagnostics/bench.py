@@ -18,6 +18,7 @@ from greta.intents.elementwise import copy_as
 from greta.llm import LLM
 from greta.llm.checkpoints import open_checkpoint
 from greta.llm.engine import Sampling
+from greta.llm.placement import Placement
 from greta.ops.planner import family, plan
 from greta.runtime import internal
 from greta.runtime.device import Device
@@ -40,19 +41,20 @@ class Report:
     model: str
     dtype: str  # of the KV cache
     formats: tuple[str, ...]  # of the weights, the commonest first
-    device: str
+    device: str  # the first, if there are several
     device_name: str
+    placement: str  # all of them, with their layers
     prefill: Rate
     decode: Rate
     bytes_per_token: int
-    bandwidth_gb_s: float  # what the device can read
+    bandwidth_gb_s: float  # what the device can read; of several, the mean over a token's bytes
     bandwidth_share: float  # how much of that decoding reads
     tuning: tuple[tuner.Gain, ...] = ()
 
 
 def run(
     model: str,
-    device: Device,
+    where: Device | Placement,
     prefill: int,
     decode: int,
     repeats: int,
@@ -63,6 +65,10 @@ def run(
     numerics: Any = "invariant",
 ) -> Report:
     """`watched` is entered for the timed runs alone."""
+    placement = where if isinstance(where, Placement) else Placement((where,))
+    device = placement.devices[0]
+    if tune and not placement.layout.is_whole:
+        raise Unsupported("--tune times one device; leave out --split and --experts-device")
     if tune and numerics == "portable":
         raise Unsupported("the portable kernels have no tiles to tune; leave out --tune")
     if tune and not family(device).search:
@@ -74,9 +80,10 @@ def run(
         checkpoint, quantize = random_checkpoint(model, quantize), None
     else:
         checkpoint = open_checkpoint(model, revision)
-    bandwidth = read_bandwidth(device)
+    bandwidths = {each: read_bandwidth(each) for each in placement.all_devices}
     context = max(prefill + 1, decode + 2)
-    with LLM(checkpoint, device, quantize=quantize, context=context, numerics=numerics) as llm:
+    options = dict(quantize=quantize, context=context, numerics=numerics) | placement.options()
+    with LLM(checkpoint, **options) as llm:
         weights, random = llm._engine.model, np.random.default_rng(0)
         gains = tuner.tune(weights, prefill) if tune else []
 
@@ -87,12 +94,15 @@ def run(
         with watched or nullcontext():
             prefill_rate = _rate(prefill, repeats, lambda: _prefill_seconds(llm, prompt(prefill)))
             decode_rate = _rate(decode, repeats, lambda: _decode_seconds(llm, prompt(1), decode))
+    seconds = sum(nbytes / bandwidths[each] for each, nbytes in weights.bytes_read().items())
+    bandwidth = weights.bytes_per_token / seconds
     return Report(
         model=llm.name,
         dtype=str(weights.cache_format.dtype),
         formats=weights.formats,
-        device=device.id,
-        device_name=device.name,
+        device=llm.device.id,
+        device_name=llm.device.name,
+        placement=str(weights.placement),
         prefill=prefill_rate,
         decode=decode_rate,
         bytes_per_token=weights.bytes_per_token,

@@ -14,6 +14,7 @@ import numpy as np
 from greta.dtypes import Array
 from greta.errors import InvalidArgument
 from greta.llm.engine import Sampling
+from greta.llm.placement import Layout
 from greta.text import read_users_file, replace_file, with_its_line
 
 _FORMAT, _VERSION = "greta receipt", 1
@@ -43,6 +44,7 @@ class Receipt:
     context: int
     sampling: Sampling
     machine: Mapping[str, str | None]
+    layout: Layout | None = None  # if the model was on several devices
     answers: list[Answer] = field(default_factory=list)
 
     @property
@@ -71,6 +73,7 @@ def write(path: Path, receipt: Receipt) -> None:
             **({"cache_format": r.cache_format} if r.cache_format else {}),
         },
         "machine": r.machine,
+        **({"placement": r.layout.options()} if r.layout else {}),
         "answers": [
             {"prompt": prompt, "steps": [step._asdict() for step in steps]}
             for prompt, steps in r.answers
@@ -134,7 +137,16 @@ def read(path: Path) -> Receipt:
         context=settings["context"].whole(),
         sampling=checked,
         machine={name: value.optional_text() for name, value in root["machine"].entries().items()},
+        layout=None if root["placement"].value is None else _layout(root["placement"]),
         answers=[_answer(answer) for answer in root["answers"].items()],
+    )
+
+
+def _layout(placement: "_Value") -> Layout:
+    return Layout(
+        tuple(device.text() for device in placement["split"].items()),
+        tuple(count.whole() for count in placement["layers"].items()),
+        placement["experts_device"].optional_text(),
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -11,11 +11,12 @@ from typing import NamedTuple
 from greta import identity, lock, telemetry
 from greta.diagnostics import receipt as receipts
 from greta.diagnostics.receipt import Answer, Receipt, Step
-from greta.errors import InvalidArgument, ModelError
+from greta.errors import DeviceUnavailable, InvalidArgument, ModelError
 from greta.llm import LLM, listing, sources
 from greta.llm.checkpoints import Checkpoint, open_checkpoint
 from greta.llm.client import Client
 from greta.llm.engine import Job, Sampling, Update
+from greta.llm.placement import Layout, Placement
 from greta.runtime.device import Device
 
 
@@ -25,7 +26,7 @@ class Verdict(NamedTuple):
 
 
 def machine(device: Device) -> dict[str, str | None]:
-    """Where `invariant` promises the same bits. A portable receipt notes it too, for its reader."""
+    """Where `invariant` promises the same bits."""
     return identity.facts(device.id, "invariant")
 
 
@@ -55,6 +56,7 @@ class Recorder(Client):
         source = sources.locate(llm.name, revision)
         if path.exists() and any(map(path.samefile, source.files)):
             raise InvalidArgument(f"{path} is part of the model; name another file for the receipt")
+        layout = llm._placement.layout
         self.receipt = Receipt(
             model=source.name,
             revision=source.revision,
@@ -64,7 +66,8 @@ class Recorder(Client):
             cache_format=cache_format and cache_format.lower(),
             context=llm.context,
             sampling=sampling,
-            machine=machine(llm.device),
+            machine=identity.of_layout(layout, "invariant"),
+            layout=None if layout.is_whole else layout,
         )
 
     def save(self) -> None:
@@ -131,10 +134,18 @@ def context_for(receipt: Receipt, checkpoint: Checkpoint) -> int:
     return needed if alike else receipt.context
 
 
-def replay(receipt: Receipt, checkpoint: Checkpoint, device: Device) -> Verdict:
+def placement_of(receipt: Receipt) -> Placement:
+    """The receipt's own if this machine has its devices, and otherwise the usual device."""
+    if receipt.layout:
+        with suppress(DeviceUnavailable):
+            return Placement.open(**receipt.layout.options())
+    return Placement.open()
+
+
+def replay(receipt: Receipt, checkpoint: Checkpoint, placement: Placement) -> Verdict:
     llm = LLM(
         checkpoint,
-        device,
+        **placement.options(),
         numerics=receipt.numerics,  # type: ignore[arg-type]
         quantize=receipt.quantize,
         cache_format=receipt.cache_format,
@@ -148,7 +159,7 @@ def replay(receipt: Receipt, checkpoint: Checkpoint, device: Device) -> Verdict:
             if got != want:
                 of = f" of answer {number}" * (len(receipt.answers) > 1)
                 report = f"step {at}{of} differs: {_difference(want, got)}"
-                return Verdict(False, f"{report}\n{_meaning(receipt, device)}")
+                return Verdict(False, f"{report}\n{_meaning(receipt, llm._placement.layout)}")
             telemetry.emit("check.stepping", done=next(done), total=total)
     return Verdict(True, "identical")
 
@@ -168,8 +179,10 @@ def _difference(want: Step, got: Step) -> str:
     return f"{logits}, and the token is {got.token} where the receipt has {want.token}"
 
 
-def _meaning(receipt: Receipt, device: Device) -> str:
-    deciding = identity.facts(device.id, receipt.numerics)
+def _meaning(receipt: Receipt, layout: Layout) -> str:
+    deciding = identity.of_layout(layout, receipt.numerics)
+    if receipt.numerics == "invariant":
+        deciding |= {fact: deciding.get(fact) for fact in identity.OF_UNLIKE_DEVICES}
     facts = unlike({fact: receipt.machine.get(fact) for fact in deciding}, deciding)
     if facts and receipt.numerics == "invariant":
         return (

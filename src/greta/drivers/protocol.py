@@ -131,10 +131,18 @@ class Driver(Protocol):
         """Finish or abandon what is queued, and free everything."""
 
 
+class HostDriver(Driver, Protocol):
+    """The CPU, where the thread that submits work can also do it."""
+
+    def run(self, queue: Queue, recording: Recording, ticket: int) -> None:
+        """`submit`, for a caller that will wait for the work at once. It may run in the call."""
+
+
 class SharingDriver(Driver, Protocol):
     """CUDA and HIP, whose memory and streams other libraries in the process can use.
 
-    A `stream` is a native handle. So is a queue's attribute of that name.
+    A `stream` is a native handle. So is a queue's attribute of that name. A submission may wait
+    for a submission to another device of the same library.
     """
 
     def create_queue(self, stream: int | None = None) -> Queue:
@@ -149,6 +157,9 @@ class SharingDriver(Driver, Protocol):
 
     def issue(self, commands: Sequence[Command], stream: int) -> None:
         """Queue commands and keep no track of them, so the stream may be capturing."""
+
+    def enable_peer(self, other: "SharingDriver") -> bool:
+        """Let this device address the memory of another of the same library, if it can."""
 
     def drain(self) -> None:
         """Wait for the work of every library on the device."""

@@ -10,12 +10,11 @@ from greta.llm.client import Client
 from greta.llm.engine import Engine, Job, Update
 from greta.llm.engine.job import check_range
 from greta.llm.loading import ModelName, load
+from greta.llm.placement import DeviceName, Layers, Placement, Split
 from greta.llm.prompter import Prompter
 from greta.ops.planner import family
 from greta.runtime import internal
 from greta.runtime.closing import Closing
-from greta.runtime.device import Device
-from greta.runtime.device import device as open_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_BATCH = 64
@@ -39,6 +38,10 @@ class LLM(Client, Closing):
     - `cache_tokens` is the size of the KV cache, which all sequences share;
     - `graphs=False` launches a step's kernels one by one, and not as the driver's own graph.
 
+    `split`, such as "rocm:all" or a list of devices, puts consecutive layers on each. `layers` says
+    how many; by default that follows from free memory. `experts_device="cpu"` keeps and computes
+    the experts there. Over like devices, the bits are those of one. `device` is then the first.
+
     Any thread may call it, and calls that overlap share their steps. `generate` lists the options
     of sampling.
     """
@@ -46,7 +49,7 @@ class LLM(Client, Closing):
     def __init__(
         self,
         model: ModelName = DEFAULT_MODEL,
-        device: Device | str | Sequence[str] = "auto",
+        device: DeviceName = "auto",
         *,
         numerics: Numerics = "invariant",
         revision: str | None = None,
@@ -57,6 +60,9 @@ class LLM(Client, Closing):
         prefill_chunk: int | None = None,
         cache_tokens: int | None = None,
         graphs: bool | None = None,
+        split: Split | None = None,
+        layers: Layers | None = None,
+        experts_device: DeviceName | None = None,
     ) -> None:
         check_numerics(numerics)
         if graphs not in (None, False, True):
@@ -68,13 +74,15 @@ class LLM(Client, Closing):
                 raise InvalidArgument(
                     f"cache_tokens is {cache_tokens}, but must hold the context of {context}"
                 )
-        self.device = open_device(device)
-        info = internal.info(self.device)
-        roomy = not info.shares_host_memory and info.memory_bytes >= _ROOMY_BYTES
+        placement = Placement.open(device, split, layers, experts_device)
+        roomy = all(
+            not info.shares_host_memory and info.memory_bytes >= _ROOMY_BYTES
+            for info in map(internal.info, placement.all_devices)
+        )
         chunk = _PREFILL_CHUNK[roomy] if prefill_chunk is None else prefill_chunk
         loaded = load(
             model,
-            self.device,
+            placement,
             numerics=numerics,
             revision=revision,
             quantize=quantize,
@@ -85,6 +93,8 @@ class LLM(Client, Closing):
             cache_tokens=None if cache_tokens is None else int(cache_tokens),
             usual_cache_tokens=_CACHE_TOKENS[roomy],
         )
+        self._placement = loaded.model.placement
+        self.device = self._placement.devices[0]
         self._prompter = Prompter(
             loaded.name,
             min(loaded.context, int(cache_tokens or loaded.context)),
@@ -94,12 +104,14 @@ class LLM(Client, Closing):
         )
         self._open: Engine | None = Engine(loaded, int(max_batch), int(chunk))
         if graphs is not None:
-            self._open.runner.stream._native_graphs = graphs
+            for stream in self._open.runner.streams:
+                stream._native_graphs = graphs
 
     def _suggests_tuning(self) -> bool:
         """True once for a card, if its tiles have been timed neither by us nor by its owner."""
         search = family(self.device).search if self._engine.model.numerics != "portable" else None
-        return tuning.should_suggest(search, internal.info(self.device))
+        whole = self._placement.layout.is_whole  # `greta bench --tune` takes no other.
+        return whole and tuning.should_suggest(search, internal.info(self.device))
 
     def logits(self, token_ids: Sequence[int]) -> Array:
         """Float32 [tokens, vocabulary]: row i scores the token after token i."""

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -34,11 +34,24 @@ def room(device: Device) -> Room:
     device.empty_cache()
     with device._dispatcher.lock:
         free = device._dispatcher.driver.free_bytes()
-    spare = free - free // 20  # for the driver, and for the gaps between allocations
-    if info.shares_host_memory and (available := device._shared_bytes_left()) is not None:
-        reserve = min(_HOST_RESERVE, cpu.usable_memory() // 4)  # A small machine keeps less.
-        free, spare = min(free, available), min(spare, available - reserve)
-    return Room(free, spare, info.shares_host_memory, info.max_allocation)
+    own = own_room(free, info.shares_host_memory, info.max_allocation)
+    if own.shared and (host := host_room([device])):
+        return own._replace(free=min(own.free, host.free), spare=min(own.spare, host.spare))
+    return own
+
+
+def own_room(free: int, shared: bool, max_allocation: int) -> Room:
+    """A twentieth is kept for the driver, and for the gaps between allocations."""
+    return Room(free, free - free // 20, shared, max_allocation)
+
+
+def host_room(devices: Sequence[Device]) -> Room | None:
+    """What devices that share the host's memory have between them, if the system tells."""
+    known = [left for device in devices if (left := device._shared_bytes_left()) is not None]
+    if not known:
+        return None
+    reserve = min(_HOST_RESERVE, cpu.usable_memory() // 4)  # A small machine keeps less.
+    return Room(max(known), max(known) - reserve, True, 2**63)
 
 
 @dataclass(frozen=True)
@@ -50,18 +63,22 @@ class Needs:
     cache_format: Format
     prefill_chunk: int
     sequences: int
+    layers: tuple[int, ...] | None = None  # those whose state is there, if not all
+    stages: int = 1  # Each has activations of its own.
 
     @cached_property
     def _allocations(self) -> Counter[tuple[State, int]]:
         """Each with its bytes for a page or a slot."""
-        states = self.config.states
+        layers = self.config.layers
+        own = layers if self.layers is None else [layers[index] for index in self.layers]
+        states = [block.state for layer in own for block in layer.blocks if block.state]
         return Counter((s, size) for s in states for size in s.unit_bytes(self.cache_format))
 
     def cache_bytes(self, capacity: Capacity) -> int:
         return sum(n * size * s.units(capacity) for (s, size), n in self._allocations.items())
 
     def largest_allocation(self, capacity: Capacity) -> int:
-        return max(size * state.units(capacity) for state, size in self._allocations)
+        return max((size * state.units(capacity) for state, size in self._allocations), default=0)
 
     def least(self, tokens: int) -> Capacity:
         """For one sequence of that length."""
@@ -83,14 +100,18 @@ class Needs:
         return step + sequences * 2 * (self.config.window + 2 * PAGE_SIZE)
 
     def total(self, context: int, capacity: Capacity | None = None) -> int:
-        """With the float32 activations of a few steps' graphs, whose layers share theirs."""
+        cache = self.cache_bytes(capacity or self.least(context))
+        return self.weights + cache + self.stages * self.activation_bytes(context)
+
+    def activation_bytes(self, context: int) -> int:
+        """The float32 activations of a few steps' graphs, whose layers share theirs."""
         c = self.config
         row = 2 * max(sum(b.activations(c.hidden) for b in layer.blocks) for layer in c.layers)
         scratch = max(block.scratch(context) for _, block in c.sublayers())
         graph = 4 * (
             row * min(context, self.prefill_chunk) + scratch + c.vocabulary * self.sequences
         )
-        return self.weights + self.cache_bytes(capacity or self.least(context)) + 2 * graph
+        return 2 * graph
 
     def fits(self, context: int, capacity: Capacity, free: int, max_allocation: int) -> bool:
         allowed = self.largest_allocation(capacity) <= max_allocation
@@ -108,8 +129,16 @@ def _last(most: int, holds: Callable[[int], bool]) -> int:
     return bisect_left(range(1, most + 1), True, key=lambda n: not holds(n))
 
 
-def fit(needs: Needs, room: Room, context: int | None, what: str, smaller: dict[str, int]) -> int:
-    """The context. `smaller` has the weights' bytes by `quantize`."""
+def fit(
+    needs: Needs,
+    room: Room,
+    context: int | None,
+    what: str,
+    smaller: dict[str, int],
+    splits: Callable[[], list[str]] = list,
+) -> int:
+    """The context. For a refusal, `smaller` has the weights' bytes by `quantize`, and `splits`
+    gives the flags of other placements that fit."""
     c = needs.config
     most = needs.longest(room.free, room.max_allocation)
     if context is None:
@@ -117,9 +146,9 @@ def fit(needs: Needs, room: Room, context: int | None, what: str, smaller: dict[
         wanted = min([c.max_positions, *filter(None, caps)])
         context = min(wanted, needs.longest(room.spare, room.max_allocation))
         if context < min(wanted, _LEAST_CONTEXT):
-            raise _refusal(needs, room, min(wanted, _LEAST_CONTEXT), most, what, smaller)
+            raise _refusal(needs, room, min(wanted, _LEAST_CONTEXT), most, what, smaller, splits())
     elif not needs.fits(context, needs.least(context), room.free, room.max_allocation):
-        raise _refusal(needs, room, context, most, what, smaller)
+        raise _refusal(needs, room, context, most, what, smaller, splits())
     return context
 
 
@@ -137,7 +166,13 @@ def capacity(needs: Needs, room: Room, context: int, tokens: int) -> Capacity:
 
 
 def _refusal(
-    needs: Needs, room: Room, context: int, most: int, what: str, smaller: dict[str, int]
+    needs: Needs,
+    room: Room,
+    context: int,
+    most: int,
+    what: str,
+    smaller: dict[str, int],
+    splits: list[str],
 ) -> OutOfMemory:
     needed = needs.total(context)
     found = f"{room.free:,} are free"
@@ -150,6 +185,7 @@ def _refusal(
     cures += [f"--quantize {name}" for name, size in smaller.items() if size <= for_weights]
     if not cures and for_weights > 0:
         cures = [f"a model or quantisation with up to {for_weights:,} bytes of weights"]
+    cures += splits
     return OutOfMemory(
         f"{what} needs {needed:,} bytes ({needs.weights:,} of weights, and the rest for a context "
         f"of {context:,} tokens), but {found}; "

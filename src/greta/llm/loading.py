@@ -6,7 +6,6 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from numbers import Integral
 from pathlib import Path
 from typing import TypeAlias
@@ -15,16 +14,18 @@ from greta import telemetry
 from greta.dtypes import Array
 from greta.errors import InvalidArgument, ModelError, Unsupported
 from greta.intents import Numerics
-from greta.intents.blocks import QUANTISERS, Blocks
+from greta.intents.blocks import QUANTISERS
 from greta.intents.formats import FORMATS
 from greta.llm import budget, template
 from greta.llm.checkpoints import Checkpoint, open_checkpoint
 from greta.llm.layers.state import Capacity
 from greta.llm.layers.tensors import Group, Weights
 from greta.llm.model import Model
-from greta.llm.parameters import Matrix, Parameters
+from greta.llm.parameters import Footprint, Matrix, Parameters
+from greta.llm.partition import Partitioner
+from greta.llm.placement import Placement
 from greta.llm.tokenizer import Tokenizer
-from greta.ops.weight import Weight, packed_nbytes
+from greta.ops.weight import Weight
 from greta.runtime.device import Device
 
 __all__ = ["Checkpoint", "Loaded", "ModelName", "load", "open_checkpoint"]
@@ -49,7 +50,7 @@ class Loaded:
 
 def load(
     model: ModelName,
-    device: Device,
+    placement: Placement,
     *,
     numerics: Numerics = "invariant",
     revision: str | None = None,
@@ -63,7 +64,7 @@ def load(
 ) -> Loaded:
     """The cache holds `cache_tokens`, or else one context and, if memory allows, the usual number.
 
-    Whatever can be refused is refused before anything is allocated on the device.
+    Whatever can be refused is refused before anything is allocated on a device.
     """
     counts = {"context": 1 if context is None else context, "prefill_chunk": prefill_chunk}
     for name, value in counts.items():
@@ -91,29 +92,28 @@ def load(
                 'cover; use "invariant"'
             )
     parameters = Parameters(checkpoint)
-    is_quantised = any(isinstance(p, Blocks) for m in parameters.matrices for p in m.parts)
+    is_quantised = any(FORMATS[part.format].dtype is None for part in parameters.footprint)
     if quantize and is_quantised:
         raise InvalidArgument(f"{checkpoint.name} is quantised already; leave out quantize")
 
     keys = FORMATS[cache_format] if cache_format else parameters.cache_format(quantize)
-    sizes = _sizes(parameters, device, [quantize, *([] if is_quantised else QUANTISERS)])
-    needs = budget.Needs(config, sizes.pop(quantize), keys, int(prefill_chunk), sequences)
-    room, smaller = budget.room(device), {name: size for name, size in sizes.items() if name}
-    what = f"{checkpoint.name} on {device.id}"
-    context = budget.fit(needs, room, None if context is None else int(context), what, smaller)
-    if cache_tokens:
-        capacity = needs.ample(min(context, cache_tokens), cache_tokens)
-    else:
-        capacity = budget.capacity(needs, room, context, usual_cache_tokens)
+    partitioner = Partitioner(
+        checkpoint.name,
+        parameters,
+        budget.Needs(config, 0, keys, int(prefill_chunk), sequences),
+        quantize,
+        [] if is_quantised else list(QUANTISERS),
+        None if context is None else int(context),
+        cache_tokens,
+    )
+    placement, context, capacity = partitioner.fit(placement, usual_cache_tokens)
     if tokenizer and tokenizer.can_chat:
         template.prepare()
-    upload = _Upload(checkpoint, parameters, device, quantize)
-    with ThreadPoolExecutor(_SUBLAYERS_AT_ONCE) as threads:
-        outer, *weights = threads.map(upload.group, [parameters.outer, *parameters.sublayers])
+    outer, head, *weights = _Upload(checkpoint, parameters, placement, quantize).groups()
     return Loaded(
         checkpoint.name,
         checkpoint.files,
-        Model(config.within(context), outer, weights, keys, numerics),
+        Model(config.within(context), placement, outer, head, weights, keys, numerics),
         tokenizer,
         checkpoint.stop_tokens,
         checkpoint.sampling,
@@ -132,43 +132,68 @@ def _checked_cache_format(name: str | None, numerics: str) -> str | None:
     return name
 
 
-def _sizes(
-    parameters: Parameters, device: Device, choices: list[str | None]
-) -> dict[str | None, int]:
-    """The weights' bytes on the device, for each choice of `quantize`."""
-    size = cache(partial(packed_nbytes, device))
-    return {
-        quantize: sum(
-            size(format, part.shape)
-            for matrix in parameters.matrices
-            for part, format in zip(matrix.parts, matrix.formats(quantize), strict=True)
-        )
-        for quantize in choices
-    }
-
-
 class _Upload:
     """Streams parameters from their mapped files, and reports how far it has come."""
 
     def __init__(
-        self, checkpoint: Checkpoint, parameters: Parameters, device: Device, quantize: str | None
+        self,
+        checkpoint: Checkpoint,
+        parameters: Parameters,
+        placement: Placement,
+        quantize: str | None,
     ) -> None:
-        self._checkpoint, self._device, self._quantize = checkpoint, device, quantize
-        self._total = sum(map(_values, parameters.matrices))
+        self._checkpoint, self._parameters = checkpoint, parameters
+        self._placement, self._quantize = placement, quantize
+        first, last = placement.devices[0], placement.devices[-1]
+        tied = parameters.outer.matrices.keys() & parameters.head.matrices.keys()
+        self._shared = tied if first is last else set()  # Two devices need a copy each.
+        twice = (parameters.head.matrices[name].footprint for name in tied - self._shared)
+        self._total = _values(sum(twice, parameters.footprint))
         self._done = self._released = 0
         self._lock = threading.Lock()
 
-    def group(self, found: Group[Matrix, Array]) -> Weights:
+    def groups(self) -> list[Weights]:
+        """What comes before the layers, what comes after them, and then each sublayer."""
+        p, layers, devices = (
+            self._parameters,
+            self._checkpoint.config.layers,
+            self._placement.devices,
+        )
+        sublayers = [
+            (device, block.expert_tensors)
+            for device, stage in zip(devices, self._placement.stages, strict=True)
+            for layer in stage
+            for block in layers[layer].blocks
+        ]
+        own = {name: m for name, m in p.head.matrices.items() if name not in self._shared}
+        with ThreadPoolExecutor(_SUBLAYERS_AT_ONCE) as threads:
+            ends = threads.map(
+                self._group, (p.outer, Group(own, p.head.vectors)), (devices[0], devices[-1])
+            )
+            middle = threads.map(
+                lambda index: self._group(p.sublayer(index), *sublayers[index]),
+                range(len(sublayers)),
+            )
+            outer, head, *weights = *ends, *middle
+        head.matrices |= {name: outer.matrices[name] for name in self._shared}
+        return [outer, head, *weights]
+
+    def _group(
+        self, found: Group[Matrix, Array], device: Device, experts: tuple[str, ...] = ()
+    ) -> Weights:
+        def home(name: str) -> Device:
+            return (self._placement.experts or device) if name in experts else device
+
         return Group(
-            {name: self._weight(matrix) for name, matrix in found.matrices.items()},
-            {name: self._device.tensor(vector) for name, vector in found.vectors.items()},
+            {name: self._weight(matrix, home(name)) for name, matrix in found.matrices.items()},
+            {name: home(name).tensor(vector) for name, vector in found.vectors.items()},
         )
 
-    def _weight(self, matrix: Matrix) -> Weight:
+    def _weight(self, matrix: Matrix, device: Device) -> Weight:
         formats = matrix.formats(self._quantize)
         try:
             return Weight(
-                matrix.parts, self._device, formats, experts=matrix.experts, progress=self._advance
+                matrix.parts, device, formats, experts=matrix.experts, progress=self._advance
             )
         except InvalidArgument as error:
             model = self._checkpoint.name
@@ -183,5 +208,5 @@ class _Upload:
                 telemetry.emit("model.loading", model=name, done=self._done, total=self._total)
 
 
-def _values(matrix: Matrix) -> int:
-    return sum(math.prod(part.shape) for part in matrix.parts)
+def _values(footprint: Footprint) -> int:
+    return sum(count * math.prod(part.shape) for part, count in footprint.items())

@@ -1,15 +1,18 @@
-"""A model on a device: its embeddings, its layers in turn, and its head."""
+"""A model on its devices: its embeddings, its layers in turn, and its head."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 from greta.intents import Numerics, Phase
 from greta.intents.formats import Format
 from greta.llm.config import Config
 from greta.llm.layers.forward import Inputs, Pass
 from greta.llm.layers.state import Capacity, Recurrent
-from greta.llm.layers.tensors import Weights
+from greta.llm.layers.tensors import Group, Weights
+from greta.llm.placement import Placement
 from greta.ops.elementwise import add, mul
 from greta.ops.fuse import fuse
 from greta.ops.kv_cache import KVCache
@@ -17,6 +20,8 @@ from greta.ops.maths import tanh
 from greta.ops.products import linear
 from greta.ops.rows import embedding
 from greta.ops.weight import Weight
+from greta.runtime.device import Device
+from greta.runtime.relay import Relay
 from greta.runtime.tensor import Tensor
 
 __all__ = ["Cache", "Inputs", "Model"]
@@ -44,43 +49,60 @@ class Model:
     def __init__(
         self,
         config: Config,
+        placement: Placement,
         outer: Weights,
+        head: Weights,
         weights: Sequence[Weights],
         cache_format: Format,
         numerics: Numerics,
     ) -> None:
-        """`weights` has a group for each sublayer."""
+        """`outer` is what comes before the layers, and `weights` has a group for each sublayer."""
         self.config, self.cache_format, self.numerics = config, cache_format, numerics
-        self._outer, self._weights = outer, weights
+        self.placement = placement
+        self.device = placement.devices[-1]  # of the head, and so of the logits
+        self._outer, self._head, self._weights = outer, head, weights
         self._prefixes, self._blocks = zip(*config.sublayers(), strict=True)
-        self._head = outer.matrices.get("output", outer.matrices["token_embd"])
-        self.device = self._head.device
+        self._stages = [  # of each sublayer
+            stage
+            for stage, layers in enumerate(placement.stages)
+            for layer in layers
+            for _ in config.layers[layer].blocks
+        ]
 
     @property
     def formats(self) -> tuple[str, ...]:
         """Of the weights, the commonest first."""
-        matrices = (m for w in (self._outer, *self._weights) for m in w.matrices.values())
-        counts = Counter(name for matrix in matrices for name in matrix.formats)
+        groups = (self._outer.matrices | self._head.matrices, *(w.matrices for w in self._weights))
+        counts = Counter(name for group in groups for m in group.values() for name in m.formats)
         return tuple(name for name, _ in counts.most_common())
 
     @property
     def bytes_per_token(self) -> int:
         """The weights that one decode step reads."""
-        blocks = zip(self._blocks, self._weights, strict=True)
-        return self._head.nbytes + sum(int(block.bytes_read(w)) for block, w in blocks)
+        return sum(self.bytes_read().values())
+
+    def bytes_read(self) -> Counter[Device]:
+        """The same, for each device."""
+        read = Counter({self.device: sum(m.nbytes for m in self._head.matrices.values())})
+        for block, w in zip(self._blocks, self._weights, strict=True):
+            for name, matrix in w.matrices.items():
+                read[matrix.device] += int(block.bytes_read(Group({name: matrix})))
+        return read
 
     def named_tensors(self, cache: Cache) -> Iterator[tuple[str, Weight | Tensor]]:
         """The weights by their names, and the cache's pools by their layer's."""
-        for prefix, w in zip(("", *self._prefixes), (self._outer, *self._weights), strict=True):
+        groups = (self._outer, self._head, *self._weights)
+        for prefix, w in zip(("", "", *self._prefixes), groups, strict=True):
             for table in (w.matrices, w.vectors):
                 yield from ((prefix + name, table[name]) for name in table)
         for prefix, state in zip(self._prefixes, cache.states, strict=True):
             yield from ((prefix.rstrip("."), pool) for pool in (state.pools if state else ()))
 
     def new_cache(self, capacity: Capacity) -> Cache:
+        devices = self.placement.devices
         own = {
-            prefix: block.state.allocate(self.device, self.cache_format, capacity)
-            for prefix, block in self.config.sublayers()
+            prefix: block.state.allocate(devices[stage], self.cache_format, capacity)
+            for (prefix, block), stage in zip(self.config.sublayers(), self._stages, strict=True)
             if block.state
         }
         states = [
@@ -89,8 +111,13 @@ class Model:
         ]
         return Cache(capacity, states)
 
-    def forward(self, inputs: Inputs, cache: Cache, phase: Phase) -> Tensor:
-        """The residual stream after the last layer: float32 [rows, tokens, hidden]."""
+    def forward(
+        self, inputs: Inputs, cache: Cache, phase: Phase, relay: Relay | None = None
+    ) -> Tensor:
+        """The residual stream after the last layer: float32 [rows, tokens, hidden].
+
+        The inputs are on the first device. A model on several needs a relay that is running.
+        """
         c, tables, run = self.config, self._outer.matrices, Pass(phase, self.numerics)
         x = embedding(inputs.ids, tables["token_embd"], numerics=self.numerics)
         if c.embedding_scale != 1:
@@ -102,21 +129,28 @@ class Model:
             add(x, self._outer.vectors["token_types"], out=x)
         if c.input_norm:
             x = c.input_norm(x, self._outer, "token_embd_norm", run)
-        if c.layer_embeddings:
-            run = replace(run, layer_embeddings=c.layer_embeddings(x, inputs.ids, self._outer, run))
-        for block, w, state in zip(self._blocks, self._weights, cache.states, strict=True):
-            x = block(x, w, state, inputs, run)
+        own = [c.layer_embeddings(x, inputs.ids, self._outer, run)] if c.layer_embeddings else []
+        sublayers = zip(self._stages, self._blocks, self._weights, cache.states, strict=True)
+        for stage, members in groupby(sublayers, key=itemgetter(0)):
+            if stage:
+                assert relay
+                x, *rest = relay.carry(stage, x, *inputs, *own)
+                inputs, own = Inputs(*rest[: len(inputs)]), rest[len(inputs) :]
+            run = Pass(phase, self.numerics, own[0] if own else None, relay)
+            for _, block, w, state in members:
+                x = block(x, w, state, inputs, run)
         return x
 
     def states(self, x: Tensor) -> Tensor:
         """What an embedding is pooled from."""
         norm, run = self.config.output_norm, Pass("prefill", self.numerics)
-        return norm(x, self._outer, "output_norm", run) if norm else x
+        return norm(x, self._head, "output_norm", run) if norm else x
 
     def logits(self, x: Tensor, phase: Phase) -> Tensor:
         c, run = self.config, Pass(phase, self.numerics)
         assert c.output_norm
-        x, options = c.output_norm.before_product(x, self._outer, "output_norm", run)
+        x, options = c.output_norm.before_product(x, self._head, "output_norm", run)
         scale = None if c.logit_scale == 1 else c.logit_scale
-        y = linear(x, self._head, scale=scale, phase=phase, numerics=self.numerics, **options)
+        (head,) = self._head.matrices.values()
+        y = linear(x, head, scale=scale, phase=phase, numerics=self.numerics, **options)
         return _softcap(y, c.logit_softcap, out=y) if c.logit_softcap else y

@@ -1,7 +1,9 @@
 """The tensors that a config calls for, found and checked before any goes to the device."""
 
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,8 +26,23 @@ from greta.llm.layers.tensors import (
     Wanted,
     spans,
 )
+from greta.runtime.layout import Shape
 
 Values = Array | Blocks
+
+
+class Part(NamedTuple):
+    """All that the size of a matrix's part on a device depends on."""
+
+    format: str
+    shape: Shape
+    exact: bool
+
+    def format_with(self, quantize: str | None) -> str:
+        return self.format if self.exact else quantize or self.format
+
+
+Footprint: TypeAlias = Counter[Part]
 
 
 class Matrix(NamedTuple):
@@ -39,30 +56,69 @@ class Matrix(NamedTuple):
     def formats(self, quantize: str | None = None) -> list[str]:
         return [_format(part, None if self.exact else quantize) for part in self.parts]
 
+    @property
+    def footprint(self) -> Footprint:
+        return Counter(Part(_format(part, None), part.shape, self.exact) for part in self.parts)
+
 
 class Parameters:
+    """A sublayer's tensors are not kept, but found again when they are asked for. Some are
+    converted copies, and those of all layers together would take gigabytes of a large model."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._config = checkpoint, checkpoint.config
-        self._tensors = dict(checkpoint.tensors)
+        self._tensors = ChainMap(dict(checkpoint.tensors))
         self._unread = set(checkpoint.tensors)
-        self._projections: dict[str, Values] = {}
-        self.outer = self._outer()
-        self.sublayers = [
-            self._group(prefix, block.tensors(self._config.hidden))
-            for prefix, block in self._config.sublayers()
-        ]
+        self._projection_formats: dict[str, str] = {}
+        self._sublayers = list(self._config.sublayers())
+        self.head, self.outer = _apart(self._outer(), self._config.generates)
+        # For each layer, the matrices that stay with it, and its experts.
+        self.layer_footprints: list[tuple[Footprint, Footprint]] = []
+        indices = iter(range(len(self._sublayers)))
+        for layer in self._config.layers:
+            footprints = Counter[Part](), Counter[Part]()
+            self.layer_footprints.append(footprints)
+            for block in layer.blocks:
+                for name, matrix in self.sublayer(next(indices)).matrices.items():
+                    footprints[name in block.expert_tensors].update(matrix.footprint)
         self._refuse_unread()
         checkpoint.release_pages()
 
+    def sublayer(self, index: int) -> Group[Matrix, Array]:
+        """Any thread may ask."""
+        (prefix, block), reader = self._sublayers[index], copy(self)
+        reader._tensors = self._tensors.new_child()  # It takes the converted tensors.
+        group = reader._group(prefix, block.tensors(self._config.hidden))
+        if reader._tensors.maps[0]:
+            self._checkpoint.release_pages()
+        return group
+
     @property
     def matrices(self) -> Iterator[Matrix]:
-        return (m for group in (self.outer, *self.sublayers) for m in group.matrices.values())
+        yield from (self.outer.matrices | self.head.matrices).values()
+        for index in range(len(self._sublayers)):
+            yield from self.sublayer(index).matrices.values()
+
+    @property
+    def has_experts(self) -> bool:
+        return any(routed for _, routed in self.layer_footprints)
+
+    @property
+    def footprint(self) -> Footprint:
+        """Of the whole model on one device."""
+        layers = (each for footprints in self.layer_footprints for each in footprints)
+        return sum(layers, self.outer_footprint(True, True))
+
+    def outer_footprint(self, first: bool, last: bool) -> Footprint:
+        """What a device has outside its layers, if it has the first stage or the last."""
+        matrices = (self.outer.matrices if first else {}) | (self.head.matrices if last else {})
+        return sum((matrix.footprint for matrix in matrices.values()), Counter())
 
     def cache_format(self, quantize: str | None) -> Format:
         """That of the first weights which make keys, or float16 if they are quantised."""
         states = ((at, block.state) for at, block in self._config.sublayers())
         makers = (at + state.keys_from for at, state in states if isinstance(state, Pages))
-        formats = (FORMATS[_format(self._projections[name], quantize)] for name in makers)
+        formats = (FORMATS[quantize or self._projection_formats[name]] for name in makers)
         first = next(formats, FORMATS["f16"])
         return FORMATS["f16"] if first.dtype is None else first
 
@@ -118,7 +174,8 @@ class Parameters:
     def _add_projections(self, group: Group[Matrix, Array], at: str, wanted: Projections) -> None:
         rows, fused = wanted.rows, wanted.fused
         weights = self._pieces(at, fused, rows, "weight", wanted.columns)
-        self._projections |= {at + name: values for name, values in weights.items()}
+        for name, values in weights.items():
+            self._projection_formats[at + name] = _format(_parts(values)[0], None)
         optional = self._checkpoint.unlisted_biases and not wanted.exact
         biased = wanted.bias or (optional and any(self._has(f"{at}{n}.bias") for n in rows))
         biases = self._pieces(at, fused, rows, "bias") if biased else {}
@@ -196,6 +253,19 @@ class Parameters:
                 f"{self._checkpoint.name} has the tensor {own_name!r}, for which its config has no "
                 "place; greta does not support this variant of the model"
             )
+
+
+def _apart(
+    outer: Group[Matrix, Array], generates: bool
+) -> tuple[Group[Matrix, Array], Group[Matrix, Array]]:
+    """What follows the last layer, and the rest. Tied embeddings are in both."""
+    names = [name for name in outer.vectors if name.startswith("output_norm")]
+    head = Group[Matrix, Array](vectors={name: outer.vectors.pop(name) for name in names})
+    if "output" in outer.matrices:
+        head.matrices["output"] = outer.matrices.pop("output")
+    elif generates:
+        head.matrices["token_embd"] = outer.matrices["token_embd"]
+    return head, outer
 
 
 def _parts(values: Values | Stack) -> list[Values]:

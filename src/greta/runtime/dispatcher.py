@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 
 from greta import forking, telemetry
 from greta.drivers.commands import Allocation, Command, Launch, Program, into_stages
-from greta.drivers.protocol import Driver, Queue, Recording, Replay, SharingDriver
+from greta.drivers.protocol import Driver, HostDriver, Queue, Recording, Replay, SharingDriver
 from greta.errors import Closed, DeviceLost, Error, Unsupported
 from greta.runtime.reaper import Reaper
 
@@ -125,6 +125,11 @@ class Dispatcher:
             raise Unsupported(f"{self.name} has no streams in common with other libraries")
         return cast(SharingDriver, self.driver)
 
+    def shares_events_with(self, other: "Dispatcher") -> bool:
+        """Whether a queue of this device can wait for one of the other without the host."""
+        same_library = self.shares and self._driver.info.backend == other._driver.info.backend
+        return other is self or same_library
+
     def timeline(self, foreign: int | None = None) -> Timeline:
         with self.lock:
             self.collect()
@@ -165,7 +170,14 @@ class Dispatcher:
         self.reaper.watch(batch, partial(self._driver.release, batch.recording))
         return batch
 
-    def submit(self, timeline: Timeline, batch: CommandList, after: Sequence[Point] = ()) -> Point:
+    def submit(
+        self,
+        timeline: Timeline,
+        batch: CommandList,
+        after: Sequence[Point] = (),
+        awaited: bool = False,
+    ) -> Point:
+        """`awaited` says that the caller has nothing to do until the work is done."""
         if len(timeline.in_flight) >= _MAX_IN_FLIGHT:
             self.wait(Point(timeline, timeline.last - _MAX_IN_FLIGHT // 2))
         with self.lock:
@@ -173,7 +185,7 @@ class Dispatcher:
             for observe in observers if batch.commands else ():
                 batch = observe(self, timeline, batch)
             try:
-                point = self._submit(timeline, batch, after)
+                point = self._submit(timeline, batch, after, awaited)
             except BaseException:
                 # Ctrl-C may have struck before or after the driver took the ticket. A later
                 # ticket settles it either way, so that nobody waits for it in vain.
@@ -202,12 +214,17 @@ class Dispatcher:
                     self._submit(timeline, self.record((), blocks), ())
                 raise
 
-    def _submit(self, timeline: Timeline, batch: CommandList, after: Sequence[Point]) -> Point:
+    def _submit(
+        self, timeline: Timeline, batch: CommandList, after: Sequence[Point], awaited: bool = False
+    ) -> Point:
         timeline.last += 1
         self._busy.add(timeline)
         timeline.in_flight.append((timeline.last, batch, after))
-        waits = [(point.timeline.queue, point.ticket) for point in after]
-        self.driver.submit(timeline.queue, batch.recording, timeline.last, waits)
+        if awaited and not after and self._driver.info.backend == "cpu":
+            cast(HostDriver, self.driver).run(timeline.queue, batch.recording, timeline.last)
+        else:
+            waits = [(point.timeline.queue, point.ticket) for point in after]
+            self.driver.submit(timeline.queue, batch.recording, timeline.last, waits)
         return Point(timeline, timeline.last)
 
     def reached(self, point: Point) -> bool:

@@ -52,9 +52,11 @@ class ForeignStream(Stream):
         self._refuse_foreign_capture()
         return super()._allocate(nbytes)
 
-    def _submit(self, batch: CommandList, after: Sequence[Point] = ()) -> Point:
+    def _submit(
+        self, batch: CommandList, after: Sequence[Point] = (), awaited: bool = False
+    ) -> Point:
         self._refuse_foreign_capture()
-        return super()._submit(batch, after)
+        return super()._submit(batch, after, awaited)
 
     def _refuse_foreign_capture(self) -> None:
         if self.device._dispatcher.sharing.capturing(self._handle):

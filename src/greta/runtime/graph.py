@@ -35,17 +35,23 @@ class Graph:
         if self._batch is None:
             raise CaptureError("the graph's capture is still open, or it failed; nothing to launch")
         stream = self.device._stream(stream)
-        telemetry.count("runtime.graph_launches")
         if stream._capture:
+            telemetry.count("runtime.graph_launches")
             stream._enqueue(self._commands, self._batch.blocks)
-            return
-        with self.device._dispatcher.lock:
-            last = self._last_launch
-            self._last_launch = stream._submit(self._batch, [last] if last else [])
+        else:
+            self._submit(stream, [])
 
     def close(self) -> None:
         """Release the graph's memory. Launches that are already queued still run."""
         self._closed, self._batch, self._commands = True, None, []
+
+    def _submit(self, stream: Stream, after: list[Point], awaited: bool = False) -> None:
+        assert self._batch
+        telemetry.count("runtime.graph_launches")
+        with self.device._dispatcher.lock:
+            last = self._last_launch
+            after = [*after, last] if last else after
+            self._last_launch = stream._submit(self._batch, after, awaited)
 
     def _finish(self, capture: Capture, native: bool) -> None:
         self._commands = capture.commands

@@ -54,7 +54,8 @@ class Stream:
     def wait(self, event: Event | Stream) -> None:
         """Hold later work back until an event, or all that a stream has queued, is complete.
 
-        Waiting on an event of a capture makes this stream part of that capture.
+        Waiting on an event of a capture makes this stream part of that capture. For an event of
+        another device the host waits, unless both are CUDA devices or both are HIP devices.
         """
         self._timeline()
         if isinstance(event, Stream):
@@ -74,10 +75,8 @@ class Stream:
                 "a capturing stream cannot wait on an event from outside its capture; "
                 "wait before graph.launch()"
             )
-        elif event.device is self.device:
-            self._submit(self.device._dispatcher.record(()), [mark.point])
-        else:
-            event.synchronize()  # Two devices share no semaphores, so the host waits.
+        elif after := self._behind(event.device, mark.point):
+            self._submit(self.device._dispatcher.record(()), after)
 
     def query(self) -> bool:
         """Whether all queued work is complete. Never blocks."""
@@ -133,6 +132,15 @@ class Stream:
         timeline = self._timeline()
         return Point(timeline, timeline.last)
 
+    def _behind(self, device: Device, point: Point) -> list[Point]:
+        """What a submission must wait for, to follow a point of any device. If the two devices
+        share no events, that is nothing, because the host waits here."""
+        if self.device._dispatcher.shares_events_with(device._dispatcher):
+            device._dispatcher.check()
+            return [point]
+        device._dispatcher.wait(point)
+        return []
+
     def _allocate(self, nbytes: int) -> Block:
         return self.device._pool.allocate(nbytes, "device")
 
@@ -143,7 +151,9 @@ class Stream:
         else:
             self._submit(self.device._dispatcher.record(commands, blocks))
 
-    def _submit(self, batch: CommandList, after: Sequence[Point] = ()) -> Point:
+    def _submit(
+        self, batch: CommandList, after: Sequence[Point] = (), awaited: bool = False
+    ) -> Point:
         timeline = self._timeline()
         others = [point for point in after if point.timeline is not timeline]
-        return self.device._dispatcher.submit(timeline, batch, others)
+        return self.device._dispatcher.submit(timeline, batch, others, awaited)

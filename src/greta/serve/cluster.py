@@ -14,11 +14,20 @@ from greta.llm.engine.job import check_range
 from greta.serve.limits import Limits
 from greta.serve.link import WorkerLost
 from greta.serve.pool import WorkerPool
+from greta.serve.wire import JOIN
 
-_COUNTS = ("replicas", "context", "max_batch", "prefill_chunk", "cache_tokens", *Limits._fields)
+_COUNTS = (
+    "replicas",
+    "split",
+    "context",
+    "max_batch",
+    "prefill_chunk",
+    "cache_tokens",
+    *Limits._fields,
+)
 _TEXTS = (
     *("model", "device", "revision", "quantize", "cache_format", "numerics"),
-    *("api_key", "allow_origin"),
+    *("api_key", "allow_origin", "layers", "experts_device"),
 )
 _ROUTER = "ray.serve.experimental.round_robin_router:RoundRobinRouter"
 _REFUSING = 256  # requests that a replica may be turning away at once
@@ -31,7 +40,8 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
     `arguments` has `model`, `replicas`, `api_key`, `allow_origin`, the limits and the options of
     `greta.LLM`.
     `device` is "auto", for the GPU that Ray assigns to each replica; a back end's name, to say how
-    that GPU is reached; or "cpu". `deployment` holds further options of Ray's.
+    that GPU is reached; or "cpu". `split` is how many GPUs a replica splits the model over.
+    `deployment` holds further options of Ray's.
     """
     try:
         from ray import serve
@@ -54,6 +64,9 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
         )
     if isinstance(text := options.get("graphs"), str):
         options["graphs"] = {"true": True, "false": False}.get(text.lower(), text)
+    gpus = options.pop("split", 1)
+    if device == "cpu" and gpus > 1:
+        raise InvalidArgument('split counts the GPUs of a replica; leave it out with device="cpu"')
     if device != "cpu":
         _say_if_uncounted()
     limits = Limits(**{name: options.pop(name) for name in options.keys() & Limits._fields})
@@ -62,7 +75,7 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
     settings = {
         "name": "greta",
         "num_replicas": replicas,
-        "ray_actor_options": {"num_gpus": int(device != "cpu")},
+        "ray_actor_options": {"num_gpus": 0 if device == "cpu" else gpus},
         # Ray's usual router would overfill the replicas on its own node while others idle.
         "request_router_config": {"request_router_class": _ROUTER},
         # A full replica must still get requests, to refuse them in OpenAI's shape. Ray's own
@@ -77,7 +90,7 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
     api_key = os.environ.get("GRETA_API_KEY") if api_key is None else api_key
     origins = options.pop("allow_origin", ())
     origins = [origins] if isinstance(origins, str) else origins
-    return replica.bind(model, device, options, (limits, api_key, origins))
+    return replica.bind(model, device, gpus, options, (limits, api_key, origins))
 
 
 def _say_if_uncounted() -> None:
@@ -94,11 +107,13 @@ class _Replica:
         self,
         model: str,
         device: str,
+        gpus: int,
         options: dict[str, Any],
         access: tuple[Limits, str | None, Iterable[str]],
     ) -> None:
         self._access = access
-        self._pool = WorkerPool(model, device if device == "cpu" else assigned(device), **options)
+        devices = device if device == "cpu" else assigned(device, gpus)
+        self._pool = WorkerPool(model, devices, **options)
 
     def __serve_build_asgi_app__(self) -> Any:
         from greta.serve.http import application
@@ -116,8 +131,8 @@ class _Replica:
             self._pool.close()
 
 
-def assigned(backend: str) -> str:
-    """The id of the one GPU that Ray has left visible. Vulkan sees all, so it goes by the card.
+def assigned(backend: str, count: int = 1) -> str:
+    """The joined ids of the GPUs that Ray has left visible. Vulkan sees all, so it goes by cards.
 
     Where Ray has not recognised AMD's cards, it sets CUDA's variable, which HIP obeys too.
     """
@@ -126,17 +141,21 @@ def assigned(backend: str) -> str:
         record = found.backends().get(kind)
         if (
             record
-            and len(record.devices) == 1
+            and len(record.devices) == count
             and any(visibility.variables(kind, os.environ).values())
         ):
-            (gpu,) = record.devices
-            ways = [way for way in (gpu, *map(found.find, gpu.also)) if way]
-            ways = [way for way in ways if backend in ("auto", way.backend)]
-            if usable := [way.id for way in ways if way.usable and way.id]:
-                return usable[0]
-            reasons = "; ".join(str(way.reason) for way in ways) or f"{backend} does not reach it"
-            raise DeviceUnavailable(f"cannot use {gpu.name}, which Ray assigned: {reasons}")
+            return JOIN.join(_way_to(gpu, backend, found) for gpu in record.devices)
+    wanted = "one NVIDIA or AMD GPU" if count == 1 else f"{count} NVIDIA or AMD GPUs"
     raise DeviceUnavailable(
-        "Ray has not left exactly one NVIDIA or AMD GPU visible to this replica; give each replica "
-        'num_gpus=1, or ask for device="cpu"'
+        f"Ray has not left exactly {wanted} visible to this replica; give each replica "
+        f'num_gpus={count}, or ask for device="cpu"'
     )
+
+
+def _way_to(gpu: hardware.Gpu, backend: str, found: hardware.Hardware) -> str:
+    ways = [way for way in (gpu, *map(found.find, gpu.also)) if way]
+    ways = [way for way in ways if backend in ("auto", way.backend)]
+    if usable := [way.id for way in ways if way.usable and way.id]:
+        return usable[0]
+    reasons = "; ".join(str(way.reason) for way in ways) or f"{backend} does not reach it"
+    raise DeviceUnavailable(f"cannot use {gpu.name}, which Ray assigned: {reasons}")

@@ -28,7 +28,7 @@ def of_run(llm: LLM, files: str, options: Mapping[str, Any]) -> str:
         numerics,
         # Some families turn their positions more slowly once the context passes a length.
         llm._engine.model.config,
-        identity.facts(llm.device.id, numerics),
+        identity.of_layout(llm._placement.layout, numerics),
         distribution_version("llguidance"),  # Only a server's requests have schemas.
     ]
     return "fp_" + cache.key(repr(facts))[:16]

@@ -8,10 +8,11 @@ from typing import Any
 
 from greta import config, telemetry
 from greta.errors import Closed, DeviceUnavailable, Error, InvalidArgument
-from greta.hardware import cpu, selection
+from greta.hardware import choice, cpu, selection
 from greta.llm import DEFAULT_MODEL, LLM
+from greta.llm.placement import Layout
 from greta.runtime.closing import Closing
-from greta.serve.wire import Spec
+from greta.serve.wire import JOIN, Spec
 from greta.serve.worker import Worker
 
 
@@ -20,6 +21,8 @@ class WorkerPool(Closing):
 
     `devices` is such as "auto", "rocm:all", "cuda:0,cuda:1" or a list, and `options` are those of
     `greta.LLM`. The constructor returns once every worker is ready, or raises what stopped one.
+    In "rocm:0+rocm:1,rocm:2+rocm:3", each of two workers splits the model over two devices, and
+    the option `split` makes a pool of one such worker.
     A worker that dies later fails its own requests with `WorkerLost`, and is started again.
     """
 
@@ -36,10 +39,12 @@ class WorkerPool(Closing):
             )
         if not isinstance(model, str | os.PathLike):
             raise InvalidArgument(f"a pool's model is a path or a name, not {model!r:.80}")
-        if devices == "auto":
-            selection.select()  # It says why, if that is a lesser device than there might be.
-        if not (ids := selection.expand(devices)):
-            raise InvalidArgument("the list of devices is empty; a pool needs at least one")
+        replicas = replicas_of(devices, options.pop("split", None))
+        for split in replicas:  # A mistake shows before any process starts.
+            layout = Layout.named(
+                "auto", split, options.get("layers"), options.get("experts_device")
+            )
+        options["experts_device"] = layout.experts_device
         self._spec = Spec(os.fspath(model), "", options)
         self._checkpoint, _ = self._spec.open()  # One download serves every worker.
         if os.path.exists(model):  # A worker may be restarted after a change of directory.
@@ -49,8 +54,12 @@ class WorkerPool(Closing):
         self._replicas: list[Worker] = []
         self._extras: dict[str, Worker] = {}  # started by `checkout`
         try:
-            for device in ids:
-                self._replicas.append(self._start(device, sharers=ids.count(device)))
+            on_cpu = [split for split in replicas if choice.CPU in (*split, layout.experts_device)]
+            for split in replicas:
+                sharers = len(on_cpu) if split in on_cpu else 1
+                self._replicas.append(
+                    self._start(self._spec._replace(device=JOIN.join(split)), sharers)
+                )
             for worker in self._replicas:
                 worker._wait()
         except BaseException:
@@ -94,7 +103,8 @@ class WorkerPool(Closing):
         name = device.strip().lower()
         if name == "auto":
             return self._replicas
-        if of_kind := [w for w in self._replicas if w.device.rstrip("0123456789") == f"{name}:"]:
+        kinds = ((w, {id.rstrip("0123456789") for id in w._spec.devices}) for w in self._replicas)
+        if of_kind := [worker for worker, own in kinds if f"{name}:" in own]:
             return of_kind
         id = selection.expand([name])[0]
         with self._lock:
@@ -102,15 +112,41 @@ class WorkerPool(Closing):
                 raise Closed("the pool was used after it was closed")
             if (extra := self._extras.get(id)) and not extra._supervisor.is_alive():
                 del self._extras[id]  # It never started, and gets another try.
-            if not any(worker.device == id for worker in self.workers):
-                self._extras[id] = self._start(id)
-            return [worker for worker in self.workers if worker.device == id]
+            if not any(id in worker._spec.devices for worker in self.workers):
+                options = {**self._spec.options, "layers": None}  # It has them all.
+                self._extras[id] = self._start(Spec(self._spec.model, id, options))
+            return [worker for worker in self.workers if id in worker._spec.devices]
 
-    def _start(self, device: str, sharers: int = 1) -> Worker:
+    def _start(self, spec: Spec, sharers: int = 1) -> Worker:
+        """`sharers` is how many workers compute on the CPU, if this one does."""
         environment = {}
-        if device.startswith("cpu") and sharers > 1 and not config.cpu_threads():
+        if sharers > 1 and not config.cpu_threads():
             environment["GRETA_CPU_THREADS"] = str(max(1, cpu.usable_cores() // sharers))
-        return Worker(self._spec._replace(device=device), self._checkpoint, environment)
+        return Worker(spec, self._checkpoint, environment)
+
+
+def replicas_of(
+    devices: str | Sequence[str], split: str | Sequence[str] | None = None
+) -> list[list[str]]:
+    """The ids of each replica's devices."""
+    if split is not None:
+        if devices != "auto":
+            raise InvalidArgument(
+                "split names the devices of one replica already; for several, leave it out and "
+                f"join each one's devices, as in rocm:0{JOIN}rocm:1,rocm:2{JOIN}rocm:3"
+            )
+        return [list(Layout.named(split=split).split)]
+    if devices == "auto":
+        selection.select()  # It says why, if that is a lesser device than there might be.
+    replicas = []
+    for name in devices.split(",") if isinstance(devices, str) else devices:
+        if isinstance(name, str) and JOIN in name:
+            replicas.append(selection.expand(name.split(JOIN)))
+        else:
+            replicas += [[id] for id in selection.expand([name])]
+    if not replicas:
+        raise InvalidArgument("the list of devices is empty; a pool needs at least one")
+    return replicas
 
 
 def by_readiness(workers: Sequence[Worker]) -> list[Worker]:

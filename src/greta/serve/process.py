@@ -1,4 +1,4 @@
-"""A worker's process: one engine on one device, which does as its parent says."""
+"""A worker's process: one engine on its devices, which does as its parent says."""
 
 import gc
 import os
@@ -73,11 +73,12 @@ class _Process:
 
         checkpoint, options = spec.open()
         contents = self._helper.submit(fingerprint.of_files, checkpoint)
-        llm = LLM(checkpoint, spec.device, **options)
-        self._device, self._engine = llm.device, llm._engine
+        options.setdefault("split", spec.devices)
+        llm = LLM(checkpoint, **options)
+        self._devices, self._engine = llm._placement.all_devices, llm._engine
         self._engine.runner.warm_up()
         self._engine.scheduler.waiting.most_constrained = _CONSTRAINED
-        self._one = llm.device.tensor([1.0])
+        self._ones = [device.tensor([1.0]) for device in self._devices]
         self._probe()
         gc.freeze()  # A full collection would otherwise walk every graph in the middle of a step.
 
@@ -85,6 +86,8 @@ class _Process:
         connection.send(
             Ready(
                 llm.device.name,
+                llm._placement.layout,
+                str(llm._placement),
                 fingerprint.of_run(llm, contents.result(), options),
                 llm.context,
                 self._engine.scheduler.shapes.sequences,
@@ -104,7 +107,7 @@ class _Process:
                 else:
                     self._probe()
             except Error:  # If it came from a step, the requests in that have been told.
-                if not (self._busy and self._device.healthy):
+                if not (self._busy and all(device.healthy for device in self._devices)):
                     raise
             finally:
                 self._report()
@@ -115,8 +118,9 @@ class _Process:
 
     def _probe(self) -> None:
         """A device can be lost while it idles, and only work tells."""
-        if (found := add(self._one, self._one).numpy().item()) != 2:
-            raise DeviceLost(f"{self._device.id} computes 1 + 1 as {found}; check the hardware")
+        for one in self._ones:
+            if (found := add(one, one).numpy().item()) != 2:
+                raise DeviceLost(f"{one.device.id} computes 1 + 1 as {found}; check the hardware")
 
     def _report(self) -> None:
         scheduler, self._busy = self._engine.scheduler, self._engine.busy

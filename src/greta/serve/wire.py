@@ -6,14 +6,21 @@ from typing import Any, NamedTuple
 from greta.diagnostics.random_model import is_random, random_checkpoint
 from greta.llm.checkpoints import Checkpoint, open_checkpoint
 from greta.llm.engine import Job, Update
+from greta.llm.placement import Layout
+
+JOIN = "+"  # stands between the devices of one replica, as in "rocm:0+rocm:1"
 
 
 class Spec(NamedTuple):
     """The parent's first message: what to load. `options` are those of `greta.LLM`."""
 
     model: str
-    device: str
+    device: str  # or several, joined
     options: Mapping[str, Any]
+
+    @property
+    def devices(self) -> list[str]:
+        return self.device.split(JOIN)
 
     def open(self) -> tuple[Checkpoint, dict[str, Any]]:
         """The model's files, and the options that are left to apply."""
@@ -35,7 +42,9 @@ class Cancel(NamedTuple):
 class Ready(NamedTuple):
     """The worker's first message, unless that is an error."""
 
-    device_name: str
+    device_name: str  # of the first
+    layout: Layout
+    description: str  # of the devices, for people
     fingerprint: str
     context: int
     max_batch: int

@@ -1,4 +1,4 @@
-"""A model on one device, in a process that is started again when it dies."""
+"""A model on its devices, in a process that is started again when it dies."""
 
 import os
 import threading
@@ -37,7 +37,7 @@ class Worker(Client):
         self.restarts = 0
         self.error: Error | None = None  # why its last process ended
         self._spec, self._checkpoint, self._environment = spec, checkpoint, environment
-        self._cores = _cores_near(spec.device)
+        self._cores = _cores_for(spec)
         self._link: Link | None = None
         self._ready: Ready | None = None
         self._state: State = "starting"
@@ -171,11 +171,19 @@ class Worker(Client):
     def _adopt(self, ready: Ready) -> None:
         c = self._checkpoint
         self._prompter = Prompter(c.name, ready.context, c.config, c.tokenizer, c.sampling)
-        # A later process must take the prompts that this one would have.
-        self._spec = self._spec._replace(options={**self._spec.options, "context": ready.context})
+        # A later process must take the prompts that this one would have, and give its bits.
+        settled = {"context": ready.context, **ready.layout.options()}
+        self._spec = self._spec._replace(options={**self._spec.options, **settled})
         self._ready, self.error = ready, None
         self._move("ready")
         telemetry.emit("serve.worker_ready", device=self.device, pid=self.pid)
+
+
+def _cores_for(spec: Spec) -> set[int]:
+    """Those near any of its devices. A model that computes on the CPU too may use all."""
+    devices = filter(None, [*spec.devices, spec.options.get("experts_device")])
+    near = list(map(_cores_near, devices))
+    return set().union(*near) if all(near) else set()
 
 
 def _cores_near(device: str) -> set[int]:

@@ -22,7 +22,7 @@ from tests.targets.fake_hip.objects import (
     Stream,
     require,
 )
-from tests.targets.gfx942 import AddressSpace, CodeObject, dispatch
+from tests.targets.gfx942 import CodeObject, dispatch
 
 MEMORY_BYTES, LDS_BYTES = 192 << 30, 64 << 10
 ERRORS = {
@@ -32,6 +32,7 @@ ERRORS = {
     209: "hipErrorNoBinaryForGpu",
     500: "hipErrorNotFound",
     700: "hipErrorIllegalAddress",
+    704: "hipErrorPeerAccessAlreadyEnabled",
 }
 _NOT_READY = 600
 _ATTRIBUTES = {16: 0, 63: 304, 74: LDS_BYTES, 87: 64}  # integrated, sms, LDS, lanes
@@ -91,11 +92,11 @@ class Library:
         self.calls = Counter()
         self.version = 6_03_42134
         self.lost = False  # A test sets it to play a GPU's fault.
+        self.linked = True  # whether the cards can be each other's peers
         self.staggered = False  # See `dispatch`.
         self.strict_captures = set()  # A test adds a stream to play such a capture.
         self.lock = threading.RLock()
         self._thread = _Thread()
-        self._memory = AddressSpace()  # what copies see
         self._handles = itertools.count(1 << 60, 8)  # They do not survive being cut to 32 bits.
         for name in dir(self):
             if name.startswith("hip"):
@@ -207,11 +208,24 @@ class Library:
             if isinstance(stream, Stream) and stream.card is self._card:
                 stream.last.reach()
 
+    def hipDeviceCanAccessPeer(self, result, device, peer):
+        _put(result, self.linked and device != peer, c_int)
+
+    def hipDeviceEnablePeerAccess(self, index, flags):
+        card, peer = self._card, self.cards[index]
+        require(self.linked and peer is not card and not flags, "the cards cannot be peers")
+        if peer in card.peers:
+            return 704
+        card.peers.add(peer)
+        for thing in self.live.values():
+            if isinstance(thing, Allocation) and thing.card is peer and not thing.pinned:
+                card.memory.map(thing.data)
+
     # Memory.
 
     def _spaces(self, allocation):
-        cards = self.cards if allocation.pinned else [allocation.card]
-        return [self._memory, *(card.memory for card in cards)]
+        owner = allocation.card
+        return [c.memory for c in self.cards if allocation.pinned or owner in (c, *c.peers)]
 
     def _allocate(self, result, size, pinned):
         require(size, "HIP answers with a null pointer for no bytes")
@@ -263,7 +277,7 @@ class Library:
     def hipMemcpyAsync(self, destination, source, size, kind, stream):
         require(kind == 4, "only hipMemcpyDefault is implemented")
         require(abs(destination - source) >= size, "the two ranges overlap")
-        span = self._memory.bytes
+        span = self._card.memory.bytes  # HIP would stage a copy to a card that is no peer.
         self._command(stream, lambda: np.copyto(span(destination, size), span(source, size)))
 
     def hipMemsetD32Async(self, destination, word, count, stream):

@@ -27,6 +27,7 @@ class Card:
         self.index = index
         self.memory = AddressSpace()
         self.used = 0
+        self.peers = set()  # the cards whose memory it has been allowed to address
         self.clock = 0.0  # in milliseconds, of which each command takes one
         self.default_stream = Stream(self)
 

@@ -1,6 +1,7 @@
 """The Driver protocol on the host's own cores."""
 
 import ctypes
+import math
 import os
 import struct
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from greta.errors import OutOfMemory
 
 _PIECE = 1 << 18  # the bytes that one task of a copy or fill takes
 _BRIEF = 20_000  # nanoseconds. A replay of less runs on the caller's thread.
+_PROMPT = 50_000_000  # nanoseconds for which a caller that waits may be deaf to Ctrl-C
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class _Recording:
     commands: ctypes.Array[native.Command]
     words: ctypes.Array[ctypes.c_uint64]  # the arguments that the commands point to
     starts: list[int]  # the word at which each command's begin
+    nanoseconds: float  # a guess for one core, if it is reusable
 
 
 class CpuDriver:
@@ -103,7 +106,8 @@ class CpuDriver:
         first = ctypes.addressof(held)
         commands = (native.Command(kernel, first + at, *tasks) for kernel, at, *tasks in rows)
         starts = [at // 8 for _, at, *_ in rows]
-        return _Recording((native.Command * len(rows))(*commands), held, starts)
+        cost = sum(map(_nanoseconds, chain(*stages))) if reusable else math.inf
+        return _Recording((native.Command * len(rows))(*commands), held, starts, cost)
 
     def prepare(self, commands: Relocatable) -> Replay | None:
         recording = self.record(into_stages(commands.commands))
@@ -157,6 +161,11 @@ class CpuDriver:
         for other, reached in after:
             self._native.greta_queue_follow(queue, other, reached)
         self._native.greta_queue_submit(queue, recording.commands, len(recording.commands), ticket)
+
+    def run(self, queue: int, recording: _Recording, ticket: int) -> None:
+        prompt = recording.nanoseconds <= _PROMPT * self.info.threads
+        start = self._native.greta_queue_run if prompt else self._native.greta_queue_submit
+        start(queue, recording.commands, len(recording.commands), ticket)
 
     def completed(self, queue: int) -> int:
         return int(self._native.greta_queue_completed(queue))

@@ -48,6 +48,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "greta_queue_destroy": (None, c_void_p),
     "greta_queue_follow": (None, c_void_p, c_void_p, c_uint64),
     "greta_queue_submit": (None, c_void_p, c_void_p, c_size_t, c_uint64),
+    "greta_queue_run": (None, c_void_p, c_void_p, c_size_t, c_uint64),
     "greta_queue_replay": (c_bool, c_void_p, c_void_p, c_char_p, c_uint64),
     "greta_queue_completed": (c_uint64, c_void_p),
     "greta_queue_wait": (c_bool, c_void_p, c_uint64, c_double),

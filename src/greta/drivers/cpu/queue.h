@@ -29,6 +29,17 @@ class Queue {
     });
   }
 
+  // The same for a caller that is about to wait. If the queue is idle, the caller takes the place
+  // of its thread, so neither has to be woken. Such work alternates with a GPU's, so the workers
+  // stay awake for longer.
+  void run(const Command* commands, size_t count, uint64_t ticket) {
+    if (completed_ != submitted_) return submit(commands, count, ticket);
+    submitted_ = ticket;
+    const DefaultFloats floats;
+    pool_.run(commands, count, 10 * ThreadPool::kPatience);
+    reach(ticket);
+  }
+
   // Brief commands run at once if the queue is idle, and then the answer is true.
   bool replay(const Relocatable& relocatable, const uint64_t* addresses, uint64_t ticket) {
     const bool at_once = relocatable.brief && completed_ == submitted_;

@@ -97,6 +97,10 @@ EXPORT void greta_queue_submit(Queue* queue, const Command* commands, size_t cou
   queue->submit(commands, count, ticket);
 }
 
+EXPORT void greta_queue_run(Queue* queue, const Command* commands, size_t count, uint64_t ticket) {
+  queue->run(commands, count, ticket);
+}
+
 EXPORT bool greta_queue_replay(const greta::Relocatable* commands, Queue* queue,
                                const uint64_t* addresses, uint64_t ticket) {
   return queue->replay(*commands, addresses, ticket);

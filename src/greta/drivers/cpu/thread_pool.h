@@ -54,6 +54,8 @@ class Backoff {
 
 class ThreadPool {
  public:
+  static constexpr std::chrono::microseconds kPatience{300};
+
   // The thread that calls run() counts as one.
   explicit ThreadPool(size_t threads) {
     try {
@@ -68,9 +70,12 @@ class ThreadPool {
     for (auto& worker : workers_) worker.join();
   }
 
-  void run(const Command* commands, size_t count) {
+  // Afterwards the workers stay awake for `patience`, as the next decode step usually comes sooner
+  // than a sleeping thread could wake.
+  void run(const Command* commands, size_t count, std::chrono::microseconds patience = kPatience) {
     if (count == 0) return;
     auto job = std::make_shared<Job>(commands, commands[count - 1].end);
+    job->patience = patience;
     if (job->tasks == 1) return work(*job);
     std::lock_guard turn(turn_);
     publish(job);
@@ -99,6 +104,7 @@ class ThreadPool {
 
     const Command* const commands;
     const uint64_t tasks;
+    std::chrono::microseconds patience = kPatience;
     alignas(64) std::atomic<uint64_t> next{0};
     alignas(64) std::atomic<uint64_t> done{0};
   };
@@ -125,17 +131,20 @@ class ThreadPool {
   void serve() {
     using Clock = std::chrono::steady_clock;
     const DefaultFloats floats;
+    auto patience = kPatience;
     for (uint64_t seen = 0;;) {
-      // The next decode step usually comes sooner than a sleeping thread could wake.
-      const auto bedtime = Clock::now() + std::chrono::microseconds(300);
+      const auto bedtime = Clock::now() + patience;
       while (generation_ == seen && Clock::now() < bedtime) std::this_thread::yield();
 
-      std::unique_lock lock(mutex_);
+      // All workers come here at once, and one that blocked on the mutex would sleep after all.
+      std::unique_lock lock(mutex_, std::defer_lock);
+      for (Backoff backoff; !lock.try_lock();) backoff.pause();
       published_.wait(lock, [&] { return generation_ != seen; });
       seen = generation_;
       const auto job = job_;
       lock.unlock();
       if (!job) return;
+      patience = job->patience;
       work(*job);
     }
   }

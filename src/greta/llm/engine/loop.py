@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from greta.dtypes import Array
-from greta.errors import Error
+from greta.errors import DeviceLost, Error
 from greta.llm.engine.batch import Shapes
 from greta.llm.engine.grammar import Grammar, Grammars
 from greta.llm.engine.job import Job, Sampling, Update, follow
@@ -88,6 +88,9 @@ class Engine:
                 if self._flight:
                     self.runner.complete(self._flight)
                 self.scheduler.retire()
+            except DeviceLost as cause:
+                self._abandon(named := self._with_name(cause))
+                raise named from None
             except BaseException as cause:
                 self._abandon(cause)
                 raise
@@ -158,6 +161,12 @@ class Engine:
         finally:
             for request in requests:
                 self.cancel(request)
+
+    def _with_name(self, cause: DeviceLost) -> DeviceLost:
+        """A driver does not know its device's id."""
+        lost = [device.id for device in self.model.placement.all_devices if not device.healthy]
+        unnamed = " and ".join(id for id in lost if id not in str(cause))
+        return DeviceLost(f"device {unnamed} was lost: {cause}") if unnamed else cause
 
     def _abandon(self, cause: BaseException) -> None:
         """Ctrl-C can strike between any two lines, so nothing that was under way is trusted."""

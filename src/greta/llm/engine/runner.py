@@ -1,4 +1,4 @@
-"""Running batches on the device, one queued behind the other."""
+"""Running batches on the model's devices, one queued behind the other."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from greta.llm.engine.batch import Batch, Row, Shapes, StepShape
 from greta.llm.engine.job import Scored, Update
 from greta.llm.engine.request import Request
 from greta.llm.engine.steering import Steering
-from greta.llm.engine.step import Step
+from greta.llm.engine.step import Drawn, Step
 from greta.llm.model import Cache, Model
 from greta.ops.planner import plan
 from greta.runtime.event import Event
@@ -28,7 +28,7 @@ class Flight:
     batch: Batch
     step: Step
     side: int
-    done: Event | None = None
+    done: Sequence[Event] = ()
 
 
 class Runner:
@@ -38,10 +38,12 @@ class Runner:
         """`retry` hears of a request whose numbers are not finite, and says if it runs again."""
         self._retry = retry
         self.eager = False  # Launching op by op gives the same bits, and is easier to debug.
-        self.stream = model.device.stream()
+        stages, experts = model.placement.devices, model.placement.experts
+        self.streams = [device.stream() for device in (*stages, experts) if device]
+        self._stages = self.streams[: len(stages)]
         self._model, self._cache, self._shapes = model, cache, shapes
         self._rows = max(shapes.sequences, shapes.prefill_rows)
-        self._drawn = model.device.tensor(np.zeros((self._rows + 1, 1), np.float32))
+        self._drawn = Drawn(self._stages[0], self._stages[-1], self._rows)
         self._steps: dict[StepShape, Step] = {}
         self._side = 0
         self._draining = False
@@ -60,7 +62,7 @@ class Runner:
     def launch(self, batch: Batch) -> Flight:
         """Queue the model and a plain draw. The batch before may still be running."""
         if self._draining:
-            self.stream.synchronize()
+            self._synchronize()
             self._draining = False
         step, self._side = self._step(batch.shape), 1 - self._side
         step.launch(batch.rows, self._side, self.eager)
@@ -70,6 +72,7 @@ class Runner:
     def complete(self, flight: Flight) -> None:
         """Queue what had to wait until the batch before was collected."""
         rows = flight.batch.rows
+        flight.step.finish(flight.side, self.eager)
         if any(row.draws and row.request.steered for row in rows):
             self._steering.prepare(rows)
             flight.step.redraw(self._steering, flight.side, self.eager)
@@ -78,12 +81,15 @@ class Runner:
                 request.witness(flight.step.logits[index].numpy())
         if flight.batch.shape.phase == "prefill":
             self._read_prompts(rows, flight.step.hidden)
-        flight.done = self.stream.record()
+        # The middle of a prompt gives the host nothing. Once the first stage has taken its packet,
+        # the next chunk can follow, so that every stage has one to work on.
+        awaited = self._stages if any(row.draws for row in rows) else self._stages[:1]
+        flight.done = [stream.record() for stream in awaited]
 
     def collect(self, flight: Flight) -> None:
         """Wait for the batch, and give each request its token."""
-        assert flight.done
-        flight.done.synchronize()
+        for event in flight.done:  # in order, as a stage that follows a lost device never ends
+            event.synchronize()
         tokens, logprobs, best = flight.step.results(flight.side).values()
         accepted = 0
         for index, (row, token) in enumerate(zip(flight.batch.rows, tokens.tolist(), strict=False)):
@@ -108,6 +114,10 @@ class Runner:
     def _steering(self) -> Steering:
         return Steering(self._model, self._rows, self._shapes.sequences)
 
+    def _synchronize(self) -> None:
+        for stream in self.streams:
+            stream.synchronize()
+
     def _step(self, shape: StepShape) -> Step:
         if shape not in self._steps:
             try:
@@ -115,12 +125,12 @@ class Runner:
             except OutOfMemory:  # Each step holds its activations, and can be captured again.
                 self._steps.clear()
         if shape not in self._steps:
-            self.stream.synchronize()
+            self._synchronize()
             self._steps[shape] = self._build(shape)
         return self._steps[shape]
 
     def _build(self, shape: StepShape) -> Step:
-        step = Step(self._model, self._cache, self.stream, self._drawn, shape)
+        step = Step(self._model, self._cache, self.streams, self._drawn, shape)
         if not self.eager:
             step.capture()
         return step
@@ -135,7 +145,7 @@ class Runner:
                 self._read_prompt(row, hidden[index])
                 continue
             if states is None:
-                with self.stream:
+                with self._stages[-1]:
                     states = np.array(self._model.states(hidden[: len(rows)]).numpy())
             request.states.append(states[index, max(row.start, request.read) - row.stop :])
             request.read = row.stop
@@ -152,7 +162,7 @@ class Runner:
     def _read_prompt(self, row: Row, hidden: Tensor) -> None:
         """The logits of a row's tokens, or the scores that they give the tokens after them."""
         request, start = row.request, max(row.start, row.request.read)
-        with self.stream:
+        with self._stages[-1]:
             logits = self._model.logits(hidden[start - row.stop :], "prefill")
             if request.logits is not None:
                 values = request.logits[start : row.stop] = logits.numpy()

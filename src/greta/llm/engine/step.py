@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from greta.llm.model import Cache, Inputs, Model
 from greta.ops.elementwise import add, cast, copy
 from greta.ops.planner import plan
 from greta.ops.rows import embedding, sample
+from greta.runtime.bridge import Bridge
 from greta.runtime.device import Device
-from greta.runtime.graph import Graph
+from greta.runtime.pipeline import Pipeline
+from greta.runtime.relay import CapturingRelay, Relay
 from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
 
@@ -52,22 +55,38 @@ class Packet:
         copy(self._pinned[side], self._whole)
 
 
-class Step:
-    """The host writes a packet, and one graph does all the rest.
+class Drawn:
+    """Each row's last token, which the next step finds before the host has seen it.
 
-    `drawn` is shared by all steps. It keeps each row's token on the device, where the next step
-    finds it before the host has seen it. It is float32 [rows + 1, 1], and its last entry stays 0.
+    The last stage writes it and the first reads it, as float32 [rows + 1, 1]. The last entry stays
+    0.
+    """
+
+    def __init__(self, first: Stream, last: Stream, rows: int) -> None:
+        bridge = Bridge(last.device, first.device, 4 * (rows + 1))
+        self.written = bridge.entry.view((rows + 1, 1), dtypes.float32)
+        self.read = bridge.exit.view((rows + 1, 1), dtypes.float32)
+        self.feed_back = partial(bridge.cross, last, first)
+        copy(self.written, np.zeros((rows + 1, 1), np.float32), stream=last)
+
+
+class Step:
+    """The host writes a packet, and one graph for each stage does all the rest. The packet goes
+    from stage to stage with the activations, and the last stage draws the tokens.
+
+    `streams` has one for each stage, and then one for the experts if they are elsewhere.
     """
 
     def __init__(
-        self, model: Model, cache: Cache, stream: Stream, drawn: Tensor, shape: StepShape
+        self, model: Model, cache: Cache, streams: Sequence[Stream], drawn: Drawn, shape: StepShape
     ) -> None:
-        self._model, self._cache, self._stream = model, cache, stream
+        self._model, self._cache, self._streams = model, cache, streams
+        self._last = streams[len(model.placement.devices) - 1]
         self._drawn, self._shape = drawn, shape
         self._windowed = bool(model.config.window)
         _, rows, width, columns = shape
         self._inputs = Packet(
-            model.device,
+            streams[0].device,
             {
                 "ids": ((rows, width), dtypes.int32),
                 "positions": ((rows, width), dtypes.int32),
@@ -89,30 +108,46 @@ class Step:
                 "best": ((rows, MAX_ALTERNATIVES), dtypes.int32),
             },
         )
-        self._graphs: list[Graph] = []
-        self._redraws: list[Graph] = []
+        self._pipelines: list[Pipeline] = []
+        self._redraws: list[Pipeline] = []
 
     def capture(self) -> None:
-        self._graphs = self._graphs or self._captured(self._forward, upload=True)
+        if not self._pipelines:
+            self._pipelines = self._captured(self._streams, self._forward, self._inputs.upload)
 
     def capture_redraw(self, steering: Steering) -> None:
-        self._redraws = self._redraws or self._captured(lambda: self._draw(steering), upload=False)
+        if not self._redraws:
+            self._redraws = self._captured([self._last], lambda _: self._draw(steering))
 
     def launch(self, rows: Sequence[Row], side: int, eager: bool) -> None:
+        """Queue the step, up to where the host would have to wait for a part of it."""
         self._write(self._inputs.host[side], rows)
+        if self._shape.phase == "decode":
+            self._drawn.feed_back()
         if eager:
-            self._encode(self._forward, side, upload=True)
+            relay = Relay(self._streams)
+            with relay.running():
+                self._inputs.upload(side)
+                self._forward(relay)
+                self._outputs.download(side)
         else:
             self.capture()
-            self._graphs[side].launch(self._stream)
+            self._pipelines[side].start()
+
+    def finish(self, side: int, eager: bool) -> None:
+        """Queue the rest."""
+        if not eager:
+            self._pipelines[side].finish()
 
     def redraw(self, steering: Steering, side: int, eager: bool) -> None:
         """Draw the last launch's tokens again, from steered logits."""
         if eager:
-            self._encode(lambda: self._draw(steering), side, upload=False)
+            with self._last:
+                self._draw(steering)
+                self._outputs.download(side)
         else:
             self.capture_redraw(steering)
-            self._redraws[side].launch(self._stream)
+            self._redraws[side].start()
 
     def results(self, side: int) -> dict[str, Array]:
         return self._outputs.host[side]
@@ -121,7 +156,7 @@ class Step:
         """A row's tokens stand at its end. Padding has position -1, so it stores no key."""
         count, width = len(rows), self._shape.width
         ids, table, sources = host["ids"], host["page_table"], host["sources"]
-        ids[:], sources[:] = 0, len(self._drawn) - 1
+        ids[:], sources[:] = 0, len(self._drawn.read) - 1
         for index, (request, start, stop, draws, *_) in enumerate(rows):
             if stop > len(request.ids):
                 sources[index] = request.row
@@ -154,41 +189,37 @@ class Step:
         for name, values in zip(SETTINGS, [*settings, stops], strict=True):
             column(name, values)
 
-    def _captured(self, work: Callable[[], None], upload: bool) -> list[Graph]:
-        """A graph for each side. They share their commands, and so their activations."""
-        with self._stream.capture() as body:
-            work()
-        graphs = []
-        for side in _SIDES:
-            with self._stream.capture() as graph:
-                self._encode(body.launch, side, upload)
-            graphs.append(graph)
-        return graphs
+    def _captured(
+        self,
+        streams: Sequence[Stream],
+        work: Callable[[Relay], None],
+        upload: Callable[[int], None] = lambda side: None,
+    ) -> list[Pipeline]:
+        """One for each side. They share their commands, and so their activations."""
+        relay = CapturingRelay(streams)
+        with relay.running():
+            work(relay)
+        download = self._outputs.download
+        return [relay.pipeline(partial(upload, side), partial(download, side)) for side in _SIDES]
 
-    def _encode(self, work: Callable[[], None], side: int, upload: bool) -> None:
-        with self._stream:
-            if upload:
-                self._inputs.upload(side)
-            work()
-            self._outputs.download(side)
-
-    def _forward(self) -> None:
+    def _forward(self, relay: Relay) -> None:
         given, phase = self._inputs.device, self._shape.phase
         inputs = Inputs(*(given[name] for name in Inputs._fields))
         if phase == "decode":
-            fed_back = embedding(given["sources"], self._drawn, numerics=self._model.numerics)
-            inputs = inputs._replace(ids=add(inputs.ids, cast(fed_back, "int32")))
-        self.hidden = self._model.forward(inputs, self._cache, phase)
+            fed_back = embedding(given["sources"], self._drawn.read, numerics=self._model.numerics)
+            add(inputs.ids, cast(fed_back, "int32"), out=inputs.ids)
+        self.hidden = self._model.forward(inputs, self._cache, phase, relay)
         if self._model.config.generates:
+            self._arrived = {name: relay.latest(x) for name, x in given.items()}
             self.logits = self._model.logits(self.hidden[:, -1], phase)
             self._draw(None)
 
     def _draw(self, steering: Steering | None) -> None:
-        given, logits = self._inputs.device, self.logits
+        given, logits = self._arrived, self.logits
         tokens, logprobs, best = self._outputs.device.values()
         settings: dict[str, Any] = {name: given[name] for name in SETTINGS}
         steered, numerics = steering.apply(logits) if steering else logits, self._model.numerics
         sample(steered, **settings, numerics=numerics, out=tokens)
         score = Score(vocabulary=logits.shape[1], alternatives=MAX_ALTERNATIVES, numerics=numerics)
         plan(score, logits.device)(logits, tokens, given["alternatives"], out=(logprobs, best))
-        cast(tokens, "float32", out=self._drawn[: len(tokens), 0])
+        cast(tokens, "float32", out=self._drawn.written[: len(tokens), 0])

@@ -63,6 +63,11 @@ class Sublayer(ABC):
         """What it is, if portable mode does not cover it."""
         return None
 
+    @property
+    def expert_tensors(self) -> tuple[str, ...]:
+        """The names of those of its weights that `experts_device` takes."""
+        return ()
+
     def scratch(self, context: int) -> int:
         """How many float32 values a decode step holds besides, at that length."""
         return 0

@@ -58,6 +58,10 @@ class Experts(Sublayer):
     def beyond_portable(self) -> str:
         return "a mixture of experts"
 
+    @property
+    def expert_tensors(self) -> tuple[str, ...]:
+        return _STACKS
+
     def own_tensors(self, hidden: int) -> Iterator[Wanted]:
         count, logits = self.routing.experts, {"ffn_gate_inp": self.routing.experts}
         if self.shared_gate:
@@ -99,7 +103,14 @@ class Experts(Sublayer):
     def _routed(self, x: Tensor, logits: Tensor, w: Weights, run: Pass, **last: Tensor) -> Tensor:
         vectors = (w.vectors.get(name) for name in ("choice_bias", "share_scales"))
         choices, shares = route(self.routing, logits[:, : self.routing.experts], *vectors)
-        return mix(self._each(x[:, None], choices, w, run), shares, **last)
+        if w.matrices[_STACKS[0]].device is x.device:
+            return mix(self._each(x[:, None], choices, w, run), shares, **last)
+        # Only the sum comes back from the experts' device, and the residual stream stays here.
+        assert run.relay
+        home = run.relay.place
+        x, choices, shares = run.relay.carry(-1, x, choices, shares)
+        (y,) = run.relay.carry(home, mix(self._each(x[:, None], choices, w, run), shares))
+        return add(y, last["residual"], out=last.get("out")) if last else y
 
     def _each(self, x: Tensor, choices: Tensor, w: Weights, run: Pass) -> Tensor:
         """The results of the chosen experts: [rows, top_k, hidden]."""
@@ -124,6 +135,10 @@ class ClampedExperts(Experts):
 
     limit: float
     sharpness: float
+
+    @property
+    def expert_tensors(self) -> tuple[str, ...]:
+        return (*_STACKS, "biases")
 
     def own_tensors(self, hidden: int) -> Iterator[Wanted]:
         count = self.routing.experts

@@ -11,6 +11,7 @@ from greta.intents import Numerics, Phase
 from greta.llm.layers.tensors import Weights
 from greta.ops.products import linear
 from greta.runtime.device import Device
+from greta.runtime.relay import Relay
 from greta.runtime.tensor import Tensor
 
 
@@ -47,6 +48,7 @@ class Pass:
     phase: Phase
     numerics: Numerics
     layer_embeddings: Tensor | None = None  # [rows, tokens, layers, size]
+    relay: Relay | None = None  # A split model has a stream for each stage, then the experts'.
     _shared: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def project(self, x: Tensor, w: Weights, name: str, **options: Any) -> Tensor:
