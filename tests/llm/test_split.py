@@ -9,9 +9,10 @@ import greta
 from greta.diagnostics.random_model import random_checkpoint
 from greta.drivers.cpu import CpuDriver
 from greta.runtime.bridge import Bridge
+from greta.runtime.relay import CapturingRelay
 from tests.llm.test_engine import SAMPLED, STEERED, alone, among_others, emptied
 from tests.support import families, models
-from tests.support.devices import NAMES, open_device, shared_device
+from tests.support.devices import NAMES, busy, open_device, shared_device
 
 BACKENDS = [name for name in NAMES if "-" not in name]
 PROMPTS = [models.random_ids(70), models.random_ids(9, seed=1)]
@@ -138,6 +139,23 @@ def test_a_decode_step_is_one_graph_launch_on_each_device(backend, tiny):
     taken = counted(lambda: llm.generate([[1, 2]], max_tokens=8, ignore_eos=True))
     assert (taken["llm.prefill_steps"], taken["llm.decode_steps"]) == (1, 7)
     assert taken["runtime.graph_launches"] == 2 * 8
+
+
+def test_a_pipeline_does_not_overwrite_what_its_last_launch_has_yet_to_read(backend):
+    """The second stream is held up, so the first could run both launches before it reads one."""
+    first, second = shared_device(backend).stream(), twin(backend).stream()
+    count, total = first.device.tensor([0.0]), second.device.tensor([0.0])
+    relay = CapturingRelay([first, second])
+    with relay.running():
+        (there,) = relay.carry(1, greta.add(count, 1, out=count))
+        greta.add(total * 10, there, out=total)
+    pipeline = relay.pipeline(lambda: None, lambda: None)
+    with busy(second):
+        pipeline.start()
+        pipeline.finish()
+    pipeline.start()
+    pipeline.finish()
+    assert total.numpy() == 12
 
 
 def test_a_lost_device_fails_the_requests_with_its_name(cpu, tiny):

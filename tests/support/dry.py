@@ -34,6 +34,9 @@ class _Driver(CpuDriver):
             ctypes.memset(allocation.host, 0, size)
         return allocation
 
+    def enable_peer(self, other):
+        return True
+
     def load(self, binary):
         self.binaries.append(binary)
         return Program(binary.name, handle=len(self.binaries))

@@ -22,6 +22,10 @@ SHARED = {
     "OUT_OF_MEMORY": ("CUDA_ERROR_OUT_OF_MEMORY", "hipErrorOutOfMemory"),
     "NO_DEVICE": ("CUDA_ERROR_NO_DEVICE", "hipErrorNoDevice"),
     "NOT_READY": ("CUDA_ERROR_NOT_READY", "hipErrorNotReady"),
+    "PEER_ALREADY_ENABLED": (
+        "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED",
+        "hipErrorPeerAccessAlreadyEnabled",
+    ),
     "STREAM_NON_BLOCKING": ("CU_STREAM_NON_BLOCKING", "hipStreamNonBlocking"),
     "EVENT_DISABLE_TIMING": ("CU_EVENT_DISABLE_TIMING", "hipEventDisableTiming"),
     "HOST_PORTABLE": ("CU_MEMHOSTALLOC_PORTABLE", "hipHostMallocPortable"),

@@ -142,7 +142,7 @@ def fit(
     c = needs.config
     most = needs.longest(room.free, room.max_allocation)
     if context is None:
-        caps = [c.usual_context, room.shared and _SHARED_CONTEXT]
+        caps = [c.usual_context, room.shared and needs.layers != () and _SHARED_CONTEXT]
         wanted = min([c.max_positions, *filter(None, caps)])
         context = min(wanted, needs.longest(room.spare, room.max_allocation))
         if context < min(wanted, _LEAST_CONTEXT):

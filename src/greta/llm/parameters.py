@@ -1,9 +1,9 @@
 """The tensors that a config calls for, found and checked before any goes to the device."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from greta.intents.blocks import Blocks
 from greta.intents.formats import FORMATS, PLAIN, Format
 from greta.llm.checkpoints import Checkpoint
 from greta.llm.checkpoints.base import Stored
+from greta.llm.layers import Sublayer
 from greta.llm.layers.state import Pages
 from greta.llm.layers.tensors import (
     Converted,
@@ -70,6 +71,8 @@ class Parameters:
         self._tensors = ChainMap(dict(checkpoint.tensors))
         self._unread = set(checkpoint.tensors)
         self._projection_formats: dict[str, str] = {}
+        self._examples: dict[Hashable, Mapping[str, Any]] | None = {}
+        self._block: Sublayer | None = None  # that is being read
         self._sublayers = list(self._config.sublayers())
         self.head, self.outer = _apart(self._outer(), self._config.generates)
         # For each layer, the matrices that stay with it, and its experts.
@@ -81,14 +84,16 @@ class Parameters:
             for block in layer.blocks:
                 for name, matrix in self.sublayer(next(indices)).matrices.items():
                     footprints[name in block.expert_tensors].update(matrix.footprint)
+        self._examples = None
         self._refuse_unread()
         checkpoint.release_pages()
 
     def sublayer(self, index: int) -> Group[Matrix, Array]:
         """Any thread may ask."""
-        (prefix, block), reader = self._sublayers[index], copy(self)
+        reader = copy(self)
+        prefix, reader._block = self._sublayers[index]
         reader._tensors = self._tensors.new_child()  # It takes the converted tensors.
-        group = reader._group(prefix, block.tensors(self._config.hidden))
+        group = reader._group(prefix, reader._block.tensors(self._config.hidden))
         if reader._tensors.maps[0]:
             self._checkpoint.release_pages()
         return group
@@ -168,8 +173,22 @@ class Parameters:
         """A tensor of another shape is left as it is, to be taken or refused later."""
         if (stored := self._tensors.get(at + wanted.name)) and stored.values.shape == wanted.shape:
             self._unread.discard(at + wanted.name)
-            for name, values in wanted.convert(stored.values).items():
+            for name, values in self._converted(wanted, stored.values).items():
                 self._tensors[at + name] = Stored(stored.name, values)
+
+    def _converted(self, wanted: Converted, values: Values) -> Mapping[str, Any]:
+        """While the tensors are being checked only shapes and formats count, so the first layer's
+        conversion stands for those of all layers like it."""
+        if self._examples is None:
+            return wanted.convert(values)
+        key = (
+            self._block,
+            wanted.name,
+            values.format if isinstance(values, Blocks) else values.dtype,
+        )
+        if key not in self._examples:
+            self._examples[key] = wanted.convert(values)
+        return self._examples[key]
 
     def _add_projections(self, group: Group[Matrix, Array], at: str, wanted: Projections) -> None:
         rows, fused = wanted.rows, wanted.fused

@@ -107,7 +107,8 @@ class Placement:
         """For people, such as "cuda:0 (NVIDIA H100), experts on cpu:0 (AMD EPYC)"."""
         parts = [f"{device.id} ({device.name})" for device in self.devices]
         if self.layers and len(parts) > 1:
-            parts = [f"{part} with {n} layers" for part, n in zip(parts, self.layers, strict=True)]
+            pairs = zip(parts, self.layers, strict=True)
+            parts = [f"{part} with {n} layer{'s' * (n > 1)}" for part, n in pairs]
         if self.experts:
             parts.append(f"experts on {self.experts.id} ({self.experts.name})")
         return ", ".join(parts)

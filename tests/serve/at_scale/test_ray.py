@@ -138,7 +138,9 @@ def test_a_replica_asks_for_a_gpu_unless_it_is_for_the_cpu(ray):
     for device, gpus in [("auto", 1), ("vulkan", 1), ("cpu", 0)]:
         options = ray_app({"device": device})._bound_deployment.ray_actor_options
         assert options["num_gpus"] == gpus
-    for arguments in ({"device": "cuda:1"}, {"replicas": "many"}, {"replica": 2}):
+    assert ray_app({"split": "4"})._bound_deployment.ray_actor_options["num_gpus"] == 4
+    wrong = {"device": "cuda:1"}, {"replicas": "many"}, {"replica": 2}
+    for arguments in (*wrong, {"device": "cpu", "split": 2}):
         with pytest.raises(greta.InvalidArgument):
             ray_app(arguments)
 
