@@ -1,9 +1,9 @@
 """Feed-forward blocks with experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 from greta.expressions import Expr, Function, function
 from greta.expressions.functions import maximum, minimum, sigmoid
@@ -11,7 +11,7 @@ from greta.intents import Route
 from greta.llm.layers.base import FEED_FORWARD_NORMS, Fused, Sublayer
 from greta.llm.layers.feed_forward import MATRICES, MLP
 from greta.llm.layers.forward import Inputs, Pass
-from greta.llm.layers.norms import RMSNorm
+from greta.llm.layers.norms import Options, RMSNorm
 from greta.llm.layers.tensors import (
     Converted,
     ExpertProjections,
@@ -28,6 +28,8 @@ from greta.ops.maths import sigmoid as sigmoid_of
 from greta.ops.products import gated_mlp
 from greta.ops.rows import embedding, rms_norm
 from greta.runtime.tensor import Tensor
+
+_Sum: TypeAlias = Callable[[Tensor | None, Tensor | None], Tensor]  # of the residual and `out`
 
 _SHARED = tuple(f"{name}_shexp" for name in MATRICES)
 _STACKS = tuple(f"{name}_exps" for name in MATRICES)
@@ -91,42 +93,40 @@ class Experts(Sublayer):
     def forward(
         self, x: Tensor, w: Weights, state: None, inputs: Inputs, run: Pass, fused: Fused
     ) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
+        """Launches that do not depend on each other run side by side, if they are neighbours. So
+        the shared expert comes before the routing, and its gate after the others' products."""
+        rows, first = x.reshape(-1, x.shape[-1]), fused.first
         last = {name: y.reshape(rows.shape) for name, y in fused.last.items()}
-        if fused.first:
-            rows = rms_norm(rows, fused.first["norm"], fused.first["eps"])
-        logits = run.project(rows, w, "router")
+        residual, logits = last.get("residual"), run.project(rows, w, "router", **first)
         if self.shared_width:
-            last["residual"] = self._plus_shared(rows, logits, last.get("residual"), w, run)
-        return self._routed(rows, logits, w, run, **last).reshape(x.shape)
+            gate, up, down = (w.matrices[name] for name in _SHARED)
+            options: Options = first | {"activation": self.activation, "phase": run.phase}
+            options["residual"] = None if self.shared_gate else residual
+            shared = gated_mlp(rows, gate, up, down, **options)
+        routed = self._routed(rows, first, logits, w, run)
+        if self.shared_gate:
+            _add_gated(0 if residual is None else residual, shared, logits[:, -1:], out=shared)
+        return routed(shared if self.shared_width else residual, last.get("out")).reshape(x.shape)
 
-    def _routed(self, x: Tensor, logits: Tensor, w: Weights, run: Pass, **last: Tensor) -> Tensor:
+    def _routed(self, x: Tensor, norm: Options, logits: Tensor, w: Weights, run: Pass) -> _Sum:
+        """Runs the chosen experts, and gives what sums their results with a residual."""
         vectors = (w.vectors.get(name) for name in ("choice_bias", "share_scales"))
         choices, shares = route(self.routing, logits[:, : self.routing.experts], *vectors)
         if w.matrices[_STACKS[0]].device is x.device:
-            return mix(self._each(x[:, None], choices, w, run), shares, **last)
+            return partial(mix, self._each(x[:, None], norm, choices, w, run), shares)
         # Only the sum comes back from the experts' device, and the residual stream stays here.
         assert run.relay
-        home = run.relay.place
+        home, x = run.relay.place, rms_norm(x, norm["norm"], norm["eps"]) if norm else x
         x, choices, shares = run.relay.carry(-1, x, choices, shares)
-        (y,) = run.relay.carry(home, mix(self._each(x[:, None], choices, w, run), shares))
-        return add(y, last["residual"], out=last.get("out")) if last else y
+        (y,) = run.relay.carry(home, mix(self._each(x[:, None], {}, choices, w, run), shares))
+        return lambda residual, out: y if residual is None else add(y, residual, out=out)
 
-    def _each(self, x: Tensor, choices: Tensor, w: Weights, run: Pass) -> Tensor:
+    def _each(self, x: Tensor, norm: Options, choices: Tensor, w: Weights, run: Pass) -> Tensor:
         """The results of the chosen experts: [rows, top_k, hidden]."""
         gate, up, down = (w.matrices[name] for name in _STACKS)
-        wide = expert_linear(x, choices, gate, up, activation=self.activation, phase=run.phase)
+        options: Options = norm | {"activation": self.activation}
+        wide = expert_linear(x, choices, gate, up, phase=run.phase, **options)
         return expert_linear(wide, choices, down, phase=run.phase)
-
-    def _plus_shared(
-        self, x: Tensor, logits: Tensor, residual: Tensor | None, w: Weights, run: Pass
-    ) -> Tensor:
-        gate, up, down = (w.matrices[name] for name in _SHARED)
-        options: dict[str, Any] = {"activation": self.activation, "phase": run.phase}
-        if not self.shared_gate:
-            return gated_mlp(x, gate, up, down, residual=residual, **options)
-        y = gated_mlp(x, gate, up, down, **options)
-        return _add_gated(0 if residual is None else residual, y, logits[:, -1:])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,10 +161,10 @@ class ClampedExperts(Experts):
 
         return function(swiglu)
 
-    def _each(self, x: Tensor, choices: Tensor, w: Weights, run: Pass) -> Tensor:
+    def _each(self, x: Tensor, norm: Options, choices: Tensor, w: Weights, run: Pass) -> Tensor:
         gate, up, down = (w.matrices[name] for name in _STACKS)
         biases, n = embedding(choices, w.vectors["biases"]), self.width
-        terms: dict[str, Any] = {"gate_bias": biases[..., :n], "up_bias": biases[..., n : 2 * n]}
+        terms: Options = {"gate_bias": biases[..., :n], "up_bias": biases[..., n : 2 * n], **norm}
         wide = expert_linear(x, choices, gate, up, combine=self._swiglu, phase=run.phase, **terms)
         bias = biases[..., 2 * n :]
         return expert_linear(wide, choices, down, combine=_PLUS_BIAS, phase=run.phase, bias=bias)
@@ -202,6 +202,7 @@ class ExpertsBesideMLP(Experts):
         dense = self.dense.forward(rows, w, state, inputs, run, Fused(first, {}))
         _, first = norm.before_product(rows, w, "router_norm", run)
         logits = run.project(rows, w, "router", scale=x.shape[-1] ** -0.5, **first)
-        sparse = self._routed(norm(rows, w, "pre_ffw_norm_2", run), logits, w, run)
+        _, first = norm.before_product(rows, w, "pre_ffw_norm_2", run)
+        sparse = self._routed(rows, first, logits, w, run)(None, None)
         both = norm(dense, w, "post_ffw_norm_1", run), norm(sparse, w, "post_ffw_norm_2", run)
         return add(*both).reshape(x.shape)
