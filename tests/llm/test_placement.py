@@ -58,7 +58,8 @@ def suggested(name, **options):
 
 def test_the_35b_a3b_in_4_bits_is_placed_on_8_gb_with_32_gb_of_ram(desktop):
     desktop(8)
-    assert (options := suggested(SPARSE)) == {"experts_device": "cpu:0"}
+    options = suggested(SPARSE)
+    assert options == {"experts_device": "cpu:0"}
     llm = greta.LLM(random_checkpoint(SPARSE), **options)
     assert llm.context >= 32768
     assert 1.2e9 < vram(llm.device) < 8 * GIB
@@ -67,7 +68,8 @@ def test_the_35b_a3b_in_4_bits_is_placed_on_8_gb_with_32_gb_of_ram(desktop):
 
 def test_a_refusal_names_a_second_card_before_the_cpu(desktop):
     desktop(8, 8)
-    assert (options := suggested(DENSE)) == {"split": "vulkan:0,vulkan:1", "layers": "16,16"}
+    options = suggested(DENSE)
+    assert options == {"split": "vulkan:0,vulkan:1", "layers": "16,16"}
     llm = greta.LLM(random_checkpoint(DENSE), **options)
     assert all(4.2e9 < vram(card) < 8 * GIB for card in llm._placement.devices)
 
@@ -79,7 +81,7 @@ def test_the_cpu_takes_only_the_layers_that_the_card_cannot(desktop):
     on_cpu, on_card = llm._placement.layers
     assert options == {"split": "vulkan:0,cpu:0", "layers": f"{on_card},{on_cpu}"}
     del llm
-    with pytest.raises(greta.OutOfMemory, match="the share of .* on vulkan:0 needs"):
+    with pytest.raises(greta.OutOfMemory, match=r"the share of .* on vulkan:0 needs"):
         greta.LLM(
             random_checkpoint(DENSE),
             split="cpu,vulkan",
@@ -115,7 +117,7 @@ def test_an_integrated_gpu_and_the_cpu_do_not_count_the_same_ram_twice(desktop, 
 
 
 def hollow_deepseek_v3(folder):
-    """Its published tensors, as zeros in a sparse file. Returns the bytes of all and the largest."""
+    """Its published tensors, as zeros in a sparse file. Returns all bytes, and the largest's."""
     config = dict(model_type="deepseek_v3", vocab_size=129280, hidden_size=7168)
     config |= dict(num_hidden_layers=61, intermediate_size=18432, moe_intermediate_size=2048)
     config |= dict(num_attention_heads=128, n_routed_experts=256, num_experts_per_tok=8)

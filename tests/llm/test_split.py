@@ -85,7 +85,7 @@ def test_layers_that_share_keys_stay_together_and_their_embeddings_cross(cpu, tm
 
 
 def test_unlike_devices_give_the_bits_of_one_in_portable_mode(cpu, tmp_path):
-    """The work crosses between every two back ends, in both directions."""
+    """The work goes through all back ends, and back again."""
     if not (gpus := [shared_device(name) for name in BACKENDS if name != "cpu"]):
         pytest.skip("there is only the CPU")
     there = [cpu, *gpus, twin(BACKENDS[-1]), cpu]
@@ -103,6 +103,11 @@ def test_experts_on_a_like_device_give_the_same_bits(cpu, saved, case):
     assert answers(saved(case), device=cpu, experts_device=twin("cpu"), eager=True) == want
 
 
+def test_experts_on_the_same_card_opened_twice_give_the_same_bits(backend, saved):
+    model, dev = saved("qwen3-moe"), shared_device(backend)
+    assert answers(model, device=dev, experts_device=twin(backend)) == answers(model, device=dev)
+
+
 def test_experts_on_the_cpu_match_transformers_and_only_they_are_there(backend, tmp_path):
     reference = models.save_random(tmp_path, "float32", **families.CASES["qwen3-moe"])
     dev, host = shared_device(backend), twin("cpu")
@@ -110,7 +115,7 @@ def test_experts_on_the_cpu_match_transformers_and_only_they_are_there(backend, 
     tensors = dict(llm._engine.model.named_tensors(llm._engine.cache))
     there = {name for name, x in tensors.items() if x.device is host}
     assert there == {f"blk.{i}.ffn_{x}_exps" for i in (0, 1) for x in ("gate", "up", "down")}
-    models.assert_decoding_matches(llm, reference, 2e-3, tokens=10)
+    models.assert_decoding_matches(llm, reference, 2e-4, tokens=10)
 
 
 def test_one_prompt_among_others_gets_the_same_bits_on_a_split_model(backend, tiny):

@@ -57,9 +57,9 @@ def test_a_wait_for_another_cards_event_does_not_block_the_host(pair):
 def test_the_first_card_runs_a_chunk_before_the_second_has_run_the_one_before(pair, tiny):
     engine = (llm := greta.LLM(tiny, split=pair, layers=[1, 1], **OPTIONS))._engine
     engine.submit(engine.requests([llm._prompter.job(PROMPT, Sampling(max_tokens=1))], [id]))
-    first, second = engine.runner.streams
     engine.step()
-    first_chunk = second.record()
+    flight = engine._flight
+    first_chunk = flight.step._pipelines[flight.side].legs[1].graph._last_launch
     engine.step()
-    first.synchronize()
-    assert not first_chunk.query()
+    engine.runner.streams[0].synchronize()
+    assert not pair[1]._dispatcher.reached(first_chunk)
