@@ -89,6 +89,7 @@ def _attention(work: Encoder, intent: Attention, results: Any, **given: Tensor) 
         SPLITS=splits,
         WINDOWED=intent.window is not None,
         SCREENED=paged and intent.window is not None and tokens > 1,
+        WGMMA=work.info.target == "sm_90" and tile.rows >= 64,
     )
     if statistics is not None:
         launch(

@@ -64,6 +64,7 @@ def attention(
     SPLITS: tl.constexpr,
     WINDOWED: tl.constexpr,
     SCREENED: tl.constexpr,
+    WGMMA: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A `window` makes it causal. With several SPLITS (split-KV), run i of RUN blocks of keys goes
@@ -121,28 +122,14 @@ def attention(
         first, low = start // KEYS * KEYS, tl.cdiv(low, KEYS) * KEYS
         high = tl.maximum(high // KEYS * KEYS, low)
         if WINDOWED and first < low:
-            state = _blocks(
-                state, view, pool, first, (low - first) // KEYS, KEYS, 1, 1, DIM, V_DIM, PAGE, True
-            )
+            count = (low - first) // KEYS
+            state = _blocks(state, view, pool, first, count, KEYS, DIM, V_DIM, PAGE, WGMMA, True)
         if low < high:
-            state = _blocks(
-                state, view, pool, low, (high - low) // KEYS, KEYS, 1, 1, DIM, V_DIM, PAGE, False
-            )
+            count = (high - low) // KEYS
+            state = _blocks(state, view, pool, low, count, KEYS, DIM, V_DIM, PAGE, WGMMA, False)
         if high < stop:
-            state = _blocks(
-                state,
-                view,
-                pool,
-                high,
-                tl.cdiv(stop - high, KEYS),
-                KEYS,
-                1,
-                1,
-                DIM,
-                V_DIM,
-                PAGE,
-                True,
-            )
+            count = tl.cdiv(stop - high, KEYS)
+            state = _blocks(state, view, pool, high, count, KEYS, DIM, V_DIM, PAGE, WGMMA, True)
         share = _finish(state[0], _total(state), ending, slots, head, token < tokens)
         _store(out + slots[:, None] * V_DIM, state[2], share[:, None], token < tokens, V_DIM)
     else:
@@ -154,7 +141,19 @@ def attention(
                 whole, rest = (stop - first) // (SPLITS * SPAN), (stop - first) % (SPLITS * SPAN)
                 count = whole * RUN + tl.minimum(tl.cdiv(rest, KEYS), RUN)
                 state = _blocks(
-                    state, view, pool, first, count, KEYS, RUN, SPLITS, DIM, V_DIM, PAGE, True
+                    state,
+                    view,
+                    pool,
+                    first,
+                    count,
+                    KEYS,
+                    DIM,
+                    V_DIM,
+                    PAGE,
+                    WGMMA,
+                    True,
+                    RUN,
+                    SPLITS,
                 )
             slot = slots * SPLITS + split
             tl.store(statistics + 2 * slot, state[0], token < tokens)
@@ -235,13 +234,12 @@ def _mask_rows(mask: Several, batch: Scalar, head: Tile, token: Tile) -> Tile:
 
 
 @triton.jit
-def _adjusted(scores: Tile, cap: Scalar, mask: Several, key: Tile, wanted: Tile) -> Tile:
-    """The soft cap and the mask, for scores that count in bits."""
+def _adjusted(scores: Tile, cap: Scalar, given: Tile) -> Tile:
+    """The soft cap and a tile of the mask, for scores that count in bits."""
     if cap is not None:
         small = tl.exp2(tl.abs(scores) * (-2 / cap))
         scores = tl.where(scores < 0, -LOG2_E * cap, LOG2_E * cap) * (1 - small) / (1 + small)
-    if mask is not None:
-        given = tl.load(mask[0] + wide(key[None, :]) * mask[1], wanted[None, :], 0)
+    if given is not None:
         if given.dtype.is_floating():
             added = given.to(tl.float32)
             scores = tl.where(added <= HIDDEN, -INFINITY, tl.fma(added, LOG2_E, scores))
@@ -287,12 +285,13 @@ def _blocks(
     first: Scalar,
     count: Scalar,
     KEYS: tl.constexpr,
-    RUN: tl.constexpr,
-    SPLITS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    WGMMA: tl.constexpr,
     MASKED: tl.constexpr,
+    RUN: tl.constexpr = 1,
+    SPLITS: tl.constexpr = 1,
 ) -> tuple[Tile, Tile, Several, Tile]:
     """Take in `count` blocks of a split, from key `first` on."""
     peak, total, sums, unmapped = state
@@ -323,13 +322,22 @@ def _blocks(
             at = (wide(page) * strides[0][0] + wide(slot) * strides[0][2])[:, None]
             value_at = (wide(page) * strides[1][0] + wide(slot) * strides[1][2])[:, None]
 
+        # Triton lays out the row sums by the last load or dot before them. Were that the mask's
+        # load, the order of their terms would differ between the loops.
+        given = None
+        if mask is not None:
+            given = tl.load(mask[0] + wide(key[None, :]) * mask[1], wanted[None, :], 0)
+        # Values that came after the first dot would take over the keys' shared memory. ptxas 12.8
+        # can miscompile the wgmma descriptors of two unlike tiles that have one address.
+        if WGMMA:
+            values = _slice(v, value_at, wanted, V_DIM, 0)
         scores = tl.zeros((scale.shape[0], KEYS), tl.float32)
         for i in tl.static_range(len(queries)):
             keys = _slice(k, at, wanted, DIM, i * SLICE)
             scores = tl.dot(queries[i], keys.T, scores, input_precision="ieee")
         factor = scale
         if cap is not None or mask is not None:
-            scores = _adjusted(scores * scale[:, None], cap, mask, key, wanted)
+            scores = _adjusted(scores * scale[:, None], cap, given)
             factor = tl.full(scale.shape, 1.0, tl.float32)
         if MASKED:
             if window is None:
@@ -345,7 +353,8 @@ def _blocks(
         peak, total = higher, total * fade + tl.sum(weights, 1)
         mixed: Several = ()
         for i in tl.static_range(len(sums)):
-            values = _slice(v, value_at, wanted, V_DIM, i * SLICE)
+            if i > 0 or not WGMMA:
+                values = _slice(v, value_at, wanted, V_DIM, i * SLICE)
             faded = sums[i] * fade[:, None]
             mixed += (tl.dot(weights.to(values.dtype), values, faded, input_precision="ieee"),)
         sums = mixed
