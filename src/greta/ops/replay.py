@@ -52,7 +52,7 @@ def run(function: Callable[..., T], positional: tuple[Any, ...], named: dict[str
         return result  # type: ignore[no-any-return]
     if not (call := describe(function, positional, named)):
         return function(*positional, **named)
-    key, tensors, blocks = call
+    key, tensors, blocks, addresses = call
     device = tensors[0].memory.device
     if (stream := named.get("stream")) is None:
         stream = device._stream(None)
@@ -61,7 +61,7 @@ def run(function: Callable[..., T], positional: tuple[Any, ...], named: dict[str
         return function(*positional, **named)
 
     if script := device._replays.get(key):
-        result = script.repeat(stream, tensors, blocks)
+        result = script.repeat(stream, tensors, blocks, addresses)
         return result  # type: ignore[no-any-return]
     recorder = Recorder(stream)
     result = function(*positional, **named | {"stream": recorder})
@@ -69,14 +69,14 @@ def run(function: Callable[..., T], positional: tuple[Any, ...], named: dict[str
     if len(device._replays) >= _CALLS_KEPT:
         device._replays.clear()
     if (returns := _returns(result, tensors, recorder)) is not None:
-        device._replays[key] = _Script(recorder, tensors, blocks, returns)
+        device._replays[key] = _Script(recorder, blocks, addresses, returns)
     return result  # type: ignore[no-any-return]
 
 
 def describe(
     function: Callable[..., Any], positional: tuple[Any, ...], named: dict[str, Any]
-) -> tuple[Hashable, list[Tensor], list[Block]] | None:
-    """All that the commands depend on, the tensors, and their blocks. None if it cannot be told."""
+) -> tuple[Hashable, list[Tensor], list[Block], list[int]] | None:
+    """All that the commands depend on, the tensors, and where they lie. None if it is unknown."""
     key: list[Hashable] = [function]
     tensors: list[Tensor] = []
     if named:
@@ -86,15 +86,16 @@ def describe(
         key.append(len(positional))
     if not (_gather(positional, key, tensors) and tensors):
         return None
-    blocks, may_overlap = [], False
+    blocks, addresses, may_overlap = [], [], False
     for x in tensors:
         if (block := x.memory._held) is None:
             return None
         may_overlap = may_overlap or block.owner is not None or block in blocks
         blocks.append(block)
+        addresses.append(block.allocation.address + x.offset)
     if may_overlap:
-        key.append(_overlaps(tensors, blocks))
-    return tuple(key), tensors, blocks
+        key.append(_overlaps(blocks, addresses))
+    return tuple(key), tensors, blocks, addresses
 
 
 def _gather(values: Iterable[Any], key: list[Hashable], tensors: list[Tensor]) -> bool:
@@ -122,18 +123,14 @@ def _gather(values: Iterable[Any], key: list[Hashable], tensors: list[Tensor]) -
     return True
 
 
-def _overlaps(tensors: list[Tensor], blocks: list[Block]) -> Hashable:
+def _overlaps(blocks: list[Block], addresses: list[int]) -> Hashable:
     """Another library's memory may be known under several blocks."""
-    places = enumerate(zip(blocks, _addresses(tensors, blocks), strict=True))
+    places = enumerate(zip(blocks, addresses, strict=True))
     return tuple(
         (i, j, a is b, second - first)
         for (i, (a, first)), (j, (b, second)) in combinations(places, 2)
         if a is b or a.overlaps(b)
     )
-
-
-def _addresses(tensors: list[Tensor], blocks: list[Block]) -> list[int]:
-    return [block.allocation.address + x.offset for x, block in zip(tensors, blocks)]  # noqa: B905
 
 
 class _Made(NamedTuple):
@@ -162,10 +159,10 @@ class _Script:
     """A call's commands. It holds neither the operands nor what the call allocated."""
 
     def __init__(
-        self, recorder: Recorder, tensors: list[Tensor], blocks: list[Block], returns: Any
+        self, recorder: Recorder, blocks: list[Block], addresses: list[int], returns: Any
     ) -> None:
         fresh, commands = recorder.allocated, recorder.gathered.commands
-        addresses = _addresses(tensors, blocks) + [block.allocation.address for block in fresh]
+        addresses = addresses + [block.allocation.address for block in fresh]
         self._commands = Relocatable(commands, [b.allocation for b in blocks + fresh], addresses)
         self._sizes = [block.allocation.size for block in fresh]  # Later temporaries may fill them.
         self._constants = list(recorder.gathered.blocks.difference(blocks, fresh))
@@ -178,8 +175,9 @@ class _Script:
         with self._dispatcher.lock:
             return self._dispatcher.driver.prepare(self._commands)
 
-    def repeat(self, stream: Stream, tensors: list[Tensor], blocks: list[Block]) -> Any:
-        addresses = _addresses(tensors, blocks)
+    def repeat(
+        self, stream: Stream, tensors: list[Tensor], blocks: list[Block], addresses: list[int]
+    ) -> Any:
         for size in self._sizes:
             blocks.append(block := stream._allocate(size))
             addresses.append(block.allocation.address)
@@ -196,8 +194,9 @@ class _Script:
 
 def _result(returns: Any, stream: Stream, tensors: list[Tensor], blocks: list[Block]) -> Any:
     if type(returns) is _Made:
-        slot, nbytes, view, signature = returns
-        result = Tensor(Memory(stream.device, blocks[slot], nbytes, "device"), *view)
+        slot, nbytes, (shape, strides, dtype, offset), signature = returns
+        memory = Memory(stream.device, blocks[slot], nbytes, "device")
+        result = Tensor(memory, shape, strides, dtype, offset)
         result._signature = signature
         return result
     if type(returns) is list:
