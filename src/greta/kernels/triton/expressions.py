@@ -1,6 +1,7 @@
 """A function as Triton source, which a kernel takes as a parameter."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from greta.compilers.triton.job import Generated
@@ -32,13 +33,24 @@ def generated(function: Function, portable: bool = False) -> Generated:
     def lines() -> Iterator[str]:
         for number, sweep in enumerate(program.sweeps(function, portable)):
             yield f"if SWEEP == {number}:"
-            yield from (
-                f"    v{i} = {_value(step, portable)}" for i, step in enumerate(sweep.steps)
-            )
+            steps = sweep.steps if portable else _contracted(sweep.steps)
+            yield from (f"    v{i} = {_value(step, portable)}" for i, step in enumerate(steps))
             yield f"    result = v{len(sweep.steps) - 1}"
         yield "return result"
 
     return Generated(_HEAD + "".join(f"    {line}\n" for line in lines()))
+
+
+def _contracted(steps: Sequence[Operation]) -> Iterator[Operation]:
+    """A sum takes in a product that nothing else reads. The compiler would choose by the tile."""
+    readers = Counter(arg for step in steps for arg in step.args)
+    products = {i for i, step in enumerate(steps) if step.op == "multiply" and readers[i] == 1}
+    for step in steps:
+        if step.op == "add" and step.kind == "float" and products.intersection(step.args):
+            product, other = step.args if step.args[0] in products else step.args[::-1]
+            yield Operation("multiply_add", "float", (*steps[product].args, other))
+        else:
+            yield step
 
 
 def _value(step: Operation, portable: bool) -> str:

@@ -11,6 +11,7 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Work
 
 WHEN = "many rows that start on 16 bytes, with tiles fed by TMA"
+_EARLY_BYTES = 512  # of a tile's vectors. Beside the sums, more would spill.
 
 
 def offered(format: str, device: DeviceInfo) -> bool:
@@ -38,6 +39,8 @@ def persistent(
         for own, span in ((tile, slice(cut)), (narrow, slice(cut, None))):
             persistent(work, own, x, tuple(weight[span] for weight in weights), epilogue.of(span))
         return
+    tensors = [y for y in epilogue.operands if isinstance(y, Tensor)]
+    held = sum(y.dtype.itemsize for y in tensors) * tile.columns // sides
     launch(
         work,
         "hopper.persistent",
@@ -56,4 +59,5 @@ def persistent(
         ROWS=tile.rows,
         COLUMNS=tile.columns // sides,
         DEPTH=tile.depth,
+        EARLY=held <= _EARLY_BYTES and all(y.ndim == 1 for y in tensors),
     )

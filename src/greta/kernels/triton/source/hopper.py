@@ -23,9 +23,13 @@ def persistent(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`products.linear` of 16-bit weights, with its bits. Each block walks through many tiles."""
+    """`products.linear` of 16-bit weights, with its bits. Each block walks through many tiles.
+
+    EARLY says that the epilogue's operands are small enough to load first, and wait in registers.
+    """
     begin(OVERLAP)
     GATED: tl.constexpr = len(weights) > 1
     left = tl.make_tensor_descriptor(x, [rows, depth], [x_stride, 1], [ROWS, DEPTH])
@@ -40,6 +44,13 @@ def persistent(
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     for tile in range(tl.program_id(0), down * across, blocks):
         row, column = place(tile, down, across, 1)
+        m = (row * ROWS + tl.arange(0, ROWS))[:, None]
+        n = column * COLUMNS + tl.arange(0, COLUMNS // 2)[None, :]
+        if EARLY:
+            fetched = (
+                fetch(epilogue, m, m, n, m < rows, columns),
+                fetch(epilogue, m, m, n + COLUMNS // 2, m < rows, columns),
+            )
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         ups = tl.zeros_like(sums)
         for done in range(0, depth, DEPTH):
@@ -49,13 +60,10 @@ def persistent(
                 ups = tl.dot(operand, up.load([column * COLUMNS, done]).T, ups)
 
         # In halves, which need half the registers and half the shared memory to turn round.
-        m = (row * ROWS + tl.arange(0, ROWS))[:, None]
         sums = tl.split(tl.permute(tl.reshape(sums, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
         ups = tl.split(tl.permute(tl.reshape(ups, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
         for half in tl.static_range(2):
-            n = column * COLUMNS + half * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-            fetched, inside = (
-                fetch(epilogue, m, m, n, m < rows, columns),
-                (m < rows) & (n < columns),
-            )
-            apply(sums[half], ups[half], epilogue, fetched, m, n, inside, FUNCTION)
+            own = fetched[half] if EARLY else fetch(epilogue, m, m, n, m < rows, columns)
+            inside = (m < rows) & (n < columns)
+            apply(sums[half], ups[half], epilogue, own, m, n, inside, FUNCTION)
+            n += COLUMNS // 2

@@ -30,6 +30,11 @@ def multiply(x: Tile, y: Tile) -> Tile:
 
 
 @triton.jit
+def multiply_add(x: Tile, y: Tile, z: Tile) -> Tile:
+    return tl.fma(x, y, z)
+
+
+@triton.jit
 def divide(x: Tile, y: Tile) -> Tile:
     return x / y
 
