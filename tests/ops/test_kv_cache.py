@@ -11,6 +11,7 @@ PHASES = ["prefill", "decode"]
 TOKENS, PAGE, HEADS = 48, 16, 4
 KINDS = {
     "latent": dict(head_dim=40, values_from=8),
+    "latent-q8_0": dict(head_dim=64, values_from=32, format="q8_0"),
     "wide-latent-q8_0": dict(head_dim=576, values_from=64, format="q8_0"),
 }
 

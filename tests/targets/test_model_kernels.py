@@ -134,6 +134,16 @@ def test_the_largest_attention_deepseeks_with_a_q8_0_cache(target, phase):
         assert_fit((binary.name, binary) for binary in binaries)
 
 
+def test_on_sm_90_keys_and_values_never_share_their_memory():
+    """ptxas would miscompile this case, and only a card could show that."""
+    dev, binaries = dry.device("sm_90")
+    with dev:
+        q, k, v = (dev.empty((1, 1, 64, width), "bfloat16") for width in (24, 24, 12))
+        greta.attention(q, k, v).numpy()
+    (binary,) = binaries
+    assert binary.shared_bytes >= 64 * (32 + 32 + 16) * 2
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_gfx1103(kernels, format):
     for _, binary in kernels("gfx1103", "8b", format):

@@ -13,7 +13,7 @@ from greta.diagnostics.cases.table import random_blocks
 from greta.diagnostics.random_model import small_checkpoint
 from greta.intents.formats import FORMATS
 from greta.kernels import triton, tuning
-from greta.kernels.triton import tables
+from greta.kernels.triton import narrow, tables
 from greta.kernels.triton.tuning import SEARCH
 
 
@@ -21,6 +21,7 @@ from greta.kernels.triton.tuning import SEARCH
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", "q4_k", "q5_0"])
 @pytest.mark.usefixtures("no_replay")
 def test_every_tile_and_the_shared_kernels_give_the_same_bits(gpu, phase, format, monkeypatch):
+    monkeypatch.setattr(narrow, "_MOST_OUTPUTS", 0)
     dev, random = gpu, np.random.default_rng(0)
     x = dev.tensor(random.standard_normal((70, 1280)), "float32")
     if FORMATS[format].dtype is None:
@@ -38,6 +39,28 @@ def test_every_tile_and_the_shared_kernels_give_the_same_bits(gpu, phase, format
     assert [tile for tile in others if bits(tile) != want] == []
     with tables.shared_only():
         assert bits(first) == bits(others[-1]) == want
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+@pytest.mark.usefixtures("no_replay")
+def test_a_router_has_the_same_bits_in_every_tile_and_at_any_alignment(gpu, phase, monkeypatch):
+    random = np.random.default_rng(0)
+    x, gain, w = (
+        random.standard_normal(shape, np.float32) for shape in ((9, 1100), 1100, (11, 1100))
+    )
+    rows, weight = gpu.tensor(x), greta.Weight(w, gpu, "f32")
+    shifted = gpu.tensor(np.pad(x, ((0, 0), (1, 0))))[:, 1:]
+
+    def logits(tile, rows):
+        monkeypatch.setattr(narrow, "_tile", lambda *arguments: tile)
+        return greta.linear(rows, weight, norm=gpu.tensor(gain), phase=phase).numpy()
+
+    first, *others = narrow._TILES
+    got, x = logits(first, rows), x.astype(np.float64)
+    want = x * gain / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) @ w.T
+    np.testing.assert_allclose(got, want, atol=1e-4)
+    assert [tile for tile in others if logits(tile, rows).tobytes() != got.tobytes()] == []
+    assert logits(others[0], shifted).tobytes() == got.tobytes()
 
 
 def test_the_tuner_keeps_the_fastest_tile_that_has_the_same_bits(gpu, monkeypatch):

@@ -33,6 +33,8 @@ def _attention(work: Encoder, intent: Attention, results: Any, **given: Tensor) 
     out = results[0] if intent.return_lse else results
     batch, heads, tokens, dim = out.shape
     tile, width = tables.attention(work.info, intent), next_power_of_two(dim, 16)
+    if struct.mask is not None:
+        tile = tables.with_mask(work.info, tile)
     ending = (struct.sinks, None if struct.lse is None else Out(struct.lse))
     sharing, paged = heads // intent.kv_heads, struct.page_table is not None
     page = struct.page_size
@@ -49,7 +51,6 @@ def _attention(work: Encoder, intent: Attention, results: Any, **given: Tensor) 
     blocks = batch * tiles(tokens * sharing, tile.rows) * intent.kv_heads
     workers = next_power_of_two(tiles(tile.fill * work.info.sms, blocks), most=splits)
     stages = 2 * tile.stages - 1 if paged else tile.stages  # The page table's load takes a share.
-    stages = stages if struct.mask is None else min(stages, 2)  # A mask's tiles need room too.
     launch(
         work,
         "attention.attention",

@@ -38,6 +38,7 @@ class Codec:
     bias: int  # What is stored, less this, is the level less `middle`.
     middle: int
     offsets: int
+    e2m1_codes: bool  # FP4, whose levels need no table
     e4m3_codes: bool
     e4m3_factors: bool
     scale_type: str
@@ -88,14 +89,15 @@ def codec(name: str) -> Codec | None:
     low, high = (*format.planes, 0)[:2]
     half = 128 if format.table else 1 << low + high - 1
     factor_width = min(format.factor_width, 8) if format.factor_bits else 0
-    held = format.scale_type.held
+    held, e2m1 = format.scale_type.held, format.table == formats.FORMATS["mxfp4"].table
     return Codec(
         low=low,
         high=high,
-        table=tuple(int(level) + half for level in format.table),
+        table=() if e2m1 else tuple(int(level) + half for level in format.table),
         bias=half if format.offsets or half == 128 else format.zero,
         middle=half if format.offsets else 0,
         offsets=int(format.offsets),
+        e2m1_codes=e2m1,
         e4m3_codes=format.e4m3_codes,
         e4m3_factors=format.e4m3_factors,
         scale_type=held.name,

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from greta import dtypes
 from greta.drivers.protocol import DeviceInfo
 from greta.intents import ExpertLinear, Linear, formats
 from greta.intents.formats import Segment
 from greta.intents.forms import Form, Staged
-from greta.kernels import arguments, operands, tuning
+from greta.kernels import arguments, operands, structs, tuning
 from greta.kernels.operands import tiles
 from greta.kernels.table import Encoder, Variant
 from greta.kernels.triton import hopper, layout, staging, tables
@@ -22,15 +22,19 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
 _FINISH_BLOCK = 512
+_GATHER_BLOCK = 1024
+_ROOMY_ROWS = 64  # In a taller tile, empty rows cost more than decoding again.
 _STREAM_ROWS = 8
 _STREAM_REGISTERS = 128  # so that an SM holds 16 warps, and a layer runs in one wave
 _LONGEST_LONE_NORM = 8192  # The row waits in registers.
 
 
-class Experts(NamedTuple):
-    members: Tensor  # [experts, rows]
-    counts: Tensor
-    sharing: int  # how many rows of the result come from one of x
+class Rows(NamedTuple):
+    """A product's tiles down the rows."""
+
+    tiles: int
+    routing: tuple[Any, ...] | None = None  # as source/experts.py takes it
+    experts: int = 1  # the most whose weights are read
 
 
 @dataclass
@@ -68,9 +72,8 @@ class Call:
         intent: Linear | ExpertLinear,
         product: arguments.Product,
         source: Input,
-        experts: Experts | None,
     ) -> None:
-        self.work, self.intent, self.source, self.experts = work, intent, source, experts
+        self.work, self.intent, self.source, self.struct = work, intent, source, product.struct
         self.format, self.rows, self.columns = (
             product.format,
             product.struct.rows,
@@ -82,7 +85,6 @@ class Call:
         # The powers of two that bring the largest weights just under 2^15.
         self.fits = tuple(2.0 ** min(100, 15 - math.frexp(s.peak)[1]) for s in product.sides)
         self.splits = split_k(work.info, intent, self.format, self.columns)
-        self.whole = self.splits == 1 and not experts  # whether one launch will do
         self.tile = self._tile()
 
     @property
@@ -102,11 +104,50 @@ class Call:
             source.latest = operands.staged(self.work, source.x, self.form, source.gain, eps)
         return source.latest.data, self.epilogue._replace(scales=source.latest.scales)
 
+    @property
+    def experts(self) -> int:
+        return self.intent.experts if isinstance(self.intent, ExpertLinear) else 1
+
+    def down(self) -> Rows:
+        """With experts, this may launch the kernel that sorts their rows into tiles."""
+        work, struct, height = self.work, self.struct, self.tile.rows
+        if not isinstance(struct, structs.ExpertLinear):
+            return Rows(tiles(self.rows, height))
+        assert struct.choices is not None
+        steps = self.weights[0].size // self.experts, Varying(struct.fan)
+        busy = min(self.experts, self.rows)
+        if self.rows <= max(struct.choices.shape[1], self.experts // 2):
+            # So few rows share an expert that sorting them would not pay.
+            return Rows(self.rows, (struct.choices, *steps), busy)
+        count = self.experts + self.rows // height
+        owners, members = (work.empty((n,), dtypes.int32) for n in (count, count * height))
+        launch(
+            work,
+            "experts.gather",
+            self.experts,
+            choices=struct.choices,
+            owners=Out(owners),
+            members=Out(members),
+            pairs=Varying(self.rows),
+            ROWS=height,
+            BLOCK=_GATHER_BLOCK,
+        )
+        return Rows(count, (owners, *steps, members), busy)
+
+    def cost(self, x: Tensor, down: Rows) -> tuple[int, int]:
+        """Operations and bytes."""
+        sides = len(self.weights)
+        flops = 2 * self.rows * sides * self.columns * self.intent.in_features
+        return flops, x.nbytes + sides * down.experts * self.weights[0].nbytes // self.experts
+
     def _tile(self) -> Tile:
         device, sides, intent = self.work.info, len(self.weights), self.intent
         # Each row of the result may have an expert of its own.
-        busy = min(len(self.experts.counts), self.rows) if self.experts else 1
+        busy = min(self.experts, self.rows)
         rows, columns = tiles(self.rows, busy), busy * sides * self.columns
+        if isinstance(intent, ExpertLinear):
+            # Some experts get more than their share, and each further tile decodes them again.
+            rows = max(rows, min(2 * rows, _ROOMY_ROWS))
         usual = tables.product(device, tables.kind(self.format), rows, self.splits * columns)
         problem = tuning.Problem(
             self.format, intent.phase, next_power_of_two(rows), sides, columns, intent.in_features
@@ -122,17 +163,10 @@ class Call:
 
 
 def _tiled(call: Call, lone: Tensor | None = None) -> None:
-    work, intent, experts, splits, tile = (
-        call.work,
-        call.intent,
-        call.experts,
-        call.splits,
-        call.tile,
-    )
+    work, intent, splits, tile = call.work, call.intent, call.splits, call.tile
     x, epilogue = call.staged() if lone is None else (lone, call.epilogue)
     sides, columns, depth = len(call.weights), call.columns, intent.in_features
-    grids, rows = experts.members.shape if experts else (1, call.rows)
-    each, gain = call.weights[0].size // grids, None if lone is None else call.source.gain
+    down, gain = call.down(), None if lone is None else call.source.gain
     mfma = tables.product_mfma(work.info, call.form.dtype, intent.phase, intent.out_features)
     partial = (
         work.empty((call.rows, splits, sides, columns), dtypes.float32) if splits > 1 else None
@@ -140,19 +174,18 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
     launch(
         work,
         "products.linear",
-        grids * splits * tiles(rows, tile.rows) * tiles(sides * columns, tile.columns),
+        splits * down.tiles * tiles(sides * columns, tile.columns),
         Options(tile.warps, tile.stages, mfma),
-        2 * call.rows * sides * columns * depth,
-        x.nbytes + sides * min(grids, call.rows) * call.weights[0].nbytes // grids,
+        *call.cost(x, down),
         x=x,
         x_stride=x.strides[0],
         weights=call.weights,
         row_stride=call.weights[0].strides[0],
         fits=call.fits if call.codec else None,
-        experts=experts and (experts.members, experts.counts, each, Varying(experts.sharing)),
+        routing=down.routing,
         partial=None if partial is None else Out(partial),
         **(epilogue.arguments() if partial is None else dict(epilogue=None, FUNCTION=None)),
-        rows=Varying(rows),
+        rows=Varying(down.tiles * tile.rows if down.routing else call.rows),
         columns=columns,
         depth=depth,
         norm=None if gain is None else (gain, float(intent.norm_eps or 0)),
@@ -172,7 +205,7 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
             call.rows * tiles(columns, _FINISH_BLOCK),
             partial=partial,
             **epilogue.arguments(),
-            sharing=Varying(experts.sharing if experts else 1),
+            sharing=Varying(call.rows // len(x)),
             columns=columns,
             GATED=sides - 1,
             SPLITS=splits,
@@ -188,7 +221,7 @@ def _lone_row(call: Call) -> None:
 
 def _fits_lone_row(call: Call) -> bool:
     held = call.source.gain is None or call.intent.in_features <= _LONGEST_LONE_NORM
-    return call.rows == 1 and call.whole and call.as_given is None and held
+    return call.rows == call.splits == 1 and call.as_given is None and held
 
 
 def _persistent(call: Call) -> None:
@@ -200,39 +233,42 @@ def _persistent(call: Call) -> None:
 def _fits_persistent(call: Call) -> bool:
     x = call.as_given
     aligned = call.intent.in_features % 8 == 0 if x is None else hopper.tma_reads(x)
-    return call.whole and call.tile.persistent > 0 and aligned
+    return call.splits == 1 and call.tile.persistent > 0 and aligned
 
 
 def _streaming(call: Call) -> None:
     beside = call.follows_its_like
-    x, epilogue = call.staged()
+    (x, epilogue), down = call.staged(), call.down()
     launch(
         call.work,
         "streaming.stream",
-        tiles(call.columns, PANEL),
+        down.tiles * tiles(call.columns, PANEL),
         Options(warps=call.splits * len(call.weights), registers=_STREAM_REGISTERS),
-        2 * x.size * len(call.weights) * call.columns,
+        *call.cost(x, down),
         x=x,
         x_stride=x.strides[0],
         weights=call.weights,
         row_stride=Varying(call.weights[0].strides[0]),
         fits=call.fits,
+        routing=down.routing,
         **epilogue.arguments(),
         rows=Varying(len(x)),
         columns=Varying(call.columns),
         steps=Varying(x.shape[1] // STEP),
         CODEC=call.codec,
         SPLITS=call.splits,
-        BESIDE=beside,
+        BESIDE=beside and down.routing is None,
     )
 
 
-def _offers_streaming(format: str, device: DeviceInfo) -> bool:
-    entry = formats.resolve(format)
-    return entry.integral and not entry.table and tables.hopper_features(device)
-
-
-TILED = Variant("tiled", "any other rows", _tiled)
+_STREAMING = Variant(
+    "streaming",
+    f"up to {_STREAM_ROWS} rows, with weights going straight to registers",
+    _streaming,
+    lambda call: call.tile.rows == _STREAM_ROWS >= call.rows,
+    lambda format, device: formats.resolve(format).integral and tables.hopper_features(device),
+)
+_TILED = Variant("tiled", "any other rows", _tiled)
 VARIANTS = (
     Variant(
         "lone_row",
@@ -242,12 +278,13 @@ VARIANTS = (
         lambda format, device: format == "bf16",
     ),
     Variant("persistent", hopper.WHEN, _persistent, _fits_persistent, hopper.offered),
-    Variant(
-        "streaming",
-        f"up to {_STREAM_ROWS} rows, with weights going straight to registers",
-        _streaming,
-        lambda call: call.tile.rows == _STREAM_ROWS >= call.rows,
-        _offers_streaming,
+    _STREAMING,
+    _TILED,
+)
+EXPERT_VARIANTS = (
+    _STREAMING._replace(
+        when="a few rows for each expert, with weights going straight to registers",
+        fits=lambda call: call.tile.rows == _STREAM_ROWS,
     ),
-    TILED,
+    _TILED._replace(when="any other rows, in tiles of one expert each"),
 )

@@ -9,13 +9,12 @@ from greta.intents.forms import Form, Staged
 from greta.kernels import arguments, objections, operands, structs
 from greta.kernels.operands import dense, tiles
 from greta.kernels.table import Encoder, Kernel, Operands, Variant, launch_first
-from greta.kernels.triton import hopper, multiply, staging, tables
+from greta.kernels.triton import hopper, multiply, narrow, staging, tables
 from greta.kernels.triton.epilogue import Epilogue
 from greta.kernels.triton.launch import Options, Varying, launch, stride
-from greta.kernels.triton.multiply import Call, Experts, Input
+from greta.kernels.triton.multiply import Call, Input
 from greta.kernels.triton.tables import Tile
 from greta.runtime.tensor import Tensor
-from greta.runtime.work import Out
 
 _Product: TypeAlias = GEMM | Linear | ExpertLinear
 
@@ -68,7 +67,6 @@ _GEMM_VARIANTS = (
     Variant("persistent", hopper.WHEN, _gemm_persistent, _fits_persistent, hopper.offered),
     Variant("tiled", "any other matrices", _gemm_tiled),
 )
-_EXPERT_VARIANTS = (multiply.TILED._replace(when="a grid of tiles for each expert"),)
 
 
 def _gemm(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None:
@@ -84,33 +82,12 @@ def _linear(
     out: Tensor,
     x: Tensor | Staged,
     norm: Tensor | None = None,
-    experts: Experts | None = None,
     **given: Any,
 ) -> None:
     source = Input(operands.matrix(work, x), dense(work, norm, dtypes.float32))
-    variants = _EXPERT_VARIANTS if experts else multiply.VARIANTS
+    variants = multiply.EXPERT_VARIANTS if isinstance(intent, ExpertLinear) else multiply.VARIANTS
     for each in arguments.products(work, intent, out, source.x, **given):
-        launch_first(variants, each.format, work.info, Call(work, intent, each, source, experts))
-
-
-def _expert_linear(
-    work: Encoder, intent: ExpertLinear, out: Tensor, x: Tensor, choices: Tensor, **weights: Any
-) -> None:
-    members = work.empty((intent.experts, len(choices)), dtypes.int32)
-    counts = work.empty((intent.experts,), dtypes.int32)
-    launch(
-        work,
-        "experts.gather",
-        intent.experts,
-        choices=dense(work, choices, dtypes.int32),
-        members=Out(members),
-        counts=Out(counts),
-        rows=Varying(len(choices)),
-        top_k=Varying(intent.top_k),
-        BLOCK=1024,
-    )
-    experts = Experts(members, counts, intent.top_k // x.shape[1])
-    _linear(work, intent, out, x, **weights, experts=experts)
+        launch_first(variants, each.format, work.info, Call(work, intent, each, source))
 
 
 def _operands(intent: _Product, device: DeviceInfo) -> dict[str, Operands]:
@@ -134,6 +111,8 @@ def _settings(intent: _Product, device: DeviceInfo) -> dict[str, int]:
 
 
 def _vector_objection(intent: _Product, device: DeviceInfo) -> str | None:
+    if narrow.serves(intent):
+        return "so few outputs make too few tiles"
     return None if isinstance(intent, GEMM) else objections.to_packed_product(intent)
 
 
@@ -171,5 +150,6 @@ def _rows(
 KERNELS = [
     *_rows(GEMM, "gemm", "vector", _gemm, _GEMM_VARIANTS),
     *_rows(Linear, "linear", "fused vector", _linear, multiply.VARIANTS),
-    *_rows(ExpertLinear, "expert_linear", "fused vector", _expert_linear, _EXPERT_VARIANTS),
+    narrow.KERNEL,
+    *_rows(ExpertLinear, "expert_linear", "fused vector", _linear, multiply.EXPERT_VARIANTS),
 ]

@@ -51,6 +51,7 @@ class Table:
     prefill: AttentionTile  # for heads of 128 in 16 bits
     decode: AttentionTile
     wide: AttentionTile  # the largest that heads of over 256 leave room for
+    masked: AttentionTile | None = None  # in the place of `prefill`, with its keys and its bits
     dies: int = 1
 
 
@@ -76,6 +77,7 @@ _HOPPER = Table(
             Tile(128, 256, 64, 8, 2),
             Tile(128, 128, 64, 8, 3),
             Tile(64, 128, 64, 4, 2),
+            Tile(32, 128, 64, 4, 3),
             Tile(16, 64, 64, 4, 3),
             Tile(8, 16, 64, 1, 3),
         ),
@@ -84,6 +86,7 @@ _HOPPER = Table(
     prefill=AttentionTile(64, 64, 4, 3),
     decode=AttentionTile(16, 64, 2, 2, splits=64, run=2, fill=2),
     wide=AttentionTile(16, 32, 8, 1),
+    masked=AttentionTile(128, 64, 8, 3),
 )
 
 # 64 KiB of LDS holds one step of both operands, and the next waits in registers. A wave has 64
@@ -206,6 +209,15 @@ def attention(device: DeviceInfo, intent: Attention) -> AttentionTile:
     if intent.wider_dim > 128:
         return tile._replace(rows=min(tile.rows, 64), keys=32, warps=min(tile.warps, 4))
     return tile
+
+
+def with_mask(device: DeviceInfo, tile: AttentionTile) -> AttentionTile:
+    """A mask's tiles take shared memory too, which leaves an SM one thread block of three stages.
+    So that block is twice as tall, or else has two stages."""
+    chosen = table(device)
+    if chosen.masked and tile == chosen.prefill:
+        return chosen.masked
+    return tile._replace(stages=min(tile.stages, 2))
 
 
 def attention_mfma(device: DeviceInfo, intent: Attention) -> int:

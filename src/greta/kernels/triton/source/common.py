@@ -57,7 +57,7 @@ def tree_sum(x: Tile) -> Scalar:
 @triton.jit
 def tree_sums(x: Tile) -> Tile:
     """The same tree, along the second axis."""
-    for _ in tl.static_range(6):
+    for _ in tl.static_range(8):
         if x.shape[1] > 2:
             x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
     return tl.sum(x, 1)

@@ -7,6 +7,7 @@ from greta.kernels.triton.source.common import (
     INFINITY,
     Pointer,
     Scalar,
+    Several,
     Tile,
     begin,
     tree_sum,
@@ -86,24 +87,53 @@ def route(
 @triton.jit
 def gather(
     choices: Pointer,
+    owners: Pointer,
     members: Pointer,
-    counts: Pointer,
-    rows: Scalar,
-    top_k: Scalar,
+    pairs: Scalar,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """For each expert, where in `choices` it stands and how often. That is at most once a row."""
+    """Sort the pairs of a row and an expert into tiles of ROWS, with one expert each.
+
+    A tile's owner is its expert, and its members are places in `choices`. Both are -1 where there
+    is none. Expert e starts at tile e + (the pairs of lower experts) // ROWS, which leaves room for
+    all before it, so no thread block needs another's count.
+    """
     begin(OVERLAP)
-    expert = tl.program_id(0)
-    count = 0
-    for done in range(0, rows * top_k, BLOCK):
-        at = done + tl.arange(0, BLOCK)
-        mine = (tl.load(choices + at, at < rows * top_k, -1) == expert).to(tl.int32)
-        slots = count + tl.cumsum(mine, 0) - 1
-        tl.store(members + wide(expert) * rows + slots, at, (mine != 0) & (slots < rows))
+    expert, within = tl.program_id(0), tl.arange(0, BLOCK)
+    lower = tl.zeros((BLOCK,), tl.int32)
+    for done in range(0, pairs, BLOCK):
+        lower += tl.load(choices + done + within, done + within < pairs, expert) < expert
+    before, count = tl.sum(lower, 0), 0
+    first = expert + before // ROWS
+    members += first * ROWS
+    for done in range(0, pairs, BLOCK):
+        mine = (tl.load(choices + done + within, done + within < pairs, -1) == expert).to(tl.int32)
+        tl.store(members + count + tl.cumsum(mine, 0) - 1, done + within, mine != 0)
         count += tl.sum(mine, 0)
-    tl.store(counts + expert, tl.minimum(count, rows))
+
+    room = (expert + 1 + (before + count) // ROWS - first) * ROWS
+    for done in range(0, room, BLOCK):
+        slot = done + within
+        tl.store(members + slot, -1, (slot >= count) & (slot < room))
+        owner = tl.where(slot < count, expert, -1)
+        tl.store(owners + first + slot // ROWS, owner, (slot % ROWS == 0) & (slot < room))
+
+
+@triton.jit
+def members_of(routing: Several, tile: Scalar, slots: Tile, ROWS: tl.constexpr) -> Several:
+    """For those slots of a tile: the row of the result, the row of x, and whether there is one.
+
+    `routing` has the tiles' owners, the stride of the experts' weights, how many rows of the result
+    come from one of x, and the members from `gather`. Without those, each pair is a tile.
+    """
+    if len(routing) > 3:
+        m = tl.load(routing[3] + tile * ROWS + slots)
+        m, inside = tl.maximum(m, 0), m >= 0
+    else:
+        m, inside = tile + slots * 0, slots == 0
+    return m, m // routing[2], inside
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, w
 
 PANEL = tl.constexpr(layout.PANEL)
 STEP = tl.constexpr(layout.STEP)
+E2M1_UNIT = tl.constexpr(2.0**15)  # With its magnitude from bit 9 on, FP4 is a float16 this small.
 
 
 @triton.jit
@@ -125,42 +126,50 @@ def levels(
     UP: tl.constexpr = CODEC.raised(FIRST)
     EXPONENT: tl.constexpr = 25 - UP << 10
     step = step.to(tl.pointer_type(tl.int16))
+    low = _plane(step, rows, CODEC.low, FIRST, COUNT)
     if CODEC.e4m3_codes:
-        return _e4m3(_plane(step, rows, 8, FIRST, COUNT, 7, 0, PTX))
+        return _e4m3(_moved(low, 7, 255, 0, PTX))
+    elif CODEC.e2m1_codes:
+        bits = _moved(low, 12, -8, _moved(low, 9, 7, 0, PTX), PTX)
+        return bits.to(tl.float16, bitcast=True) * E2M1_UNIT
     else:
-        bits = _plane(step, rows, CODEC.low, FIRST, COUNT, UP, 0 if CODEC.tabled else EXPONENT, PTX)
+        bits = _moved(low, UP, (1 << CODEC.low) - 1, 0 if CODEC.tabled else EXPONENT, PTX)
         if CODEC.high:
-            step += PANEL * 16 * CODEC.low
-            bits = _plane(step, rows, CODEC.high, FIRST, COUNT, UP + CODEC.low, bits, PTX)
-        if CODEC.tabled:
+            high = _plane(step + PANEL * 16 * CODEC.low, rows, CODEC.high, FIRST, COUNT)
+            bits = _moved(high, UP + CODEC.low, (1 << CODEC.high) - 1, bits, PTX)
+        if CODEC.tabled and PTX:
+            bits = tl.inline_asm_elementwise(look_up_ptx(CODEC), "=r,r", [bits], tl.int16, True, 2)
+        elif CODEC.tabled:
             bits = _look_up(bits, CODEC) | EXPONENT
         return bits.to(tl.float16, bitcast=True) - float((1024 >> UP) + CODEC.bias)
 
 
 @triton.jit
 def _plane(
-    start: Tile,
-    rows: Tile,
-    BITS: tl.constexpr,
-    FIRST: tl.constexpr,
-    COUNT: tl.constexpr,
-    UP: tl.constexpr,
-    others: Tile,
-    PTX: tl.constexpr,
-) -> Tile:
-    """The fields of those places, moved to bit UP of an int16 that also has `others`.
+    start: Tile, rows: Tile, BITS: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """The int16 that hold the fields of those places, and the bit at which each field starts.
 
     While all have one shift, Triton decodes in the matrix unit's own layout. Otherwise the result
     takes a detour through shared memory.
     """
     WORDS: tl.constexpr = 16 * BITS
     word = tl.arange(0, COUNT)[None, :]
-    down = tl.full((rows.shape[0], COUNT), BITS * (FIRST // WORDS) - UP, tl.int16)
+    bit = tl.full((rows.shape[0], COUNT), BITS * (FIRST // WORDS), tl.int16)
     if WORDS < COUNT:
-        word, down = word % WORDS, down + (BITS * (word // WORDS)).to(tl.int16)
+        word, bit = word % WORDS, bit + (BITS * (word // WORDS)).to(tl.int16)
     word += FIRST % WORDS
-    words = tl.load((start + rows % PANEL * 16)[:, None] + word // 16 * (PANEL * 16) + word % 16)
-    mask = tl.full(words.shape, (1 << BITS) - 1 << UP, tl.int16)
+    at = (start + rows % PANEL * 16)[:, None] + word // 16 * (PANEL * 16) + word % 16
+    return tl.load(at), bit
+
+
+@triton.jit
+def _moved(
+    fields: Several, UP: tl.constexpr, MASK: tl.constexpr, others: Tile, PTX: tl.constexpr
+) -> Tile:
+    """The bits of each field that MASK has, moved to bit UP of an int16 that also has `others`."""
+    words, down = fields[0], fields[1] - UP
+    mask = tl.full(words.shape, MASK << UP, tl.int16)
     others = tl.cast(others, tl.int16)
     if PTX:  # Two at a time, which the compiler would not do.
         return tl.inline_asm_elementwise(
@@ -173,6 +182,22 @@ def _plane(
         )
     else:
         return tl.where(down < 0, words << -down, words >> down) & mask | others
+
+
+@triton.constexpr_function
+def look_up_ptx(codec: layout.Codec) -> str:
+    """From a word with a code in each half to their entries, under an exponent of 2^10.
+
+    A permute picks among eight bytes, so the code's fourth bit picks between two permutes.
+    """
+    table = bytes(codec.table).ljust(16, b"\0")
+    a, b, c, d = (int.from_bytes(table[i : i + 4], "little") for i in range(0, 16, 4))
+    return (
+        "{ .reg .b32 both, low, high; prmt.b32 both, $1, $1, 0x1120; and.b32 high, both, 0x707; "
+        f"prmt.b32 low, {a}, {b}, high; prmt.b32 high, {c}, {d}, high; "
+        "shr.b32 both, both, 1; lop3.b32 both, both, 0x404, 0x3210, 0xEA; "
+        "prmt.b32 low, low, high, both; lop3.b32 $0, low, 0x00FF00FF, 0x64006400, 0xEA; }"
+    )
 
 
 @triton.jit

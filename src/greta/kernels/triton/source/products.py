@@ -18,6 +18,7 @@ from greta.kernels.triton.source.common import (
     wide,
 )
 from greta.kernels.triton.source.epilogue import apply, fetch
+from greta.kernels.triton.source.experts import members_of
 from greta.kernels.triton.source.formats import STEP
 from greta.kernels.triton.source.staging import rms_factor
 
@@ -95,7 +96,7 @@ def linear(
     weights: Several,
     row_stride: Scalar,
     fits: Several,
-    experts: Several,
+    routing: Several,
     partial: Pointer,
     epilogue: Several,
     rows: Scalar,
@@ -116,16 +117,16 @@ def linear(
     """Staged rows times one weight, or a gate and an up weight.
 
     With several SPLITS of the depth, each one's sums go to `partial`, and `finish` ends the job.
-    With `experts`, there is a grid of tiles for each, over the rows that `gather` listed for it.
+    With `routing`, the tiles down the rows are those of `experts.members_of`.
     A lone row may come as it is, to save a launch. LONE is then a power of two that holds it, and
     `norm` its gain and epsilon, if any.
     """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
-    grid, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    split, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     row, column = place(tile, down, across, DIES)
     m = row * ROWS + tl.arange(0, ROWS)
     n = column * COLUMNS + tl.arange(0, COLUMNS)
-    split, whole = grid % SPLITS, tl.cdiv(depth, STEP)
+    whole = tl.cdiv(depth, STEP)
     TURN: tl.constexpr = DEPTH if CODEC is None else STEP  # the depth of one turn of the loop
     first = split * whole // SPLITS * STEP // TURN
     last = tl.cdiv(tl.minimum((split + 1) * whole // SPLITS * STEP, depth), TURN)
@@ -139,27 +140,24 @@ def linear(
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
 
-    inside, sharing = m < rows, 1
-    if experts is not None:
-        members, counts, expert_stride, sharing = experts
-        expert = wide(grid // SPLITS)
-        count = tl.load(counts + expert)
-        if row * ROWS >= count:
+    source, inside = m, m < rows
+    if routing is not None:
+        m, source, inside = members_of(routing, row, tl.arange(0, ROWS), ROWS)
+        expert = tl.load(routing[0] + row)
+        if expert < 0:
             return
-        inside = m < count
-        m = tl.load(members + expert * rows + m, inside, 0)
-        starts += expert * expert_stride
+        starts += wide(expert) * routing[1]
 
-    m, n, inside = m[None, :], n[:, None], inside[None, :]
+    m, source, n, inside = m[None, :], source[None, :], n[:, None], inside[None, :]
     EARLY: tl.constexpr = SPLITS == 1 and ROWS <= 16
     if EARLY:
-        fetched = fetch(epilogue, m, m // sharing, n, inside, columns)
+        fetched = fetch(epilogue, m, source, n, inside, columns)
     if norm is not None:
         whole_row = tl.arange(0, LONE)
         values = tl.load(x + whole_row, whole_row < depth, 0.0).to(tl.float32)
 
     if not LONE:
-        x += wide(m // sharing) * x_stride
+        x += wide(source) * x_stride
     if CODEC is None:
         gain = None if norm is None else norm[0]
         sums, ups = _plain(
@@ -175,7 +173,7 @@ def linear(
 
     if SPLITS == 1:
         if not EARLY:
-            fetched = fetch(epilogue, m, m // sharing, n, inside, columns)
+            fetched = fetch(epilogue, m, source, n, inside, columns)
         if norm is not None:
             fetched = (rms_factor(values * values, depth, norm[1]), fetched[1])
         apply(sums, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)

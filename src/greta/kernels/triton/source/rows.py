@@ -92,6 +92,8 @@ def embedding(
             for first in tl.static_range(0, STEP, 64):
                 scale, offset = formats.scales_at(step, row, first, CODEC, 64)
                 levels = formats.levels(step, row, CODEC, first, 64, False).to(tl.float32)
+                if CODEC.e2m1_codes:  # Its levels are integers, so none is -0.
+                    levels += 0.0
                 scale = formats.spread(scale, 64)
                 if CODEC.offsets:
                     values = (levels + CODEC.middle) * scale + formats.spread(offset, 64)

@@ -11,7 +11,10 @@ import triton.language as tl
 from greta.kernels.triton.source import formats
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, tree_sums, wide
 from greta.kernels.triton.source.epilogue import apply, fetch
+from greta.kernels.triton.source.experts import members_of
 from greta.kernels.triton.source.formats import PANEL, STEP
+
+ROWS = tl.constexpr(8)  # of one mma
 
 
 @triton.jit
@@ -21,6 +24,7 @@ def stream(
     weights: Several,
     row_stride: Scalar,
     fits: Several,
+    routing: Several,
     epilogue: Several,
     rows: Scalar,
     columns: Scalar,
@@ -32,7 +36,10 @@ def stream(
     OVERLAP: tl.constexpr,
 ) -> None:
     """BESIDE says that the kernel before is a product of the same rows. That one lets others start
-    only after its own wait, so the rows are ready, and the two can run side by side."""
+    only after its own wait, so the rows are ready, and the two can run side by side.
+
+    With `routing`, there are thread blocks for each tile of `experts.members_of`.
+    """
     SIDES: tl.constexpr = len(weights)
     thread = tl.arange(0, 32 * SPLITS * SIDES)
     split, row, quad = thread // 32 % SPLITS, thread % 32 // 4, thread % 4
@@ -41,21 +48,33 @@ def stream(
     first = split * steps // SPLITS
     count = (split + 1) * steps // SPLITS - first
     step = tl.where(is_up, weights[SIDES - 1], weights[0])
-    step += wide(tl.program_id(0)) * PANEL * row_stride + first * CODEC.panel_words
-    x += tl.minimum(row, rows - 1) * wide(x_stride) + first * STEP + 4 * quad
-    x = x.to(tl.pointer_type(tl.int64))
-
-    held = _fetch(
-        step, row, quad, count > 0, CODEC
-    )  # No kernel writes weights, so before the wait.
-    if not BESIDE:
-        tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
+    tile, panel = 0, tl.program_id(0)
+    if routing is not None:
+        tile, panel = panel // tl.cdiv(columns, PANEL), panel % tl.cdiv(columns, PANEL)
+    step += wide(panel) * PANEL * row_stride + first * CODEC.panel_words
 
     index = tl.arange(0, 128)  # A warp's sums: four for each thread.
     m = index // 4 % 4 * 2 + index % 2
-    n = tl.program_id(0) * PANEL + index // 16 + index // 2 % 2 * 8
-    fetched = fetch(epilogue, m, m, n, m < rows, columns)
+    n = panel * PANEL + index // 16 + index // 2 % 2 * 8
+    if routing is None:
+        # No kernel writes weights, so their loads need not wait.
+        held = _fetch(step, row, quad, count > 0, CODEC)
+        if not BESIDE:
+            tl.extra.cuda.gdc_wait()
+        x_row, source, inside = tl.minimum(row, rows - 1), m, m < rows
+    else:
+        tl.extra.cuda.gdc_wait()
+        expert = tl.load(routing[0] + tile)
+        x_row = members_of(routing, tile, row, ROWS)[1]
+        m, source, inside = members_of(routing, tile, m, ROWS)
+        if expert < 0:
+            return
+        step += wide(expert) * routing[1]
+        held = _fetch(step, row, quad, count > 0, CODEC)
+    tl.extra.cuda.gdc_launch_dependents()
+
+    x = (x + x_row * wide(x_stride) + first * STEP + 4 * quad).to(tl.pointer_type(tl.int64))
+    fetched = fetch(epilogue, m, source, n, inside, columns)
     zero = tl.zeros(thread.shape, tl.float32)
     c = (zero, zero, zero, zero)
     for turn in range(tl.cdiv(steps, SPLITS)):
@@ -73,7 +92,7 @@ def stream(
     ups = sums
     if SIDES > 1:
         sums, ups = tl.split(tl.reshape(sums, (128, 2)))
-    apply(sums, ups, epilogue, fetched, m, n, (m < rows) & (n < columns), FUNCTION)
+    apply(sums, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)
     if BESIDE:  # The next kernel waits for this one alone.
         tl.extra.cuda.gdc_wait()
 
@@ -120,41 +139,50 @@ def _decode(share: Several, fit: Tile, FIRST: tl.constexpr, CODEC: tl.constexpr)
     scale, offset = formats.scales(sides[FIRST // 32 % 2], FIRST // 64 % 2, CODEC)
     times = _twice(scale * fit)
     plus = _twice(tl.fma(scale, CODEC.middle, offset) * fit) if CODEC.offsets else 0
-    UP: tl.constexpr = CODEC.raised(FIRST)
-    BASE: tl.constexpr = (25 - UP << 10) * 0x10001
-    ZERO: tl.constexpr = BASE | (CODEC.bias << UP) * 0x10001
-    low = _split(chunks[FIRST // 16 % CODEC.low])
     pairs: Several = ()
     for i in tl.static_range(2):
-        bits = _field(low[i], CODEC.low, FIRST, UP, BASE)
-        if CODEC.high:
-            high = _split(chunks[CODEC.low + FIRST // 16 % CODEC.high])[i]
-            bits = _field(high, CODEC.high, FIRST, UP + CODEC.low, bits)
-        pairs += (
-            _words(
-                "{ .reg .b32 t; sub.f16x2 t, $1, $2; fma.rn.f16x2 $0, t, $3, $4; }",
-                bits,
-                ZERO,
-                times,
-                plus,
-            ),
-        )
+        levels = _levels(chunks, i, FIRST, CODEC)
+        pairs += (_words("fma.rn.f16x2 $0, $1, $2, $3;", levels, times, plus),)
     return pairs
 
 
 @triton.jit
-def _field(
-    words: Tile, BITS: tl.constexpr, FIRST: tl.constexpr, UP: tl.constexpr, others: Tile
-) -> Tile:
-    DOWN: tl.constexpr = BITS * (FIRST // (16 * BITS)) - UP
-    words = words >> DOWN if DOWN >= 0 else words << -DOWN
-    MASK: tl.constexpr = ((1 << BITS) - 1 << UP) * 0x10001
-    return _words("lop3.b32 $0, $1, $2, $3, 0xEA;", words, MASK, others, 0)
+def _levels(chunks: Several, WORD: tl.constexpr, FIRST: tl.constexpr, CODEC: tl.constexpr) -> Tile:
+    """As formats.levels, for one of those two words."""
+    UP: tl.constexpr = CODEC.raised(FIRST)
+    BASE: tl.constexpr = (25 - UP << 10) * 0x10001
+    low = _split(chunks[FIRST // 16 % CODEC.low])[WORD]
+    if CODEC.e2m1_codes:
+        bits = _field(low, 4, FIRST, 12, 8, _field(low, 4, FIRST, 9, 7, 0))
+        unit = _twice(tl.full(bits.shape, formats.E2M1_UNIT, tl.float32))
+        return _words("mul.rn.f16x2 $0, $1, $2;", bits, unit, 0)
+    else:
+        bits = _field(low, CODEC.low, FIRST, UP, (1 << CODEC.low) - 1, 0 if CODEC.tabled else BASE)
+        if CODEC.high:
+            high = _split(chunks[CODEC.low + FIRST // 16 % CODEC.high])[WORD]
+            bits = _field(high, CODEC.high, FIRST, UP + CODEC.low, (1 << CODEC.high) - 1, bits)
+        if CODEC.tabled:
+            bits = _words(formats.look_up_ptx(CODEC), bits, 0, 0)
+        return _words("sub.rn.f16x2 $0, $1, $2;", bits, BASE | (CODEC.bias << UP) * 0x10001, 0)
 
 
 @triton.jit
-def _words(CODE: tl.constexpr, a: Tile, b: Tile, c: Tile, d: Tile) -> Tile:
-    return tl.inline_asm_elementwise(CODE, "=r,r,r,r,r", [a, b, c, d], tl.int32, True, 1)
+def _field(
+    words: Tile,
+    BITS: tl.constexpr,
+    FIRST: tl.constexpr,
+    UP: tl.constexpr,
+    MASK: tl.constexpr,
+    others: Tile,
+) -> Tile:
+    DOWN: tl.constexpr = BITS * (FIRST // (16 * BITS)) - UP
+    words = words >> DOWN if DOWN >= 0 else words << -DOWN
+    return _words("lop3.b32 $0, $1, $2, $3, 0xEA;", words, (MASK << UP) * 0x10001, others)
+
+
+@triton.jit
+def _words(CODE: tl.constexpr, a: Tile, b: Tile, c: Tile) -> Tile:
+    return tl.inline_asm_elementwise(CODE, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
 
 
 @triton.jit
