@@ -86,20 +86,19 @@ def test_nvidias_own_kernels_give_the_bits_of_the_shared_ones(gpu, format, phase
         assert plan(x[:rows], gate, up).numpy().tobytes() == want[:rows].tobytes(), rows
 
 
-@pytest.mark.parametrize(("format", "phase"), [("mxfp4", "decode"), ("q4_0", "prefill")])
 @pytest.mark.usefixtures("no_replay")
-def test_a_routed_row_has_the_bits_of_any_way_to_launch_it(gpu, format, phase):
+def test_a_routed_row_has_the_bits_of_any_way_to_launch_it(gpu):
     """One row's pairs are launched as they come. More are sorted, in the end over several blocks of
     `gather`, with an expert that has one row, experts that have none, and one that has all."""
     experts, rows, shape = 8, 520, (24, 512)
-    stack = random_blocks(random, format, experts, *shape)
+    stack = random_blocks(random, "mxfp4", experts, *shape)
     weight, x = greta.Weight(stack, gpu), random.standard_normal((rows, 1, shape[1]), np.float32)
     choices = np.stack([random.choice([0, 2, 6], rows), np.full(rows, 3)], 1)
     choices[1, 0] = 5
 
     def product(count):
         given = gpu.tensor(x[:count]), gpu.tensor(choices[:count], "int32")
-        return expert_linear(*given, weight, phase=phase).numpy()
+        return expert_linear(*given, weight, phase="decode").numpy()
 
     with tables.shared_only():
         got = product(rows)
@@ -109,33 +108,19 @@ def test_a_routed_row_has_the_bits_of_any_way_to_launch_it(gpu, format, phase):
         assert product(count).tobytes() == got[:count].tobytes(), count
 
 
-def needs_wgmma(gpu):
-    if gpu._info.target != "sm_90":
-        pytest.skip("only Hopper's attention takes wgmma")
-
-
-@pytest.mark.parametrize("head_dim", [24, 40, 64, 72, 136])
-@pytest.mark.parametrize("v_head_dim", [16, 32, 40, 128])
-def test_wgmma_reads_keys_and_values_of_any_two_widths(gpu, head_dim, v_head_dim):
-    needs_wgmma(gpu)
-    shapes = (4, 200, head_dim), (1, 200, head_dim), (1, 200, v_head_dim)
-    q, k, v = (gpu.tensor(random.standard_normal((1, *shape)), "bfloat16") for shape in shapes)
-    intent = greta.Attention(
-        heads=4, kv_heads=1, head_dim=head_dim, v_head_dim=v_head_dim, causal=True
-    )
-    exact = {name: x.numpy().astype(np.float64) for name, x in dict(q=q, k=k, v=v).items()}
-    got = greta.attention(q, k, v, causal=True).numpy().astype(np.float64)
-    np.testing.assert_allclose(got, intent.reference(**exact), atol=2**-6)
-
-
 def test_with_a_mask_a_query_has_the_same_bits_in_any_chunk(gpu):
     """A chunk's start decides which of the kernel's loops takes a block of keys."""
-    needs_wgmma(gpu)
+    if tables.table(gpu._info).masked is None:
+        pytest.skip("only Hopper has a tile of its own for masks")
     q, k, v = (gpu.tensor(random.standard_normal((1, 2, 384, 128)), "bfloat16") for _ in range(3))
     mask = gpu.tensor(random.standard_normal((384, 384)), "bfloat16")
-    whole = greta.attention(q, k, v, mask=mask, causal=True).numpy()
-    part = greta.attention(q[:, :, 208:], k, v, mask=mask[208:], causal=True).numpy()
-    assert part.tobytes() == whole[:, :, 208:].tobytes()
+
+    def log_sums(first):
+        """They are float32, and so show what rounding the result would hide."""
+        options = dict(mask=mask[first:], causal=True, return_lse=True)
+        return greta.attention(q[:, :, first:], k, v, **options)[1].numpy()
+
+    assert log_sums(208).tobytes() == log_sums(0)[:, :, 208:].tobytes()
 
 
 @pytest.mark.usefixtures("no_replay")

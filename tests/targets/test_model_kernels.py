@@ -137,11 +137,15 @@ def test_the_largest_attention_deepseeks_with_a_q8_0_cache(target, phase):
 def test_on_sm_90_keys_and_values_never_share_their_memory():
     """ptxas would miscompile this case, and only a card could show that."""
     dev, binaries = dry.device("sm_90")
-    with dev:
-        q, k, v = (dev.empty((1, 1, 64, width), "bfloat16") for width in (24, 24, 12))
-        greta.attention(q, k, v).numpy()
-    (binary,) = binaries
-    assert binary.shared_bytes >= 64 * (32 + 32 + 16) * 2
+    with (
+        dev,
+        greta.KVCache(dev, layers=1, kv_heads=1, head_dim=40, values_from=8, pages=3) as cache,
+    ):
+        table, lengths = dev.empty((1, 3), "int32"), dev.empty(1, "int32")
+        greta.paged_attention(dev.empty((1, 4, 48, 40)), cache, 0, table, lengths).numpy()
+    (binary,) = (binary for binary in binaries if binary.name == "attention")
+    queries, keys, values = (64 * width * 2 for width in (64, 64, 32))
+    assert binary.shared_bytes >= queries + keys + values
 
 
 @pytest.mark.parametrize("format", FORMATS)
