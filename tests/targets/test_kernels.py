@@ -6,6 +6,7 @@ import pytest
 import greta
 from greta.diagnostics.cases.table import random_blocks
 from greta.kernels.triton import tables
+from greta.ops.experts import expert_linear
 from tests.support import models, portable_model
 from tests.support.devices import open_device
 from tests.support.portable_model import DIGESTS
@@ -48,7 +49,22 @@ def test_no_kernel_of_a_model_counts_on_its_waves_keeping_in_step(hip, tiny, mon
         assert portable_model.digest("bf16", dev) == DIGESTS["bf16"]
 
 
-@pytest.mark.parametrize("format", ["bf16", "q8_0", "q4_k", "q5_1", "q6_k", "q3_k", "int4_128"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "bf16",
+        "q8_0",
+        "q4_k",
+        "q5_1",
+        "q6_k",
+        "q3_k",
+        "int4_128",
+        "mxfp4",
+        "nvfp4",
+        "iq4_xs",
+        "iq2_xs",
+    ],
+)
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 @pytest.mark.usefixtures("no_replay")
 def test_nvidias_own_kernels_give_the_bits_of_the_shared_ones(gpu, format, phase):
@@ -68,6 +84,43 @@ def test_nvidias_own_kernels_give_the_bits_of_the_shared_ones(gpu, format, phase
         want = plan(x, gate, up).numpy()
     for rows in (1, 7, 40, 300):
         assert plan(x[:rows], gate, up).numpy().tobytes() == want[:rows].tobytes(), rows
+
+
+@pytest.mark.usefixtures("no_replay")
+def test_a_routed_row_has_the_bits_of_any_way_to_launch_it(gpu):
+    """One row's pairs are launched as they come. More are sorted, in the end over several blocks of
+    `gather`, with an expert that has one row, experts that have none, and one that has all."""
+    experts, rows, shape = 8, 520, (24, 512)
+    stack = random_blocks(random, "mxfp4", experts, *shape)
+    weight, x = greta.Weight(stack, gpu), random.standard_normal((rows, 1, shape[1]), np.float32)
+    choices = np.stack([random.choice([0, 2, 6], rows), np.full(rows, 3)], 1)
+    choices[1, 0] = 5
+
+    def product(count):
+        given = gpu.tensor(x[:count]), gpu.tensor(choices[:count], "int32")
+        return expert_linear(*given, weight, phase="decode").numpy()
+
+    with tables.shared_only():
+        got = product(rows)
+    want = np.einsum("rkod,rd->rko", stack.decode()[choices], x[:, 0])
+    np.testing.assert_allclose(got, want, atol=2**-9 * abs(want).max())
+    for count in (1, 2, 13):
+        assert product(count).tobytes() == got[:count].tobytes(), count
+
+
+def test_with_a_mask_a_query_has_the_same_bits_in_any_chunk(gpu):
+    """A chunk's start decides which of the kernel's loops takes a block of keys."""
+    if tables.table(gpu._info).masked is None:
+        pytest.skip("only Hopper has a tile of its own for masks")
+    q, k, v = (gpu.tensor(random.standard_normal((1, 2, 384, 128)), "bfloat16") for _ in range(3))
+    mask = gpu.tensor(random.standard_normal((384, 384)), "bfloat16")
+
+    def log_sums(first):
+        """They are float32, and so show what rounding the result would hide."""
+        options = dict(mask=mask[first:], causal=True, return_lse=True)
+        return greta.attention(q[:, :, first:], k, v, **options)[1].numpy()
+
+    assert log_sums(208).tobytes() == log_sums(0)[:, :, 208:].tobytes()
 
 
 @pytest.mark.usefixtures("no_replay")

@@ -134,6 +134,20 @@ def test_the_largest_attention_deepseeks_with_a_q8_0_cache(target, phase):
         assert_fit((binary.name, binary) for binary in binaries)
 
 
+def test_on_sm_90_keys_and_values_never_share_their_memory():
+    """ptxas would miscompile this case, and only a card could show that."""
+    dev, binaries = dry.device("sm_90")
+    with (
+        dev,
+        greta.KVCache(dev, layers=1, kv_heads=1, head_dim=40, values_from=8, pages=3) as cache,
+    ):
+        table, lengths = dev.empty((1, 3), "int32"), dev.empty(1, "int32")
+        greta.paged_attention(dev.empty((1, 4, 48, 40)), cache, 0, table, lengths).numpy()
+    (binary,) = (binary for binary in binaries if binary.name == "attention")
+    queries, keys, values = (64 * width * 2 for width in (64, 64, 32))
+    assert binary.shared_bytes >= queries + keys + values
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_gfx1103(kernels, format):
     for _, binary in kernels("gfx1103", "8b", format):
