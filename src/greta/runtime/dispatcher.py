@@ -20,6 +20,8 @@ from greta.runtime.reaper import Reaper
 _MAX_IN_FLIGHT = 256
 # Waits come in slices, because Python sees Ctrl-C only between native calls.
 _WAIT_SECONDS = 0.05
+# An allocation collects by itself, so replays need not all do it too.
+_REPLAYS_A_COLLECTION = 16
 
 
 @dataclass(eq=False)
@@ -203,7 +205,10 @@ class Dispatcher:
         if len(timeline.in_flight) >= _MAX_IN_FLIGHT:
             self.wait(Point(timeline, timeline.last - _MAX_IN_FLIGHT // 2))
         with self.lock:
-            self.collect_locked()
+            if timeline.last % _REPLAYS_A_COLLECTION:
+                self.check()
+            else:
+                self.collect_locked()
             try:
                 ticket = timeline.last = timeline.last + 1
                 if not submit(timeline.queue, addresses, ticket):
