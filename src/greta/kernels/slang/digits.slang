@@ -5,24 +5,14 @@
 // A value is DIGITS signed bytes, the most significant first. This has 127 in each.
 static const float LARGEST = DIGITS == 1 ? 127 : 127 * 257;
 
-// sum + a . b, of four signed bytes each. No sum comes near saturation.
-int dot4(uint a, uint b, int sum) {
-#ifdef ACC
+// Of four signed bytes each. NVIDIA's driver is slow at the form that also adds, as that saturates.
+int dot4(uint a, uint b) {
     return spirv_asm {
-        OpCapability DotProduct;
-        OpCapability DotProductInput4x8BitPacked;
-        OpExtension "SPV_KHR_integer_dot_product";
-        result:$$int = OpSDotAccSat $a $b $sum 0
-    };
-#else
-    int d = spirv_asm {
         OpCapability DotProduct;
         OpCapability DotProductInput4x8BitPacked;
         OpExtension "SPV_KHR_integer_dot_product";
         result:$$int = OpSDot $a $b 0
     };
-    return sum + d;
-#endif
 }
 
 // One group of one row. Its values are multiples of `step`.

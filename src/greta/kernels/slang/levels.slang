@@ -22,7 +22,7 @@ struct Levels {
             int whole = 0;
             FOR(digit, DIGITS) {
                 whole <<= 8;
-                FOR(i, SHARE / 4) whole = dot4(x.word(digit, 4 * share + i), word(4 * share + i), whole);
+                FOR(i, SHARE / 4) whole += dot4(x.word(digit, 4 * share + i), word(4 * share + i));
             }
             scaled = share == 0 ? scale(share) * float(whole) : fma(scale(share), float(whole), scaled);
             if (OFFSETS || (ZERO != 0 && !CENTRED)) {

@@ -99,7 +99,7 @@ Digits finishedGroup(uint group) {
     int2 sums = 0;
     FOR(digit, DIGITS) {
         sums <<= 8;
-        FOR(i, 8) sums[i / 4] = dot4(x.word(digit, i), 0x01010101u, sums[i / 4]);
+        FOR(i, 8) sums[i / 4] += dot4(x.word(digit, i), 0x01010101u);
     }
     var floats = float4(1, sums.x + sums.y, sums.x, sums.y) * stepOf(group);
     if (NORMED) {

@@ -26,7 +26,7 @@ from greta.ops.experts import expert_linear, mix, route
 from greta.ops.fuse import fuse
 from greta.ops.maths import sigmoid as sigmoid_of
 from greta.ops.products import gated_mlp
-from greta.ops.rows import embedding, rms_norm
+from greta.ops.rows import embedding
 from greta.runtime.tensor import Tensor
 
 _Sum: TypeAlias = Callable[[Tensor | None, Tensor | None], Tensor]  # of the residual and `out`
@@ -116,9 +116,10 @@ class Experts(Sublayer):
             return partial(mix, self._each(x[:, None], norm, choices, w, run), shares)
         # Only the sum comes back from the experts' device, and the residual stream stays here.
         assert run.relay
-        home, x = run.relay.place, rms_norm(x, norm["norm"], norm["eps"]) if norm else x
-        x, choices, shares = run.relay.carry(-1, x, choices, shares)
-        (y,) = run.relay.carry(home, mix(self._each(x[:, None], {}, choices, w, run), shares))
+        home, gain = run.relay.place, [norm["norm"]] if norm else []
+        x, choices, shares, *gain = run.relay.carry(-1, x, choices, shares, *gain)
+        each = self._each(x[:, None], norm and norm | {"norm": gain[0]}, choices, w, run)
+        (y,) = run.relay.carry(home, mix(each, shares))
         return lambda residual, out: y if residual is None else add(y, residual, out=out)
 
     def _each(self, x: Tensor, norm: Options, choices: Tensor, w: Weights, run: Pass) -> Tensor:
