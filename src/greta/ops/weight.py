@@ -188,24 +188,28 @@ def _fill(data: Tensor, experts: list[list[_Source]], rows: range, progress: Pro
         _CHUNK if internal.info(data.device).shares_host_memory else 4 * _CHUNK, panel * depth
     )
 
-    def chunk(expert: int, start: int) -> float:
-        target, own = data[expert, start : start + step], rows[start * panel :][: step * panel]
-        encoded = blocks.split(format, _read(experts[expert], own.start, len(target) * panel))
-        transfer.initialise(target, kernels.pack(encoded))
+    together = max(1, step // data.shape[1])  # Each chunk is a transfer, so small experts share one.
+
+    def chunk(first: int, start: int) -> float:
+        target = data[first : first + together, start : start + step]
+        own, count = rows[start * panel :][: step * panel], target.shape[1] * panel
+        parts = [x for e in experts[first : first + together] for x in _read(e, own.start, count)]
+        encoded = blocks.split(format, parts[0] if len(parts) == 1 else np.concatenate(parts))
+        transfer.initialise(target, kernels.pack(encoded).reshape(target.shape))
         peak = encoded.peak() if kernels.rescales else math.inf
         if progress:
-            progress(len(own) * depth)
+            progress(len(target) * len(own) * depth)
         return peak
 
-    chunks = list(product(range(len(data)), range(0, data.shape[1], step)))
+    chunks = list(product(range(0, len(data), together), range(0, data.shape[1], step)))
     if len(chunks) <= _SERIAL_CHUNKS:
         return max(starmap(chunk, chunks))
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         return max(threads.map(chunk, *zip(*chunks, strict=True)))
 
 
-def _read(sources: list[_Source], start: int, count: int) -> Array:
-    """The bytes of `count` rows of the stacked matrices. Those past the end are zero."""
+def _read(sources: list[_Source], start: int, count: int) -> list[Array]:
+    """The bytes of `count` rows of the stacked matrices, in parts. Those past the end are zero."""
     parts = []
     for source in sources:
         if -count < start < len(source.matrix):
@@ -213,7 +217,7 @@ def _read(sources: list[_Source], start: int, count: int) -> Array:
         start -= len(source.matrix)
     if spare := count - sum(map(len, parts)):
         parts.append(np.zeros((spare, parts[0].shape[1]), np.uint8))
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return parts
 
 
 def _panel_bytes(kernels: KernelFamily, format: Format, depth: int) -> int:
