@@ -16,6 +16,7 @@ from benchmarks.works import Decode, Prefill, Trial
 from greta.hardware.cpu import usable_cores
 
 _GPU_BATCH = 2048  # tokens that it runs at once. Its default, 512, leaves a large GPU idle.
+_DEEPEST_WITHOUT_FLASH = 8192  # tokens. With both kernels, 32,768 take minutes on an H200.
 _AS_ON_A_RADEON = {"GGML_VK_DISABLE_COOPMAT2": "1"}  # That extension is NVIDIA's alone.
 _VARIABLES = {
     base.LLAMA_CPP_KHR: _AS_ON_A_RADEON,
@@ -82,7 +83,8 @@ class LlamaCpp(Team):
         }
         prompts, answers = (",".join(map(str, set(counts))) for counts in zip(*wanted, strict=True))
         options = {"-m": file, "-p": prompts, "-n": answers, "-d": first.depth, "-o": "json"}
-        options |= {"-r": setup.repeats, "-fa": "1" if setup.has_graphs else "0,1"}
+        only_flash = setup.has_graphs or first.depth > _DEEPEST_WITHOUT_FLASH
+        options |= {"-r": setup.repeats, "-fa": "1" if only_flash else "0,1"}
         if setup.kind == "cpu":
             options |= {"-ngl": 0, "-t": usable_cores()}
         else:
