@@ -15,7 +15,7 @@ from greta.llm.engine.batch import Row, StepShape
 from greta.llm.engine.job import MAX_ALTERNATIVES
 from greta.llm.engine.steering import Steering
 from greta.llm.model import Cache, Inputs, Model
-from greta.ops.elementwise import add, cast, copy
+from greta.ops.elementwise import add, cast, copy, fill
 from greta.ops.planner import plan
 from greta.ops.rows import embedding, sample
 from greta.runtime.bridge import Bridge
@@ -67,7 +67,7 @@ class Drawn:
         self.written = bridge.entry.view((rows + 1, 1), dtypes.float32)
         self.read = bridge.exit.view((rows + 1, 1), dtypes.float32)
         self.feed_back = partial(bridge.cross, last, first)
-        copy(self.written, np.zeros((rows + 1, 1), np.float32), stream=last)
+        fill(self.written, 0, stream=last)
 
 
 class Step:
