@@ -188,7 +188,8 @@ def _fill(data: Tensor, experts: list[list[_Source]], rows: range, progress: Pro
         _CHUNK if internal.info(data.device).shares_host_memory else 4 * _CHUNK, panel * depth
     )
 
-    together = max(1, step // data.shape[1])  # Each chunk is a transfer, so small experts share one.
+    # Each chunk is a transfer, so small experts share one.
+    together = max(1, step // data.shape[1])
 
     def chunk(first: int, start: int) -> float:
         target = data[first : first + together, start : start + step]
