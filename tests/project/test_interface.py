@@ -34,11 +34,11 @@ MODEL = "--model --device --revision --quantize --numerics --split --layers --ex
 FLAGS = {
     "run": MODEL
     + """prompt --context --system --max-tokens --temperature --top-k --top-p --min-p --seed
-        --no-think --no-graphs --locked --profile --receipt --cache-format""",
+        --no-think --no-graphs --locked --profile --receipt --cache-format --speculate""",
     "serve": MODEL
     + """--replicas --host --port --api-key --locked --context --max-batch --prefill-chunk
         --cache-tokens --max-queue --max-body --drain-seconds --allow-origin --no-graphs
-        --cache-format""",
+        --cache-format --speculate""",
     "bench": MODEL + "--prefill --decode --repeats --tune --json --profile",
     "devices": "--json --markdown",
     "check": MODEL + "--receipt --against --all",

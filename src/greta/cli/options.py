@@ -43,5 +43,11 @@ Layers = Annotated[
 ExpertsDevice = Annotated[
     str | None, Option(metavar="DEVICE", help="cpu: keep the experts in host memory.")
 ]
+Speculate = Annotated[
+    str,
+    Option(
+        help="Where drafts come from: auto, off, lookup, mtp, or a smaller model. No bit changes."
+    ),
+]
 Quantize = Annotated[str | None, Option(help="q8_0 or q4_0: shrink float weights as they load.")]
 CacheFormat = Annotated[str | None, Option(help="q8_0: halve the KV cache.")]

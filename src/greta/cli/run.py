@@ -27,6 +27,7 @@ def run(
     quantize: options.Quantize = None,
     cache_format: options.CacheFormat = None,
     numerics: options.Numerics = "invariant",
+    speculate: options.Speculate = "auto",
     context: Annotated[
         int | None, Option(help="The most tokens of a chat; by default, what fits.")
     ] = None,
@@ -83,7 +84,7 @@ def run(
         _, model, revision, numerics, quantize, cache_format, *_ = found
         placing = found.placing
     loading: dict[str, Any] = dict(revision=revision, quantize=quantize, numerics=numerics)
-    loading |= dict(cache_format=cache_format, **placing)
+    loading |= dict(cache_format=cache_format, speculate=speculate, **placing)
     with terminal.loading_bar():
         loading |= dict(context=context, max_batch=1, graphs=False if no_graphs else None)
         llm = LLM(DEFAULT_MODEL if model is None else model, **loading)

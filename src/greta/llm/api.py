@@ -36,6 +36,9 @@ class LLM(Client, Closing):
       4,096 on shared memory;
     - `max_batch` is how many sequences run at once, and `prefill_chunk` how many prompt tokens;
     - `cache_tokens` is the size of the KV cache, which all sequences share;
+    - `speculate` says where the drafts come from that let a step give several tokens: "lookup" in
+      the context, "mtp" for the checkpoint's own head, a smaller model with the same vocabulary, or
+      "off". "auto" takes the head or else the look-up, for as long as that saves time;
     - `graphs=False` launches a step's kernels one by one, and not as the driver's own graph.
 
     `split`, such as "rocm:all" or a list of devices, puts consecutive layers on each. `layers` says
@@ -63,6 +66,7 @@ class LLM(Client, Closing):
         split: Split | None = None,
         layers: Layers | None = None,
         experts_device: DeviceName | None = None,
+        speculate: ModelName = "auto",
     ) -> None:
         check_numerics(numerics)
         if graphs not in (None, False, True):
@@ -87,6 +91,7 @@ class LLM(Client, Closing):
             revision=revision,
             quantize=quantize,
             cache_format=cache_format,
+            speculate=speculate,
             context=context,
             sequences=int(max_batch),
             prefill_chunk=chunk,

@@ -56,6 +56,7 @@ def load(
     revision: str | None = None,
     quantize: str | None = None,
     cache_format: str | None = None,
+    speculate: ModelName = "off",
     context: int | None = None,
     sequences: int = 1,
     prefill_chunk: int = 512,

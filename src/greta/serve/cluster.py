@@ -27,7 +27,7 @@ _COUNTS = (
 )
 _TEXTS = (
     *("model", "device", "revision", "quantize", "cache_format", "numerics"),
-    *("api_key", "allow_origin", "layers", "experts_device"),
+    *("api_key", "allow_origin", "layers", "experts_device", "speculate"),
 )
 _ROUTER = "ray.serve.experimental.round_robin_router:RoundRobinRouter"
 _REFUSING = 256  # requests that a replica may be turning away at once

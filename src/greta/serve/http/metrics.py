@@ -19,6 +19,8 @@ _GAUGES = {
 _ENGINE_COUNTERS = {
     "tokens_generated": "Tokens generated.",
     "prefix_tokens_reused": "Prompt tokens found in the prefix cache.",
+    "draft_tokens": "Drafted tokens that were checked.",
+    "draft_tokens_accepted": "Drafted tokens that were right.",
     "preemptions": "Times that a sequence had to give its pages back.",
     "prefill_steps": "Steps over prompts.",
     "decode_steps": "Steps over generated tokens.",
