@@ -27,6 +27,7 @@ class GretaModel(Team):
             first.model.file(setup.scratch),
             context=max(work.depth + work.tokens for _, work in trials) + _SPARE,
             cache_tokens=_cache_tokens(trials),
+            speculate="off",
             **setup.placement(side),
         )
 

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import greta
 from tests.llm.test_families import assert_matches
-from tests.support import llama_source, models
+from tests.llm.test_speculation import assert_head_matches
+from tests.support import heads, llama_source, models
 from tests.support.families import CONVERTED
 
 # The converter cuts Gemma's embeddings to its tokenizer.
@@ -35,6 +36,8 @@ def converted(made, tmp_path_factory):
     for case in CONVERTED:
         folders[case] = folder = tmp_path_factory.mktemp(case)
         made(case)[1].save_pretrained(folder)
+        if case.startswith("qwen"):
+            heads.add(folder, made(case)[1])
         (folder / "tokenizer.json").write_text(VOCABULARY)
         models.edit_json(
             folder / "config.json", mtp_num_hidden_layers=1, num_nextn_predict_layers=1
@@ -59,6 +62,12 @@ def test_what_llama_cpp_converts_matches(cpu, made, converted, case):
     llm, reference = greta.LLM(converted[case], cpu), made(case)[1]
     assert_matches(llm, reference)
     models.assert_decoding_matches(llm, reference, tolerance=2e-4, tokens=6)
+
+
+@pytest.mark.parametrize("case", [case for case in CONVERTED if case.startswith("qwen")])
+def test_an_mtp_head_that_llama_cpp_converts_matches(cpu, made, converted, case, monkeypatch):
+    llm, reference = greta.LLM(converted[case], cpu, speculate="mtp"), made(case)[1]
+    assert_head_matches(llm, reference, heads.make(reference), monkeypatch)
 
 
 @pytest.mark.parametrize(

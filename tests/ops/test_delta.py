@@ -31,13 +31,15 @@ class Net:
         self.states = [dev.tensor(np.full(shape, np.nan, "f")) for shape in shapes]
 
     def step(self, phase, width, *sequences, spare=0):
-        """The results of each sequence, which is its rows of tokens and its two slots."""
+        """The results of each sequence, which is its rows of tokens and their two slots."""
         rows = [row for own, _ in sequences for row in own] + [PROMPT[:0]] * spare
         x = np.full((len(rows), width, PROMPT.shape[1]), np.nan, "f")
         positions, slots = np.full(x.shape[:2], -1), np.zeros((len(rows), 2))
         for i, row in enumerate(rows):
             x[i, width - len(row) :], positions[i, width - len(row) :] = row, range(len(row))
-        slots[: len(sequences)] = [own for _, own in sequences]
+        slots[: len(rows) - spare] = np.vstack(
+            [np.broadcast_to(own, (len(each), 2)) for each, own in sequences]
+        )
         offsets = np.cumsum([0, *(len(own) for own, _ in sequences)])
         padded = np.pad(offsets, (0, len(rows) - len(sequences)), "edge")
 
@@ -126,6 +128,14 @@ def test_a_replay_in_one_call_has_the_bits_of_decoding_step_by_step(dev):
     replayed = [*rows[:2], PROMPT[:0], *rows[2:]]
     _, got = net.step("decode", 1, ([OTHER[:1]], (0, 2)), (replayed, (-1, 1)), spare=1)
     assert net.bits(1, got) == net.bits(0, *steps)
+
+
+def test_decode_can_go_back_to_the_state_after_any_row(dev):
+    rows, stepped, at_once = cut(PROMPT[:3], 1), Net(dev), Net(dev)
+    (results,) = at_once.step("decode", 1, (rows, [(-1, 2), (-1, 0), (-1, 3)]))
+    for i, slot in enumerate((2, 0, 3)):
+        (result,) = stepped.step("decode", 1, ([rows[i]], (1 if i else -1, 1)))
+        assert at_once.bits(slot, results[i : i + 1]) == stepped.bits(1, result)
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])

@@ -83,7 +83,8 @@ def run(
     bandwidths = {each: read_bandwidth(each) for each in placement.all_devices}
     context = max(prefill + 1, decode + 2)
     options = dict(quantize=quantize, context=context, numerics=numerics) | placement.options()
-    with LLM(checkpoint, **options) as llm:
+    # Random weights repeat themselves, and drafts would hide what a step costs.
+    with LLM(checkpoint, speculate="off", **options) as llm:
         weights, random = llm._engine.model, np.random.default_rng(0)
         gains = tuner.tune(weights, prefill) if tune else []
 

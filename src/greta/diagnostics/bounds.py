@@ -273,16 +273,16 @@ def _delta(c: _Context, want: Array) -> Any:
     given = c.case.exact()
     state, *batch = (given.pop(x) for x in ("state", "positions", "offsets", "slots"))
     of_results, of_state = np.zeros(given["v"].shape), np.zeros(state.shape)
-    for (tokens, current, _), (*_, final) in zip(
-        delta.sequences(state, *batch), delta.sequences(of_state, *batch), strict=True
-    ):
+    exact, errors = (delta.sequences(c.intent.phase, x, *batch) for x in (state, of_state))
+    for (current, _), (_, rows) in zip(exact, errors, strict=True):
         error = np.zeros(current[:, 0].shape)
-        for token in tokens:
-            step = c.intent.step(token, **given)
-            kept = np.exp(step.g) * (1 + abs(step.g)) * np.linalg.norm(current, axis=1)
-            error = np.hypot(np.exp(step.g) * error, STEP * (kept + abs(step.v) * step.beta))
-            of_results[token], current = error * c.intent.key_dim**-0.5, step.after(current)
-        final[:] = error[:, None]
+        for tokens, slot in rows:
+            for token in tokens:
+                step = c.intent.step(token, **given)
+                kept = np.exp(step.g) * (1 + abs(step.g)) * np.linalg.norm(current, axis=1)
+                error = np.hypot(np.exp(step.g) * error, STEP * (kept + abs(step.v) * step.beta))
+                of_results[token], current = error * c.intent.key_dim**-0.5, step.after(current)
+            slot[:] = error[:, None]
     return of_state if want is c.given["state"] else of_results
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from greta import dtypes
 from greta.dtypes import Array
-from greta.intents.base import Phased, Result
+from greta.intents.base import Phase, Phased, Result
 from greta.runtime.layout import Shape
 from greta.runtime.tensor import Tensor
 
@@ -19,19 +20,29 @@ _BATCH = ("state", "positions", "offsets", "slots")
 
 
 class Sequence(NamedTuple):
-    tokens: list[tuple[int, int]]  # the row and the column of each, without the padding
-    initial: Array  # its state before them
-    final: Array  # where its state goes after them
+    initial: Array  # its state before its tokens
+    # For each row: the row and the column of its tokens, and where the state goes after them.
+    rows: list[tuple[list[tuple[int, int]], Array]]
 
 
-def sequences(state: Array, positions: Array, offsets: Array, slots: Array) -> Iterator[Sequence]:
+def sequences(
+    phase: Phase, state: Array, positions: Array, offsets: Array, slots: Array
+) -> Iterator[Sequence]:
     """Those that have rows."""
-    bounds, nowhere = offsets.clip(0, len(positions)), np.zeros(state.shape[1:])
-    for first, end, own in zip(bounds, bounds[1:], slots, strict=False):
-        if first < end:
-            tokens = [(first + row, at) for row, at in np.argwhere(positions[first:end] >= 0)]
-            initial, final = (state[s] if 0 <= s < len(state) else nowhere.copy() for s in own)
-            yield Sequence(tokens, initial.copy(), final)
+
+    def slot(index: int) -> Any:
+        return state[index] if 0 <= index < len(state) else np.zeros(state.shape[1:])
+
+    for first, end in pairwise(offsets.clip(0, len(positions))):
+        rows = [
+            (
+                [(row, at) for at in np.flatnonzero(positions[row] >= 0).tolist()],
+                slot(slots[row, 1] if phase == "decode" or row == end - 1 else -1),
+            )
+            for row in range(first, end)
+        ]
+        if rows:
+            yield Sequence(slot(slots[first, 0]).copy(), rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +52,10 @@ class _Recurrent(Phased):
     A token whose position is negative is padding: it is skipped, and its results are zeros. All
     rows outside the sequences must be padding. In decode, a row has one token.
 
-    A sequence that has rows starts from `state[slots[s, 0]]`, or from zeros if that is out of
-    range. It ends in `state[slots[s, 1]]` if that is in range, which no other sequence may use.
+    A sequence starts from `state[slots[r, 0]]` for its first row r, and ends in
+    `state[slots[r, 1]]` for its last. In decode the state after every row r is written there, so
+    that a caller can go back to any token. A slot that is out of range reads as zeros, and is not
+    written. No sequence may use a slot that another writes.
     """
 
     written = ("state",)
@@ -94,11 +107,12 @@ class ShortConvolution(_Recurrent):
 
     def sums(self, x: Array, weight: Array, **batch: Array) -> Array:
         out = np.zeros(x.shape)
-        for tokens, latest, final in sequences(**batch):
-            for token in tokens:
-                window = np.vstack([latest, x[token]])
-                out[token], latest = (window * weight.T).sum(0), window[1:]
-            final[:] = latest
+        for latest, rows in sequences(self.phase, **batch):
+            for tokens, kept in rows:
+                for token in tokens:
+                    window = np.vstack([latest, x[token]])
+                    out[token], latest = (window * weight.T).sum(0), window[1:]
+                kept[:] = latest
         return out
 
 
@@ -168,12 +182,13 @@ class GatedDelta(_Recurrent):
     ) -> Any:
         """Also updates `state`."""
         out = np.zeros(given["v"].shape)
-        for tokens, current, final in sequences(state, positions, offsets, slots):
-            for token in tokens:
-                step = self.step(token, **given)
-                current = step.after(current)
-                out[token] = np.einsum("hk,hkv->hv", step.q, current)
-            final[:] = current
+        for current, rows in sequences(self.phase, state, positions, offsets, slots):
+            for tokens, kept in rows:
+                for token in tokens:
+                    step = self.step(token, **given)
+                    current = step.after(current)
+                    out[token] = np.einsum("hk,hkv->hv", step.q, current)
+                kept[:] = current
         return out
 
     def step(self, token: tuple[int, int], decay: Array, dt_bias: Array, **given: Array) -> Step:

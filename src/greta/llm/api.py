@@ -118,6 +118,16 @@ class LLM(Client, Closing):
         whole = self._placement.layout.is_whole  # `greta bench --tune` takes no other.
         return whole and tuning.should_suggest(search, internal.info(self.device))
 
+    @property
+    def draft_tokens(self) -> int:
+        """How many drafted tokens it has checked."""
+        return self._engine.speculator.drafted
+
+    @property
+    def draft_tokens_accepted(self) -> int:
+        """How many of them were right."""
+        return self._engine.speculator.accepted
+
     def logits(self, token_ids: Sequence[int]) -> Array:
         """Float32 [tokens, vocabulary]: row i scores the token after token i."""
         self._prompter.check_generates()

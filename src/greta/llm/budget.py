@@ -11,7 +11,7 @@ from greta.errors import OutOfMemory
 from greta.hardware import cpu
 from greta.intents.formats import Format
 from greta.llm.config import Config
-from greta.llm.layers.state import GRID, PAGE_SIZE, Capacity, State, pages_for
+from greta.llm.layers.state import DECODE_ROWS, GRID, PAGE_SIZE, Capacity, State, pages_for
 from greta.runtime import internal
 from greta.runtime.device import Device
 
@@ -19,6 +19,7 @@ _SHARED_CONTEXT = 4096
 _LEAST_CONTEXT = 256  # A default below this would be of no use.
 _HOST_RESERVE = 2 << 30
 _LEAST_SLOTS = 3  # one for a sequence, one to resume from, and one for its next snapshot
+_DRAFT_SLOTS = 5  # Each draft needs one, for the state before it.
 _TOKENS_A_SLOT = 512  # of the cache
 
 
@@ -65,6 +66,7 @@ class Needs:
     sequences: int
     layers: tuple[int, ...] | None = None  # those whose state is there, if not all
     stages: int = 1  # Each has activations of its own.
+    drafts: bool = False
 
     @cached_property
     def _allocations(self) -> Counter[tuple[State, int]]:
@@ -91,7 +93,7 @@ class Needs:
         return Capacity(
             pages_for(tokens),
             pages_for(min(tokens, windowed, self._windows(self.sequences))),
-            max(slots, _LEAST_SLOTS),
+            max(slots, _LEAST_SLOTS) + _DRAFT_SLOTS * self.drafts,
         )
 
     def _windows(self, sequences: int) -> int:
@@ -108,10 +110,8 @@ class Needs:
         c = self.config
         row = 2 * max(sum(b.activations(c.hidden) for b in layer.blocks) for layer in c.layers)
         scratch = max(block.scratch(context) for _, block in c.sublayers())
-        graph = 4 * (
-            row * min(context, self.prefill_chunk) + scratch + c.vocabulary * self.sequences
-        )
-        return 2 * graph
+        logits = c.vocabulary * max(self.sequences, DECODE_ROWS)
+        return 2 * 4 * (row * min(context, self.prefill_chunk) + scratch + logits)
 
     def fits(self, context: int, capacity: Capacity, free: int, max_allocation: int) -> bool:
         allowed = self.largest_allocation(capacity) <= max_allocation

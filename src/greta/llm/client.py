@@ -117,6 +117,23 @@ class Client(ABC):
             job = self._prompter.job(prompt, Sampling.of(sampling))
         return _pieces(self._run([job]))
 
+    def score(self, prompt_ids: Any, answer_ids: Any) -> Any:
+        """The log probability of each token of an answer, with the bits that generating it gave.
+
+        `prompt_logprobs` over both texts is faster, but takes prefill's order of sums. For a list
+        of prompts and one of answers, the result has a list for each.
+        """
+        prompts, is_batch = _listed(prompt_ids), _is_batch(prompt_ids)
+        answers = answer_ids.tolist() if isinstance(answer_ids, np.ndarray) else answer_ids
+        answers = answers if is_batch else [answers]
+        if not isinstance(answers, list | tuple) or len(answers) != len(prompts):
+            raise InvalidArgument(
+                f"there are {len(prompts)} prompts; give a list of as many answers"
+            )
+        jobs = list(map(self._prompter.scoring_job, prompts, answers))
+        scores = [[each.logprob for each in whole.prompt_scores] for whole in self._gather(jobs)]
+        return scores if is_batch else scores[0]
+
     def embed(self, texts: Prompt | Sequence[Prompt]) -> Array:
         """Float32 [texts, dim], pooled as the checkpoint says. A text may be its token ids.
 
@@ -150,12 +167,16 @@ class Client(ABC):
         return [whole for (whole,) in parts]
 
 
+def _is_batch(prompts: Any) -> bool:
+    if isinstance(prompts, np.ndarray):
+        prompts = prompts.tolist()
+    is_list = isinstance(prompts, list | tuple)
+    return is_list and not any(isinstance(first, Integral) for first in prompts[:1])
+
+
 def _listed(prompts: Any) -> Sequence[Any]:
     listed = prompts.tolist() if isinstance(prompts, np.ndarray) else prompts
-    single = not isinstance(listed, list | tuple) or any(
-        isinstance(p, Integral) for p in listed[:1]
-    )
-    return [listed] if single else listed
+    return listed if _is_batch(listed) else [listed]
 
 
 def _samplings(options: Mapping[str, Any], prompts: int) -> list[Sampling]:

@@ -98,6 +98,11 @@ class Model:
         for prefix, state in zip(self._prefixes, cache.states, strict=True):
             yield from ((prefix.rstrip("."), pool) for pool in (state.pools if state else ()))
 
+    def tables_on(self, device: Device) -> dict[str, Weight]:
+        """Its embeddings and its output matrix, if that device has them."""
+        tables = {"token_embd": self._outer.matrices["token_embd"]} | self._head.matrices
+        return {name: table for name, table in tables.items() if table.device is device}
+
     def new_cache(self, capacity: Capacity) -> Cache:
         devices = self.placement.devices
         own = {
@@ -112,11 +117,17 @@ class Model:
         return Cache(capacity, states)
 
     def forward(
-        self, inputs: Inputs, cache: Cache, phase: Phase, relay: Relay | None = None
+        self,
+        inputs: Inputs,
+        cache: Cache,
+        phase: Phase,
+        relay: Relay | None = None,
+        preceding: Tensor | None = None,
     ) -> Tensor:
         """The residual stream after the last layer: float32 [rows, tokens, hidden].
 
-        The inputs are on the first device. A model on several needs a relay that is running.
+        The inputs are on the first device. A model on several needs a relay that is running. An MTP
+        head needs the state that precedes each token.
         """
         c, tables, run = self.config, self._outer.matrices, Pass(phase, self.numerics)
         x = embedding(inputs.ids, tables["token_embd"], numerics=self.numerics)
@@ -129,6 +140,9 @@ class Model:
             add(x, self._outer.vectors["token_types"], out=x)
         if c.input_norm:
             x = c.input_norm(x, self._outer, "token_embd_norm", run)
+        if c.joint:
+            assert preceding is not None
+            x = c.joint(x, preceding, self._outer, run)
         own = [c.layer_embeddings(x, inputs.ids, self._outer, run)] if c.layer_embeddings else []
         sublayers = zip(self._stages, self._blocks, self._weights, cache.states, strict=True)
         for stage, members in groupby(sublayers, key=itemgetter(0)):
@@ -142,7 +156,7 @@ class Model:
         return x
 
     def states(self, x: Tensor) -> Tensor:
-        """What an embedding is pooled from."""
+        """What an embedding is pooled from, and what an MTP head reads."""
         norm, run = self.config.output_norm, Pass("prefill", self.numerics)
         return norm(x, self._head, "output_norm", run) if norm else x
 

@@ -105,6 +105,10 @@ class Parameters:
             yield from self.sublayer(index).matrices.values()
 
     @property
+    def is_quantised(self) -> bool:
+        return any(FORMATS[part.format].dtype is None for part in self.footprint)
+
+    @property
     def has_experts(self) -> bool:
         return any(routed for _, routed in self.layer_footprints)
 

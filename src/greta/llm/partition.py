@@ -1,11 +1,11 @@
 """How many layers each device takes, and whether all of them then have room."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from greta import hardware
 from greta.errors import Error, InvalidArgument, OutOfMemory
@@ -23,6 +23,9 @@ from greta.runtime.device import device as open_device
 
 # Unless a context is asked for, a fast device is filled until it has room for this many tokens.
 _RESERVED_CONTEXT = 4096
+
+# The bytes of a draft model on the last stage's device, given whether that has the first too.
+Beside: TypeAlias = Callable[[Device, bool], int]
 
 
 class Fit(NamedTuple):
@@ -69,8 +72,10 @@ class Partitioner:
         self._quantize, self._alternatives = quantize, alternatives
         self._context, self._cache_tokens = context, cache_tokens
         self._config, self._packed_nbytes = needs.config, cache(packed_nbytes)
+        self._beside: Beside | None = None
 
-    def fit(self, wanted: Placement, usual_cache_tokens: int) -> Fit:
+    def fit(self, wanted: Placement, usual_cache_tokens: int, beside: Beside | None = None) -> Fit:
+        self._beside = beside
         self._check(wanted)
         sites = {device: _site(device) for device in wanted.all_devices}
         members, experts = [sites[d] for d in wanted.devices], sites.get(wanted.experts)  # type: ignore[arg-type]
@@ -188,7 +193,8 @@ class Partitioner:
         return sum(self._bytes(site, routed, quantize) for _, routed in footprints)
 
     def _outer_bytes(self, site: _Site, first: bool, last: bool, quantize: str | None) -> int:
-        return self._bytes(site, self._parameters.outer_footprint(first, last), quantize)
+        own = self._bytes(site, self._parameters.outer_footprint(first, last), quantize)
+        return own + (self._beside(site.device, first) if last and self._beside else 0)
 
     def _bytes(self, site: _Site, footprint: Footprint, quantize: str | None) -> int:
         return sum(

@@ -68,12 +68,24 @@ class Prompter:
         limit = room if sampling.max_tokens is None else min(room, int(sampling.max_tokens))
         return Job(ids, sampling, limit)
 
+    def scoring_job(self, prompt: Any, answer: Any) -> Job:
+        self.check_generates()
+        given = answer.tolist() if isinstance(answer, np.ndarray) else answer
+        if not _are_ids(given):
+            raise InvalidArgument(f"an answer is a list of token ids, not {answer!r:.80}")
+        self.check_known(given, "the answer")
+        ids = self.ids(prompt, room=0)
+        if len(ids) + len(given) > self.context:
+            raise ContextExceeded(
+                f"the prompt and the answer have {len(ids) + len(given)} tokens, but the context "
+                f"is {self.context}; ask for a larger one"
+            )
+        return Job(ids, _NO_SAMPLING, limit=0, answer=tuple(map(int, given)))
+
     def ids(self, prompt: Any, room: int) -> list[int]:
         ids = self.text.encode(prompt) if isinstance(prompt, str) else prompt
         ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
-        if not isinstance(ids, list | tuple | range) or not all(
-            issubclass(kind, Integral) for kind in set(map(type, ids))
-        ):
+        if not _are_ids(ids):
             raise InvalidArgument(
                 f"a prompt is a text or a list of token ids, not {prompt!r:.80}; messages go to "
                 "chat()"
@@ -94,3 +106,8 @@ class Prompter:
                 raise InvalidArgument(
                     f"in {where}, token id {token} is outside the vocabulary of {self.vocabulary}"
                 )
+
+
+def _are_ids(ids: Any) -> bool:
+    is_list = isinstance(ids, list | tuple | range)
+    return is_list and all(issubclass(kind, Integral) for kind in set(map(type, ids)))

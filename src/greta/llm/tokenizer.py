@@ -93,6 +93,12 @@ class Tokenizer:
         except (TypeError, UnicodeError):
             return None
 
+    def spelling(self, token: int) -> str:
+        return str(self._core.id_to_token(token) or "")
+
+    def is_added(self, token: int) -> bool:
+        return token in self._added
+
     def is_control(self, token: int) -> bool:
         return token in self.controls
 
@@ -102,7 +108,7 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. A spare id adds nothing."""
-        piece: str = self._core.id_to_token(token) or ""
+        piece = self.spelling(token)
         if "ByteLevel" in self._decoder:
             if token in self._added or not all(symbol in _BYTE_OF for symbol in piece):
                 return piece.encode()

@@ -8,26 +8,28 @@ from greta.diagnostics.cases.table import PHASES, Case, Draw, case, ints
 from greta.dtypes import Array
 from greta.intents import GatedDelta, Phase, ShortConvolution
 
-_SLOTS = 6
+_SLOTS = 8
 
 
 def _batch(
     lengths: list[int], tokens: int, offsets: list[int], slots: list[list[int]]
 ) -> dict[str, Array]:
-    """Rows with that many tokens after their padding. Unused sequences name a slot, too."""
+    """Rows with that many tokens after their padding. Rows of no sequence name a slot, too."""
     real = np.arange(tokens) >= tokens - np.array(lengths)[:, None]
-    spare = len(lengths) - len(slots)
     return dict(
         positions=ints(np.where(real, real.cumsum().reshape(real.shape), -1)),
-        offsets=ints(offsets + offsets[-1:] * spare),
-        slots=ints(slots + [[0, _SLOTS - 1]] * spare),
+        offsets=ints(offsets + offsets[-1:] * (len(lengths) + 1 - len(offsets))),
+        slots=ints(slots + [[0, _SLOTS - 1]] * (len(lengths) - len(slots))),
     )
 
 
 def _crowd(phase: Phase) -> dict[str, Array]:
-    """A sequence with padding in its middle, a new one, one of padding alone, and a short one."""
+    """A sequence with padding in its middle, a new one, one of padding alone, and a short one.
+
+    Of the first one's rows, one writes the slot that it started from, and one writes none.
+    """
     lengths, tokens = ([13, 0, 7, 13], 13) if phase == "prefill" else ([1, 0, 1, 1], 1)
-    slots = [[1, 1], [-1, 0], [2, 3], [2, 4]]
+    slots = [[1, 1], [2, 5], [2, -1], [2, 6], [-1, 0], [2, 3], [2, 4]]
     return _batch([*lengths, min(tokens, 9), 0, 1, 0], tokens, [0, 4, 5, 6, 7], slots)
 
 
@@ -98,7 +100,7 @@ def delta_astray(r: Draw, phase: Phase) -> Case:
 @case(*PHASES, phase=PHASES)
 def delta_full_size(r: Draw, phase: Phase) -> Case:
     batch = _batch([18], 19, [0, 1], [[1, 1]])
-    batch = batch if phase == "prefill" else _batch([1, 1], 1, [0, 2], [[1, 1]])
+    batch = batch if phase == "prefill" else _batch([1, 1], 1, [0, 2], [[1, 1]] * 2)
     return _delta(r, phase, batch, key_heads=1, value_heads=2, key_dim=128, value_dim=128)
 
 
@@ -110,7 +112,7 @@ def delta_awkward(r: Draw, phase: Phase) -> Case:
     everything and now nothing, and head 3 has saturated gates.
     """
     rows, tokens = (1, 34) if phase == "prefill" else (12, 1)
-    made = _delta(r, phase, _batch([tokens] * rows, tokens, [0, rows], [[1, 2]]))
+    made = _delta(r, phase, _batch([tokens] * rows, tokens, [0, rows], [[1, 2]] * rows))
     q, k, a, b = (made.operands[name] for name in "qkab")
     k[:, :, 0], b[..., :2] = k[0, 0, 0], 20
     q[-1, -1, 1] = k[0, 0, 1] = 0

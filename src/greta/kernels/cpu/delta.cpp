@@ -11,20 +11,24 @@ constexpr size_t kColumns = 32;    // of a task's strip of the state
 constexpr size_t kMaxWidth = 8, kMaxKeyDim = 128;
 constexpr float kNormEps = 1e-6f;
 
+template <bool kDecode, class Arguments>
 struct Sequence {
-  size_t begin, end;  // its places
-  const float* initial;
-  float* final;  // Either is null if its slot is out of range.
+  const Arguments& a;
+  size_t size, within;  // of a slot, and where the task's part of the state lies in it
+  size_t begin, end;    // its places
 
-  // `within` is where the task's part of the state lies in a slot of `size` floats.
-  template <class Arguments>
-  Sequence(const Arguments& a, size_t index, size_t size, size_t within) {
-    const auto place = [&](int64_t row) { return std::clamp<int64_t>(row, 0, a.rows) * a.tokens; };
-    const auto slot = [&](uint32_t s) {
-      return s < a.slot_count ? a.state + s * size + within : nullptr;
-    };
-    begin = place(a.offsets[index]), end = place(a.offsets[index + 1]);
-    initial = slot(a.slots[2 * index]), final = slot(a.slots[2 * index + 1]);
+  Sequence(const Arguments& a, size_t index, size_t size, size_t within)
+      : a(a), size(size), within(within), begin(boundary(index)), end(boundary(index + 1)) {}
+
+  size_t boundary(size_t index) const {
+    return std::clamp<int64_t>(a.offsets[index], 0, a.rows) * a.tokens;
+  }
+  float* slot(uint32_t s) const { return s < a.slot_count ? a.state + s * size + within : nullptr; }
+
+  // Either is null if there is no such slot.
+  const float* initial() const { return slot(a.slots[begin / a.tokens * 2]); }
+  float* kept_after(size_t place) const {
+    return kDecode || place + 1 == end ? slot(a.slots[place / a.tokens * 2 + 1]) : nullptr;
   }
 };
 
@@ -32,25 +36,25 @@ INLINE const float* row_of(const Rows& x, size_t place) {
   return reinterpret_cast<const float*>(x.address) + place * x.stride;
 }
 
-KERNEL(convolution, ConvolutionArguments, task) {
+template <bool kDecode>
+void convolve(const ConvolutionArguments& a, uint32_t task) {
   const size_t across = tiles(a.channels, kChannels), index = task / across;
   const size_t first = task % across * kChannels, count = std::min(kChannels, a.channels - first);
   const size_t kept = a.width - 1;
   for (size_t place = index * a.tokens; place < (index + 1) * a.tokens; place++) {
     if (a.positions[place] < 0) std::fill_n(a.out + place * a.channels + first, count, 0.f);
   }
-  const Sequence sequence(a, index, kept * a.channels, first);
+  const Sequence<kDecode, ConvolutionArguments> sequence(a, index, kept * a.channels, first);
   if (sequence.begin >= sequence.end) return;
 
   static constexpr float kZeros[kChannels] = {};
   float taps[kMaxWidth][kChannels];
-  const float* window[kMaxWidth];
+  const float *window[kMaxWidth], *initial = sequence.initial();
   for (size_t i = 0; i < a.width; i++) {
     for (size_t c = 0; c < count; c++) taps[i][c] = a.weight[(first + c) * a.width + i];
-    if (i < kept) window[i] = sequence.initial ? sequence.initial + i * a.channels : kZeros;
+    if (i < kept) window[i] = initial ? initial + i * a.channels : kZeros;
   }
-  for (size_t place = sequence.begin; place < sequence.end; place++) {
-    if (a.positions[place] < 0) continue;
+  const auto advance = [&](size_t place) {
     window[kept] = row_of(a.x, place) + first;
     for (size_t c = 0; c < count; c += kLanes) {
       const size_t lanes = count - c;
@@ -61,12 +65,20 @@ KERNEL(convolution, ConvolutionArguments, task) {
       floats(a.out).write(place * a.channels + first + c, sum / (1.f + exp(-sum)), lanes);
     }
     std::copy_n(window + 1, kept, window);
-  }
-  // Rows of the state only move towards its start, so this order overwrites none that is needed.
-  for (size_t i = 0; sequence.final && i < kept; i++) {
-    std::memmove(sequence.final + i * a.channels, window[i], count * sizeof(float));
+  };
+  for (size_t place = sequence.begin; place < sequence.end; place++) {
+    if (a.positions[place] >= 0) advance(place);
+    // Rows of the state only move towards its start, so this order overwrites none that is needed.
+    float* slot = sequence.kept_after(place);
+    for (size_t i = 0; slot && i < kept; i++, slot += a.channels) {
+      std::memmove(slot, window[i], count * sizeof(float));
+      window[i] = slot;
+    }
   }
 }
+
+KERNEL(convolution_prefill, ConvolutionArguments, task) { convolve<false>(a, task); }
+KERNEL(convolution_decode, ConvolutionArguments, task) { convolve<true>(a, task); }
 
 // Of one token in one value head. With these, q and k are read as they are.
 struct Coefficients {
@@ -110,22 +122,22 @@ KERNEL(delta_coefficients, StagedDeltaArguments, place) {
 }
 
 // The recurrence over `kVectors` vectors of a head's columns, from `column` on.
-template <int kVectors>
+template <bool kDecode, int kVectors>
 void scan(const StagedDeltaArguments& a, size_t index, size_t head, size_t column) {
   const size_t depth = a.key_dim, size = depth * a.value_dim, keys = key_offset(a, head);
-  const Sequence sequence(a, index, a.value_heads * size, head * size + column);
+  const Sequence<kDecode, StagedDeltaArguments> sequence(a, index, a.value_heads * size,
+                                                         head * size + column);
   if (sequence.begin >= sequence.end) return;
 
   // In the slot, the rows of a strip would compete for a few sets of the cache.
   Floats state[kMaxKeyDim][kVectors];
+  const float* initial = sequence.initial();
   for (size_t d = 0; d < depth; d++) {
     UNROLL for (int i = 0; i < kVectors; i++) {
-      state[d][i] =
-          sequence.initial ? load(sequence.initial + d * a.value_dim + i * kLanes) : Floats{};
+      state[d][i] = initial ? load(initial + d * a.value_dim + i * kLanes) : Floats{};
     }
   }
-  for (size_t place = sequence.begin; place < sequence.end; place++) {
-    if (a.positions[place] < 0) continue;
+  const auto advance = [&](size_t place) __attribute__((always_inline)) {
     const float *q = row_of(a.q, place) + keys, *k = row_of(a.k, place) + keys;
     const float* v = row_of(a.v, place) + head * a.value_dim + column;
     float* out = a.out + (place * a.value_heads + head) * a.value_dim + column;
@@ -149,20 +161,28 @@ void scan(const StagedDeltaArguments& a, size_t index, size_t head, size_t colum
         state[d][i] = madd(key, update[i], c.decay * state[d][i]);
       }
     }
-  }
-  for (size_t d = 0; sequence.final && d < depth; d++) {
-    std::memcpy(sequence.final + d * a.value_dim, state[d], sizeof state[d]);
+  };
+  for (size_t place = sequence.begin; place < sequence.end; place++) {
+    if (a.positions[place] >= 0) advance(place);
+    float* slot = sequence.kept_after(place);
+    for (size_t d = 0; slot && d < depth; d++) {
+      std::memcpy(slot + d * a.value_dim, state[d], sizeof state[d]);
+    }
   }
 }
 
-KERNEL(delta, StagedDeltaArguments, task) {
+template <bool kDecode>
+void scan_strip(const StagedDeltaArguments& a, uint32_t task) {
   const size_t across = tiles(a.value_dim, kColumns), first = task % across * kColumns;
   const size_t head = task / across % a.value_heads, index = task / across / a.value_heads;
-  if (a.value_dim < kColumns) return scan<kColumns / 2 / kLanes>(a, index, head, 0);
+  if (a.value_dim < kColumns) return scan<kDecode, kColumns / 2 / kLanes>(a, index, head, 0);
   constexpr int kVectors = std::min<int>(kColumns / kLanes, 4);  // More would not fit in registers.
   for (size_t column = first; column < first + kColumns; column += kVectors * kLanes) {
-    scan<kVectors>(a, index, head, column);
+    scan<kDecode, kVectors>(a, index, head, column);
   }
 }
+
+KERNEL(delta_prefill, StagedDeltaArguments, task) { scan_strip<false>(a, task); }
+KERNEL(delta_decode, StagedDeltaArguments, task) { scan_strip<true>(a, task); }
 
 }  // namespace greta::delta

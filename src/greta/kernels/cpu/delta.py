@@ -17,7 +17,7 @@ _COEFFICIENTS = 5
 def _convolution(work: Encoder, intent: ShortConvolution, out: Tensor, **given: Tensor) -> None:
     struct = delta.convolution(work, intent, out, **given)
     tasks = struct.rows * tiles(intent.channels, _CHANNELS)
-    launch(work, "convolution", tasks, struct, nbytes=2 * out.nbytes)
+    launch(work, f"convolution_{intent.phase}", tasks, struct, nbytes=2 * out.nbytes)
 
 
 def _delta(work: Encoder, intent: GatedDelta, out: Tensor, **given: Tensor) -> None:
@@ -27,7 +27,7 @@ def _delta(work: Encoder, intent: GatedDelta, out: Tensor, **given: Tensor) -> N
     )
     launch(work, "delta_coefficients", struct.rows * struct.tokens, struct, nbytes=out.nbytes)
     tasks = struct.rows * intent.value_heads * tiles(intent.value_dim, _COLUMNS)
-    launch(work, "delta", tasks, struct, *delta.cost(intent, out))
+    launch(work, f"delta_{intent.phase}", tasks, struct, *delta.cost(intent, out))
 
 
 KERNELS = [

@@ -16,7 +16,7 @@ struct Channel {
     }
 
     float* kept(uint slot, uint i) { return a.state + (wide(slot * KEPT + i, a.channels) + index); }
-    float initial(Sequence sequence, uint i) { return sequence.resumes() ? *kept(sequence.slots.x, i) : 0; }
+    float initial(Sequence sequence, uint i) { return isSlot(sequence.source()) ? *kept(sequence.source(), i) : 0; }
     float input(uint place) { return floats(a.x.address).read(wide(place, a.x.stride) + index); }
     void write(uint place, float value) { a.out[wide(place, a.channels) + index] = value; }
 
@@ -29,8 +29,8 @@ struct Channel {
         return sum * sigmoid(sum);
     }
 
-    void keep(Sequence sequence) {
-        if (sequence.isKept()) FOR(i, KEPT) *kept(sequence.slots.y, i) = latest[i];
+    void keep(uint slot) {
+        if (isSlot(slot)) FOR(i, KEPT) *kept(slot, i) = latest[i];
     }
 };
 
@@ -71,7 +71,7 @@ void convolve(inout Channel channel, uint chunk) {
     // A chunk is longer than the state, so only the first reads it, and may overwrite it.
     if (first == 0) {
         seek(channel, sequence, a.owners[2 * row + 1]);
-        channel.keep(sequence);
+        channel.keep(slotAfter(sequence.endRow - 1));
     }
 }
 #else
@@ -82,8 +82,8 @@ void convolve(inout Channel channel, uint index) {
     FOR(i, KEPT) channel.latest[i] = channel.initial(sequence, i);
     for (uint place = sequence.firstRow; place < sequence.endRow; place++) {
         if (a.positions[place] >= 0) channel.write(place, channel.advance(channel.input(place)));
+        channel.keep(slotAfter(place));
     }
-    channel.keep(sequence);
 }
 #endif
 

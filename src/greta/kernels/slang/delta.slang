@@ -64,13 +64,13 @@ struct Strip {
     }
 
     [mutating] void resume(Sequence from) {
-        let kept = within(from.slots.x);
-        if (from.resumes() && exists()) FOR(d, DEPTH) state[d] = kept[d * VALUE_DIM];
+        let kept = within(from.source());
+        if (isSlot(from.source()) && exists()) FOR(d, DEPTH) state[d] = kept[d * VALUE_DIM];
     }
 
-    void keep(Sequence of) {
-        let kept = within(of.slots.y);
-        if (of.isKept() && exists()) FOR(d, DEPTH) kept[d * VALUE_DIM] = state[d];
+    void keep(uint slot) {
+        let kept = within(slot);
+        if (isSlot(slot) && exists()) FOR(d, DEPTH) kept[d * VALUE_DIM] = state[d];
     }
 };
 

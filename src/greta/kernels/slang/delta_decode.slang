@@ -16,7 +16,11 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
 
     strip.resume(sequence);
     for (uint place = sequence.firstRow; place < sequence.endRow; place++) {
-        if (a.positions[place] < 0) continue;
+        let slot = slotAfter(place);
+        if (a.positions[place] < 0) {
+            strip.keep(slot);
+            continue;
+        }
         let mine = float2(head.keys.at(place)[t % KEY_DIM], head.queries.at(place)[t % KEY_DIM]);
         let value = head.values.at(place)[strip.column % VALUE_DIM];
         let decay = head.decay(place);
@@ -48,6 +52,6 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         let update = keyScale * beta * (value - decay * keyScale * product.x);
         if (writes) head.results.at(place)[strip.column] = queryScale * fma(overlap.z, update, decay * product.y);
         FOR(d, DEPTH) strip.state[d] = fma(key[d], update, decay * strip.state[d]);
+        strip.keep(slot);
     }
-    strip.keep(sequence);
 }

@@ -103,5 +103,5 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         if (place >= 0 && strip.exists()) head.results.at(place)[strip.column] = result;
         GroupMemoryBarrierWithGroupSync();
     }
-    strip.keep(sequence);
+    strip.keep(slotAfter(sequence.endRow - 1));
 }

@@ -6,18 +6,18 @@ uint boundary(uint index) { return uint(clamp(a.offsets[index], 0, int(a.rows)))
 
 struct Sequence {
     uint firstRow, endRow;
-    uint2 slots;  // the one that is read, and the one that is written
 
     __init(uint index) {
         firstRow = boundary(index);
         endRow = max(boundary(index + 1), firstRow);
-        slots = uint2(a.slots[2 * index], a.slots[2 * index + 1]);
     }
 
     bool isEmpty() { return firstRow == endRow; }
-    bool resumes() { return slots.x < a.slotCount; }
-    bool isKept() { return slots.y < a.slotCount; }
+    uint source() { return a.slots[2 * firstRow]; }
 };
+
+uint slotAfter(uint row) { return a.slots[2 * row + 1]; }
+bool isSlot(uint slot) { return slot < a.slotCount; }
 
 #ifdef CHUNK
 // In prefill each row has room for this many chunks, which order.slang fills.

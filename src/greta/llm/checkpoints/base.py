@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from greta.dtypes import Array
 from greta.intents.blocks import Blocks
 from greta.llm.config import Config
 from greta.llm.tokenizer import Tokenizer
+
+_TABLES = ("token_embd.weight", "output.weight", "output_norm.weight")
 
 
 class Stored(NamedTuple):
@@ -32,6 +34,16 @@ class Checkpoint:
     unlisted_biases: bool = False  # Projections have a bias wherever the files hold one.
     spell: Callable[[str], str] = str  # what the files would call a tensor that they lack
     mappings: tuple[mmap.mmap, ...] = ()
+    # Reads the MTP head's own tensors, named as those of a model of one layer.
+    mtp_tensors: Callable[[], Mapping[str, Stored]] = dict
+
+    def mtp_head(self) -> "Checkpoint | None":
+        """It has this model's embeddings and output matrix, and its last norm if it lacks one."""
+        if not self.config.mtp_layer or not (own := self.mtp_tensors()):
+            return None
+        tables = {n: self.tensors[n] for n in _TABLES if n in self.tensors}
+        name, config = f"the MTP head of {self.name}", self.config.mtp_head()
+        return replace(self, name=name, config=config, tensors={**tables, **own}, spell=str)
 
     def release_pages(self) -> None:
         """Take what has been read out of this process's memory. It can be read again."""

@@ -1,11 +1,13 @@
 """A Hugging Face checkpoint: config.json and safetensors."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from greta.dtypes import Array
+from greta.intents.blocks import Blocks
 from greta.llm.checkpoints import names, quantised, safetensors_file, usage
-from greta.llm.checkpoints.base import Checkpoint
+from greta.llm.checkpoints.base import Checkpoint, Stored
 from greta.llm.checkpoints.folder_tokenizer import read_tokenizer
 from greta.llm.config import Config
 from greta.llm.families import FAMILIES, Family
@@ -41,14 +43,23 @@ def read(source: Source) -> Checkpoint:
     folder = source.files[0].parent
     family, config = describe(folder)
     mappings = {path: map_file(path) for path in source.files if path.suffix == ".safetensors"}
-    stored: dict[str, Array] = {}
-    for path, mapping in mappings.items():
-        for name, values in safetensors_file.read(path, mapping, names.is_weight).items():
-            if name in stored:
-                raise names.repeated(folder, name)
-            stored[name] = values
-    scheme = quantised.read_scheme(_settings(folder / "config.json"))
-    tensors, spell = names.as_usual(family, quantised.assemble(stored, scheme, folder), folder)
+
+    def stored(wanted: Callable[[str], bool]) -> dict[str, Array | Blocks]:
+        found: dict[str, Array] = {}
+        for path, mapping in mappings.items():
+            for name, values in safetensors_file.read(path, mapping, wanted).items():
+                if name in found:
+                    raise names.repeated(folder, name)
+                found[name] = values
+        scheme = quantised.read_scheme(_settings(folder / "config.json"))
+        return quantised.assemble(found, scheme, folder)
+
+    def mtp_tensors() -> dict[str, Stored]:
+        own = {names.within_head(name): x for name, x in stored(names.is_of_head).items()}
+        found, _ = names.as_usual(family, own, folder)
+        return quantised.without_idle_biases(found, config.mtp_head())
+
+    tensors, spell = names.as_usual(family, stored(names.is_weight), folder)
     tensors = quantised.without_idle_biases(tensors, config)
 
     tokenizer = read_tokenizer(folder)
@@ -65,6 +76,7 @@ def read(source: Source) -> Checkpoint:
         files=source.files,
         spell=spell,
         mappings=tuple(mappings.values()),
+        mtp_tensors=mtp_tensors,
     )
 
 

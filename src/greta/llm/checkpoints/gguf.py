@@ -1,6 +1,7 @@
 """A model in one GGUF file, or in numbered parts."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from greta.errors import ModelError
@@ -38,7 +39,18 @@ def read(source: Source) -> Checkpoint:
         files=source.files,
         unlisted_biases=True,
         mappings=tuple(mappings.values()),
+        mtp_tensors=partial(_mtp_tensors, tensors, len(config.layers)),
     )
+
+
+def _mtp_tensors(tensors: Mapping[str, Stored], layers: int) -> dict[str, Stored]:
+    """The head is one more layer, with its other tensors under "nextn."."""
+    found = {}
+    for name, stored in tensors.items():
+        if (own := name.removeprefix(f"blk.{layers}.")) != name:
+            own = own.replace("nextn.shared_head_norm", "output_norm")
+            found[own if own.startswith(("nextn.", "output_norm")) else f"blk.0.{own}"] = stored
+    return found
 
 
 def _check_parts(parts: Mapping[Path, gguf_file.Contents]) -> None:

@@ -18,7 +18,7 @@ _PREFIX = re.compile(r"((model|transformer|bert|language_model|_orig_mod|module)
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _OFFSET_NORM = re.compile(r"(?<!ssm_)norm\.weight$")
 _WHOLE = (".bias", ".scale")
-# Constants that older versions of transformers saved, towers for images and sound, and draft heads.
+# Constants that older versions of transformers saved, towers for images and sound, and MTP heads.
 _NO_WEIGHTS = re.compile(
     r"\.(inv_freq|attn\.bias|masked_bias|position_ids)$"
     r"|^(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_proj|mm_projector|mtp\.)"
@@ -27,6 +27,14 @@ _NO_WEIGHTS = re.compile(
 
 def is_weight(name: str) -> bool:
     return not _NO_WEIGHTS.search(_bare(name))
+
+
+def is_of_head(name: str) -> bool:
+    return _bare(name).startswith("mtp.")
+
+
+def within_head(name: str) -> str:
+    return _bare(name).removeprefix("mtp.")
 
 
 def as_usual(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from greta.intents import Phase
 from greta.llm.engine.request import Request
-from greta.llm.layers.state import PAGE_SIZE
+from greta.llm.layers.state import DECODE_ROWS, PAGE_SIZE
 
 _NARROW, _WIDE = 32, 128  # tokens in a row of prefill
 _NARROWEST = 4  # for an encoder, whose texts are mostly a sentence long
@@ -25,6 +25,7 @@ class Row(NamedTuple):
     draws: bool = False  # whether its last logits give the request's next token
     attempt: int = 0  # the request's, when the row was booked
     slots: tuple[int, int] = (-1, -1)  # from which and into which its recurrent state goes
+    draft: int | None = None  # its token, if that is a guess at what the row before draws
 
 
 class StepShape(NamedTuple):
@@ -39,6 +40,10 @@ class StepShape(NamedTuple):
 class Batch(NamedTuple):
     shape: StepShape
     rows: Sequence[Row]
+
+    @property
+    def drafts(self) -> int:
+        return sum(row.draft is not None for row in self.rows)
 
 
 def bucket(count: int, most: int) -> int:
@@ -60,10 +65,14 @@ class Shapes:
         narrow = narrow if causal else _NARROWEST
         self.narrow, self._wide = min(narrow, chunk), min(_WIDE, chunk)
         self.prefill_rows = chunk // self.narrow
+        self.decode_rows = max(sequences, DECODE_ROWS)
+
+    def padded(self, rows: int) -> int:
+        """The rows of the decode step that holds that many."""
+        return bucket(rows, self.sequences if rows <= self.sequences else self.decode_rows)
 
     def decode(self, rows: Sequence[Row]) -> Batch:
-        size = bucket(len(rows), self.sequences)
-        return Batch(StepShape("decode", size, 1, self._columns(rows)), rows)
+        return Batch(StepShape("decode", self.padded(len(rows)), 1, self._columns(rows)), rows)
 
     def prefill(self, spans: Sequence[Row]) -> Batch:
         """Wide rows suit attention, and are taken unless narrow ones save a fifth of the work."""
@@ -83,15 +92,13 @@ class Shapes:
 
     def usual(self) -> Iterator[StepShape]:
         """Every shape with the smallest page table."""
-        kinds: list[tuple[Phase, int]] = [
-            ("decode", 1),
-            ("prefill", self.narrow),
-            ("prefill", self._wide),
-        ]
-        for phase, width in kinds[not self.causal :]:
-            most = self.sequences if phase == "decode" else self._chunk // width
-            for rows in sorted({bucket(count + 1, most) for count in range(most)}):
-                yield StepShape(phase, rows, width, self._columns(()))
+        columns = self._columns(())
+        for rows in sorted({self.padded(n + 1) for n in range(self.decode_rows * self.causal)}):
+            yield StepShape("decode", rows, 1, columns)
+        for width in (self.narrow, self._wide):
+            most = self._chunk // width
+            for rows in sorted({bucket(n + 1, most) for n in range(most)}):
+                yield StepShape("prefill", rows, width, columns)
 
     def _columns(self, rows: Sequence[Row]) -> int:
         columns, needed = _COLUMNS, max((len(row.request.seated.pages) for row in rows), default=0)

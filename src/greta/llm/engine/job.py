@@ -107,6 +107,7 @@ class Job(NamedTuple):
     format: AnswerFormat | None = None  # of the answer to a chat
     ends: frozenset[int] = frozenset()  # tokens that end it, beside the model's stop tokens
     embed: bool = False  # It asks for the prompt's embedding.
+    answer: tuple[int, ...] = ()  # Its tokens are scored as if they were being generated.
 
     @property
     def has_grammar(self) -> bool:
@@ -128,7 +129,7 @@ class Update(NamedTuple):
     tokens: Sequence[int] = ()
     text: str = ""
     scores: Sequence[Scored] = ()  # of `tokens`, if asked for
-    prompt_scores: Sequence[Scored] = ()  # from the prompt's second token on; they come first
+    prompt_scores: Sequence[Scored] = ()  # of the tokens that were given; they come first
     outcome: Outcome | None = None
     # With the outcome:
     stop: str | None = None  # the stop string that ended the text

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from greta.llm.engine.request import Request
 from greta.llm.engine.runner import Flight, Runner
 from greta.llm.engine.scheduler import Scheduler
 from greta.llm.engine.seats import Seats
+from greta.llm.engine.speculation import Speculator
 from greta.llm.engine.text import Text
 from greta.llm.layers.state import GRID, pages_for
 from greta.llm.loading import Loaded
@@ -40,6 +42,7 @@ class Engine:
         seats = Seats(loaded.capacity, config.window, config.recurrent, chunk)
         self.scheduler = Scheduler(seats, shapes)
         self.runner = Runner(self.model, self.cache, shapes, self.scheduler.retry)
+        self.speculator = Speculator(loaded.drafting, self.model, self.scheduler, self.runner)
         self._owners = itertools.count()
         self._flight: Flight | None = None
         self._lock = threading.RLock()
@@ -48,6 +51,11 @@ class Engine:
     def busy(self) -> bool:
         s = self.scheduler
         return bool(self._flight or s.running or s.waiting or s.arrivals)
+
+    def warm_up(self) -> None:
+        """Compile and capture now what would otherwise hold up the first requests."""
+        self.runner.warm_up()
+        self.speculator.warm_up()
 
     def requests(
         self, jobs: Sequence[Job], delivers: Iterable[Callable[[Update], object]]
@@ -80,14 +88,9 @@ class Engine:
         """Queue a batch, then deal with the one before while the device works on."""
         with self._lock:
             try:
-                previous = self._flight
-                batch = None if self._holds_first_token() else self.scheduler.plan()
-                self._flight = self.runner.launch(batch) if batch else None
-                if previous:
-                    self.runner.collect(previous)
-                if self._flight:
-                    self.runner.complete(self._flight)
+                self._step()
                 self.scheduler.retire()
+                self.speculator.watch()
             except DeviceLost as cause:
                 self._abandon(named := self._with_name(cause))
                 raise named from None
@@ -121,6 +124,29 @@ class Engine:
         for _ in self._drive([request], inbox):
             pass
         return request.logits
+
+    def _step(self) -> None:
+        """Drafts go on from a request's last token, and the step after them from the last that was
+        right. So a step with drafts overlaps no other."""
+        previous, runner, speculator = self._flight, self.runner, self.speculator
+        started = time.perf_counter()
+        if previous is None:
+            batch = self.scheduler.plan(speculator.drafts())
+        elif self._holds_first_token() or speculator.would_draft():
+            batch = None
+        else:
+            batch = self.scheduler.plan()
+        speculator.watch()
+        flight = self._flight = runner.launch(batch) if batch else None
+        if previous:
+            runner.collect(previous)
+        if flight:
+            runner.complete(flight)
+        if flight and flight.batch.drafts:
+            runner.collect(flight)
+            self.scheduler.settle()
+            self._flight = None
+        speculator.review(previous, flight, time.perf_counter() - started)
 
     def _request(
         self, job: Job, deliver: Callable[[Update], object], grammar: Grammar | None
@@ -177,5 +203,6 @@ class Engine:
                 request.outcome = failure
                 request.deliver(Update(outcome=failure))
         s.reset()
+        self.speculator.reset()
         self._flight = None
         self.runner.drain()

@@ -14,6 +14,8 @@ from greta.llm.engine.pages import prefix_keys
 from greta.llm.engine.reasoning import ReasoningLimit
 from greta.llm.engine.text import Text
 
+KEPT_STATES = 256
+
 
 @dataclass
 class Seat:
@@ -25,6 +27,7 @@ class Seat:
     slot: int = -1  # its own, in recurrent layers
     source: int = -1  # where its state is now: there, in a snapshot, or nowhere yet
     stops: set[int] = field(default_factory=set)  # the lengths at which to take a snapshot
+    trail: list[int] = field(default_factory=list)  # the slot before each token that may be undone
 
 
 class Request:
@@ -45,9 +48,12 @@ class Request:
         self.outcome: Outcome | None = None
         self.owner = 0  # Requests that were submitted together have the same, and share a turn.
 
-        self.ids = list(job.prompt)  # and then the answer
+        self.ids = [*job.prompt, *job.answer]  # and then what it generates
         self.prompt_length = len(job.prompt)
-        self.drawn = 0
+        self.drawn = len(job.answer)
+        # How many tokens are to run. An answer's last does not.
+        self.last = self.prompt_length + max(job.limit + self.drawn - 1, 0)
+        self.certain = self.last  # Those after this many may be undone.
         self.seat: Seat | None = None
         self.cached = 0  # how many of its tokens have their keys in the cache
         self.reused = 0  # how many of them another request had put there
@@ -55,10 +61,13 @@ class Request:
         self.attempt = 0  # What an earlier attempt has in flight is ignored.
         self.row = 0  # of the last step in which it drew
 
-        # The prompt is read from this token on: for its scores, for `logits` or for `states`.
+        # Given tokens are read from this one on: for their scores, for `logits` or for `states`.
         self.logits: Array | None = None
-        self.read = self.first_read = 0 if job.sampling.prompt_logprobs else self.prompt_length
+        self.first_read = self.prompt_length - bool(job.answer)
+        self.read = self.first_read = 0 if job.sampling.prompt_logprobs else self.first_read
         self.states: list[Array] = []  # of the prompt's tokens, until they are pooled
+        # If an MTP head wants them: for its latest positions, the state of the token before.
+        self.preceding: dict[int, Array] | None = None
         self.witness: Callable[[Array], object] | None = None  # sees the logits of each draw
 
         sampling = job.sampling
@@ -84,6 +93,17 @@ class Request:
         """The next token's mask, 32 tokens a word. None if any may come."""
         forced = self._limit.allowed() if self._limit else None
         return self._grammar.allowed() if forced is None and self._grammar else forced
+
+    def wants_state(self, position: int) -> bool:
+        """Whether `keep_state` would take that of the token before this position."""
+        recent = position > self.length - KEPT_STATES
+        return self.preceding is not None and recent and position not in self.preceding
+
+    def keep_state(self, position: int, state: Array) -> None:
+        if self.preceding is not None and self.wants_state(position):
+            self.preceding[position] = state.copy()
+            if len(self.preceding) > KEPT_STATES:
+                del self.preceding[next(iter(self.preceding))]
 
     def accept(self, token: int, score: Scored | None) -> None:
         self.ids.append(token)

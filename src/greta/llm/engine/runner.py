@@ -4,21 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from greta import telemetry
-from greta.dtypes import Array
 from greta.errors import ModelError, OutOfMemory
-from greta.intents import Score
 from greta.llm.engine.batch import Batch, Row, Shapes, StepShape
-from greta.llm.engine.job import Scored, Update
+from greta.llm.engine.reader import Reader, scored
 from greta.llm.engine.request import Request
 from greta.llm.engine.steering import Steering
 from greta.llm.engine.step import Drawn, Step
 from greta.llm.model import Cache, Model
-from greta.ops.planner import plan
 from greta.runtime.event import Event
-from greta.runtime.tensor import Tensor
+from greta.runtime.stream import Stream
 
 
 @dataclass
@@ -29,21 +24,30 @@ class Flight:
     step: Step
     side: int
     done: Sequence[Event] = ()
+    confirmed: int = 0  # of its drafts
 
 
 class Runner:
     def __init__(
-        self, model: Model, cache: Cache, shapes: Shapes, retry: Callable[[Request], bool]
+        self,
+        model: Model,
+        cache: Cache,
+        shapes: Shapes,
+        retry: Callable[[Request], bool],
+        streams: Sequence[Stream] = (),
+        counters: str = "llm",
     ) -> None:
         """`retry` hears of a request whose numbers are not finite, and says if it runs again."""
-        self._retry = retry
+        self._retry, self._counters = retry, counters
         self.eager = False  # Launching op by op gives the same bits, and is easier to debug.
+        self.built = 0  # steps. The first launch of one takes far longer than the others.
         stages, experts = model.placement.devices, model.placement.experts
-        self.streams = [device.stream() for device in (*stages, experts) if device]
+        self.streams = streams or [device.stream() for device in (*stages, experts) if device]
         self._stages = self.streams[: len(stages)]
         self._model, self._cache, self._shapes = model, cache, shapes
-        self._rows = max(shapes.sequences, shapes.prefill_rows)
+        self._rows = max(shapes.decode_rows, shapes.prefill_rows)
         self._drawn = Drawn(self._stages[0], self._stages[-1], self._rows)
+        self._reader = Reader(model, self._stages[-1], self._fail)
         self._steps: dict[StepShape, Step] = {}
         self._side = 0
         self._draining = False
@@ -52,11 +56,10 @@ class Runner:
     def has_decoded(self) -> bool:
         return any(shape.phase == "decode" for shape in self._steps)
 
-    def warm_up(self) -> None:
-        """Compile and capture now what would otherwise hold up the first requests."""
+    def warm_up(self, steered: bool = True) -> None:
         for index, shape in enumerate(self._shapes.usual()):
             step = self._step(shape)
-            if not index and self._model.config.generates:
+            if steered and not index and self._model.config.generates:
                 step.capture_redraw(self._steering)
 
     def launch(self, batch: Batch) -> Flight:
@@ -66,45 +69,40 @@ class Runner:
             self._draining = False
         step, self._side = self._step(batch.shape), 1 - self._side
         step.launch(batch.rows, self._side, self.eager)
-        telemetry.count(f"llm.{batch.shape.phase}_steps")
+        telemetry.count(f"{self._counters}.{batch.shape.phase}_steps")
         return Flight(batch, step, self._side)
 
     def complete(self, flight: Flight) -> None:
         """Queue what had to wait until the batch before was collected."""
         rows = flight.batch.rows
         flight.step.finish(flight.side, self.eager)
-        if any(row.draws and row.request.steered for row in rows):
-            self._steering.prepare(rows)
-            flight.step.redraw(self._steering, flight.side, self.eager)
-        for index, (request, _, _, draws, *_) in enumerate(rows):
-            if request.witness and draws and not request.outcome:
-                request.witness(flight.step.logits[index].numpy())
+        self._steer(flight, [i for i, row in enumerate(rows) if row.draft is None])
         if flight.batch.shape.phase == "prefill":
-            self._read_prompts(rows, flight.step.hidden)
+            self._reader.keep_states(rows, flight.step.hidden)
+            self._reader.read_prompts(rows, flight.step.hidden)
+        else:
+            self._reader.read_answers(rows, flight.step.logits)
         # The middle of a prompt gives the host nothing. Once the first stage has taken its packet,
         # the next chunk can follow, so that every stage has one to work on.
         awaited = self._stages if any(row.draws for row in rows) else self._stages[:1]
         flight.done = [stream.record() for stream in awaited]
 
     def collect(self, flight: Flight) -> None:
-        """Wait for the batch, and give each request its token."""
+        """Wait for the batch, and give each request its tokens.
+
+        A draft's row counts only if the row before drew that very token. It has then computed what
+        a step of its own would have.
+        """
         for event in flight.done:  # in order, as a stage that follows a lost device never ends
             event.synchronize()
-        tokens, logprobs, best = flight.step.results(flight.side).values()
-        accepted = 0
-        for index, (row, token) in enumerate(zip(flight.batch.rows, tokens.tolist(), strict=False)):
-            request = row.request
-            if row.attempt != request.attempt:
-                continue
-            if row.draws and token < 0:
-                self._fail(request, "logits")
-            elif row.draws and not request.outcome:
-                wanted = request.alternatives >= 0
-                request.accept(token, _scored(logprobs[index], best[index]) if wanted else None)
-                accepted += 1
-            elif not request.job.limit and row.stop == request.prompt_length:
-                self._end_without_answer(request)
-        telemetry.count("llm.tokens_generated", accepted)
+        rows = flight.batch.rows
+        due = [index for index, row in enumerate(rows) if row.draft is None]
+        while due:
+            self._hand_out(flight, due)
+            due = [i + 1 for i in due if i + 1 < len(rows) and _is_confirmed(rows[i + 1])]
+            if self._steer(flight, due):
+                self._stages[-1].synchronize()
+            flight.confirmed += len(due)
 
     def drain(self) -> None:
         """Give up on what is queued. The next launch waits until that has left the packets."""
@@ -113,6 +111,41 @@ class Runner:
     @cached_property
     def _steering(self) -> Steering:
         return Steering(self._model, self._rows, self._shapes.sequences)
+
+    def _steer(self, flight: Flight, due: Sequence[int]) -> bool:
+        """Show these rows' logits to their witnesses, and draw again for those that are steered.
+
+        A request's penalties and mask follow from all its tokens so far, so the rows of its drafts
+        come here one at a time.
+        """
+        drawing = {i: row.request for i in due if (row := flight.batch.rows[i]).draws}
+        if steered := {i: request for i, request in drawing.items() if request.steered}:
+            self._steering.prepare(steered)
+            flight.step.redraw(self._steering, flight.side, self.eager)
+        for index, request in drawing.items():
+            if request.witness and not request.outcome:
+                request.witness(flight.step.logits[index].numpy())
+        return bool(steered)
+
+    def _hand_out(self, flight: Flight, due: Sequence[int]) -> None:
+        drawn, logprobs, best, *states = flight.step.results(flight.side).values()
+        tokens, accepted = drawn.tolist(), 0
+        for index in due:
+            row, token = flight.batch.rows[index], tokens[index]
+            request = row.request
+            if row.attempt != request.attempt:
+                continue
+            if states:
+                request.keep_state(row.stop, states[0][index])
+            if row.draws and token < 0:
+                self._fail(request, "logits")
+            elif row.draws and not request.outcome:
+                wanted = request.alternatives >= 0
+                request.accept(token, scored(logprobs[index], best[index]) if wanted else None)
+                accepted += 1
+            elif not request.job.limit and row.stop == request.last:
+                self._reader.end(request)
+        telemetry.count(f"{self._counters}.tokens_generated", accepted)
 
     def _synchronize(self) -> None:
         for stream in self.streams:
@@ -131,71 +164,17 @@ class Runner:
 
     def _build(self, shape: StepShape) -> Step:
         step = Step(self._model, self._cache, self.streams, self._drawn, shape)
+        self.built += 1
         if not self.eager:
             step.capture()
         return step
-
-    def _read_prompts(self, rows: Sequence[Row], hidden: Tensor) -> None:
-        states = None
-        for index, row in enumerate(rows):
-            request = row.request
-            if request.read >= row.stop or request.outcome or row.attempt != request.attempt:
-                continue
-            if not request.job.embed:
-                self._read_prompt(row, hidden[index])
-                continue
-            if states is None:
-                with self._stages[-1]:
-                    states = np.array(self._model.states(hidden[: len(rows)]).numpy())
-            request.states.append(states[index, max(row.start, request.read) - row.stop :])
-            request.read = row.stop
-
-    def _end_without_answer(self, request: Request) -> None:
-        pooling, embedding = self._model.config.pooling, None
-        if request.job.embed and pooling and not request.outcome:
-            embedding = pooling(np.concatenate(request.states))
-            if not np.isfinite(embedding).all():
-                return self._fail(request, "states")
-        request.states = []
-        request.end("length", embedding)
-
-    def _read_prompt(self, row: Row, hidden: Tensor) -> None:
-        """The logits of a row's tokens, or the scores that they give the tokens after them."""
-        request, start = row.request, max(row.start, row.request.read)
-        with self._stages[-1]:
-            logits = self._model.logits(hidden[start - row.stop :], "prefill")
-            if request.logits is not None:
-                values = request.logits[start : row.stop] = logits.numpy()
-                finite = bool(np.isfinite(values).all())
-            else:
-                scores = self._score(logits, request, request.job.prompt[start + 1 : row.stop + 1])
-                finite = not any(np.isnan(score.logprob) for score in scores)
-                if finite:
-                    request.deliver(Update(prompt_scores=scores))
-        request.read = row.stop
-        if not finite:
-            self._fail(request, "logits")
 
     def _fail(self, request: Request, what: str) -> None:
         if not request.outcome and not self._retry(request):
             cause = "its weights are damaged, or overflow their type"
             request.end(ModelError(f"the model's {what} are not finite; {cause}"))
 
-    def _score(self, logits: Tensor, request: Request, tokens: Sequence[int]) -> list[Scored]:
-        device, count = logits.device, request.job.sampling.top_logprobs
-        rows, width = len(tokens), max(count, 1)
-        intent = Score(
-            vocabulary=logits.shape[1], alternatives=width, numerics=self._model.numerics
-        )
-        logprobs, best = plan(intent, device)(
-            logits[:rows],
-            device.tensor(tokens, "int32"),
-            device.tensor([count] * rows, "int32"),
-            out=(device.empty((rows, 1 + width)), device.empty((rows, width), "int32")),
-        )
-        return list(map(_scored, logprobs.numpy(), best.numpy()))
 
-
-def _scored(logprobs: Array, best: Array) -> Scored:
-    own, *others = logprobs.tolist()
-    return Scored(own, {i: p for i, p in zip(best.tolist(), others, strict=True) if i >= 0})
+def _is_confirmed(row: Row) -> bool:
+    request = row.request
+    return not request.outcome and request.ids[row.start :] == [row.draft]

@@ -1,13 +1,17 @@
 """Which tokens run in each step."""
 
 from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import TypeAlias
 
 from greta import telemetry
 from greta.llm.engine.batch import Batch, Row, Shapes
 from greta.llm.engine.request import Request
 from greta.llm.engine.seats import Seats
 from greta.llm.engine.waiting import Waiting
+
+Drafts: TypeAlias = Mapping[Request, Sequence[int]]  # guesses at the tokens that follow
 
 
 class Scheduler:
@@ -22,8 +26,8 @@ class Scheduler:
     queued. Only `arrivals` and `cancel` are for other threads.
     """
 
-    def __init__(self, seats: Seats, shapes: Shapes) -> None:
-        self.seats, self.shapes = seats, shapes
+    def __init__(self, seats: Seats, shapes: Shapes, counters: str = "llm") -> None:
+        self.seats, self.shapes, self._counters = seats, shapes, counters
         self.arrivals: deque[Request] = deque()
         self.waiting = Waiting()
         self.running: list[Request] = []  # the oldest first
@@ -34,19 +38,26 @@ class Scheduler:
         if not request.outcome:
             request.outcome, self._cancellations = "cancelled", True
 
-    def plan(self) -> Batch | None:
-        """The next step, booked as if it had run."""
+    def plan(self, drafts: Drafts | None = None) -> Batch | None:
+        """The next step, booked as if it had run. After one with drafts, `settle` comes first."""
         while self.arrivals:
             self.waiting.add(self.arrivals[0])
             self.arrivals.popleft()
         self.retire()
         if self._prefilled_last:
-            batch = self._decode() or self._prefill()
+            batch = self._decode(drafts or {}) or self._prefill()
         else:
-            batch = self._prefill() or self._decode()
+            batch = self._prefill() or self._decode(drafts or {})
         self._prefilled_last = batch is not None and batch.shape.phase == "prefill"
         self.seats.end_step()
         return batch
+
+    def settle(self) -> None:
+        """Undo the drafts that were wrong."""
+        for request in self.running:
+            if request.seated.trail and not request.outcome:
+                self.seats.rewind(request, len(request.ids) - 1)
+                request.drawn = len(request.ids) - request.prompt_length
 
     def retire(self) -> None:
         for request in [request for request in self.running if request.outcome]:
@@ -58,7 +69,7 @@ class Scheduler:
     def preempt(self, request: Request) -> None:
         self.waiting.add(request, first=True)
         self._unseat(request)
-        telemetry.count("llm.preemptions")
+        telemetry.count(f"{self._counters}.preemptions")
 
     def retry(self, request: Request) -> bool:
         """For a request whose numbers are not finite: nobody is to take its pages any more.
@@ -67,13 +78,14 @@ class Scheduler:
         infinite value from the tokens before it. It then runs again, once, from its own tokens.
         """
         self.seats.forget(request)
-        if not request.reused or len(request.ids) > request.prompt_length:
+        reached = request.read + 1 if request.job.answer else len(request.ids)
+        if not request.reused or reached > request.prompt_length:  # It has delivered something.
             return False
         if request in self.running:
             self.preempt(request)
         request.trusts_cache, request.attempt = False, request.attempt + 1
         request.read, request.states = request.first_read, []
-        request.drawn = request.reused = 0
+        request.drawn, request.reused = len(request.job.answer), 0
         return True
 
     def reset(self) -> None:
@@ -121,25 +133,39 @@ class Scheduler:
             self.preempt(self._victim())
         return request
 
-    def _decode(self) -> Batch | None:
-        ready = [r for r in self.running if r.cached >= r.prompt_length and r.drawn != r.job.limit]
+    def _decode(self, drafts: Drafts) -> Batch | None:
+        ready = [r for r in self.running if r.prompt_length <= r.cached < r.last]
         for request in ready:
-            self._grow(request, min(request.length, request.cached + self.shapes.sequences))
-        rows, spare = [], self.shapes.sequences - len(self.running)
+            self._grow(request, min(request.length, request.cached + self.shapes.decode_rows))
+        rows, spare = [], self.shapes.decode_rows - len(self.running)
         for request in ready:
             if request.seat:  # Otherwise it has been preempted.
-                replayed = min(spare, request.length - request.cached - 1)
-                spare -= replayed
+                replayed = min(spare, min(request.length, request.last) - request.cached - 1)
+                guessed = self._seat_drafts(request, drafts.get(request, ())[: spare - replayed])
                 rows += [self._book(request, request.cached + 1) for _ in range(1 + replayed)]
+                rows += [self._book_draft(request, token) for token in guessed]
+                spare -= replayed + len(guessed)
         return self.shapes.decode(rows) if rows else None
 
     def _book(self, request: Request, stop: int) -> Row:
-        draws = stop == request.length and request.drawn < request.job.limit
-        slots = self.seats.advance(request, stop)
+        draws, seats = stop == request.length and request.job.limit > 0, self.seats
+        slots = seats.venture(request) if stop > request.certain else seats.advance(request, stop)
         row = Row(request, request.cached, stop, draws, request.attempt, slots)
         request.cached = stop
         request.drawn += draws
         return row
+
+    def _seat_drafts(self, request: Request, tokens: Sequence[int]) -> Sequence[int]:
+        """Those that the cache has room for. Nobody is preempted for a guess."""
+        count = max(0, int(min(len(tokens), self.seats.most_ventured(len(self.running)))))
+        while count and not self.seats.grow(request, request.length + count):
+            count -= 1
+        return tokens[:count]
+
+    def _book_draft(self, request: Request, token: int) -> Row:
+        start, slots = request.cached, self.seats.venture(request)
+        request.cached += 1
+        return Row(request, start, start + 1, True, request.attempt, slots, token)
 
     def _admit_next(self, room: int) -> Request | None:
         """`room` is the tokens that the step has left."""
@@ -157,10 +183,11 @@ class Scheduler:
         # Those that run keep a page each to grow into, or the newcomer would be preempted at once.
         if not self.seats.admit(request, spare=len(self.running)):
             return False
-        request.reused = request.reused if request.drawn else request.cached
+        begun = request.drawn > len(request.job.answer)
+        request.reused = request.reused if begun else request.cached
         self.running.append(request)
         self.waiting.take(request)
-        telemetry.count("llm.prefix_tokens_reused", request.cached)
+        telemetry.count(f"{self._counters}.prefix_tokens_reused", request.cached)
         return True
 
     def _grow(self, request: Request, stop: int) -> None:

@@ -1,5 +1,6 @@
 """What each running request holds of the cache, and from where a new one can go on."""
 
+import math
 from array import array
 from itertools import takewhile
 
@@ -61,7 +62,7 @@ class Seats:
             return False
         if not self._window:
             return True
-        for _ in range(self._first_page(request.cached) - seat.first):
+        for _ in range(self._first_page(request.cached - len(seat.trail)) - seat.first):
             self._windows.release([seat.window.pop(0)])
             seat.first += 1
         return _extend(self._windows, seat.window, pages_for(stop) - seat.first)
@@ -93,6 +94,26 @@ class Seats:
                 seat.source = self._snapshots[key] = self._slots.acquire(1)[0]
         return source, seat.source
 
+    def venture(self, request: Request) -> tuple[int, int]:
+        """As `advance`, for one token that `rewind` may undo. The old state keeps its slot."""
+        seat = request.seated
+        seat.trail.append(seat.slot)
+        if self._recurrent:
+            seat.slot = seat.source = self._slots.acquire(1)[0]
+        return seat.trail[-1], seat.slot
+
+    def most_ventured(self, running: int) -> float:
+        """How many tokens may be, over all requests. The latest snapshots are not evicted."""
+        return self._slots.idle - running - 1 if self._recurrent else math.inf
+
+    def rewind(self, request: Request, length: int) -> None:
+        """Keep that many of its tokens for good. Later ones will overwrite the keys of the rest."""
+        seat = request.seated
+        slots, seat.trail = [*seat.trail, seat.slot], []
+        seat.slot = seat.source = slots.pop(length - request.cached - 1)
+        self._slots.release([slot for slot in slots if slot >= 0])
+        request.cached = length
+
     def end_step(self) -> None:
         """Within a step, no sequence may read a slot that another writes."""
         self._slots.remember(list(self._snapshots.values()), list(self._snapshots))
@@ -107,7 +128,7 @@ class Seats:
         seat, request.seat, request.cached = request.seated, None, 0
         self.pages.release(seat.pages)
         self._windows.release(seat.window)
-        self._slots.release(sorted({seat.slot, seat.source} - {-1}))
+        self._slots.release(sorted({seat.slot, seat.source, *seat.trail} - {-1}))
 
     def _first_page(self, position: int) -> int:
         """That a query at this position reads in a layer with a window."""

@@ -1,14 +1,13 @@
 """The tables from which the device applies penalties, logit bias and grammars."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from greta.errors import Error
 from greta.intents import Steer
-from greta.llm.engine.batch import Row
 from greta.llm.engine.request import Request
 from greta.llm.model import Model
 from greta.ops.planner import plan
@@ -48,10 +47,11 @@ class Steering:
         slots, *tables = self._tables.values()
         return self._plan(logits, slots[: len(logits)], *tables)
 
-    def prepare(self, rows: Sequence[Row]) -> None:
+    def prepare(self, rows: Mapping[int, Request]) -> None:
+        """For the next token of each of these rows' requests. Other rows are left as they are."""
         self._slots[:] = -1
-        for index, (request, _, _, draws, *_) in enumerate(rows):
-            if draws and request.steered and not request.outcome:
+        for index, request in rows.items():
+            if not request.outcome:
                 seat = self._seats.get(request) or self._seat(request)
                 self._seats.move_to_end(request)
                 try:

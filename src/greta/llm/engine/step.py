@@ -14,6 +14,7 @@ from greta.intents.sample import SETTINGS
 from greta.llm.engine.batch import Row, StepShape
 from greta.llm.engine.job import MAX_ALTERNATIVES
 from greta.llm.engine.steering import Steering
+from greta.llm.layers.state import DECODE_ROWS
 from greta.llm.model import Cache, Inputs, Model
 from greta.ops.elementwise import add, cast, copy, fill
 from greta.ops.planner import plan
@@ -85,6 +86,10 @@ class Step:
         self._drawn, self._shape = drawn, shape
         self._windowed = bool(model.config.window)
         _, rows, width, columns = shape
+        config, row_states = model.config, ((rows, model.config.hidden), dtypes.float32)
+        # An MTP head reads the model's states, and its own. A crowd gets no drafts.
+        reads = {"preceding": ((rows, width, config.hidden), dtypes.float32)}
+        gives = (config.mtp_layer or config.joint) and shape.phase == "decode"
         self._inputs = Packet(
             streams[0].device,
             {
@@ -98,6 +103,7 @@ class Step:
                 "sources": ((rows,), dtypes.int32),  # the entry of `drawn` that is added to the id
                 "alternatives": ((rows,), dtypes.int32),
                 **{name: ((rows,), setting.dtype) for name, setting in SETTINGS.items()},
+                **(reads if config.joint else {}),
             },
         )
         self._outputs = Packet(
@@ -106,6 +112,7 @@ class Step:
                 "tokens": ((rows,), dtypes.int32),
                 "logprobs": ((rows, 1 + MAX_ALTERNATIVES), dtypes.float32),
                 "best": ((rows, MAX_ALTERNATIVES), dtypes.int32),
+                **({"states": row_states} if gives and rows <= DECODE_ROWS else {}),
             },
         )
         self._pipelines: list[Pipeline] = []
@@ -157,8 +164,10 @@ class Step:
         count, width = len(rows), self._shape.width
         ids, table, sources = host["ids"], host["page_table"], host["sources"]
         ids[:], sources[:] = 0, len(self._drawn.read) - 1
-        for index, (request, start, stop, draws, *_) in enumerate(rows):
-            if stop > len(request.ids):
+        for index, (request, start, stop, draws, *_, draft) in enumerate(rows):
+            if draft is not None:
+                ids[index] = draft
+            elif stop > len(request.ids):
                 sources[index] = request.row
             else:
                 ids[index, start - stop :] = request.ids[start:stop]
@@ -170,6 +179,8 @@ class Step:
                 )
             if draws:
                 request.row = index
+            if "preceding" in host and (known := request.preceding):
+                host["preceding"][index, start - stop :] = [known[at] for at in range(start, stop)]
 
         def column(name: str, values: Sequence[Any], padding: int = 0) -> None:
             host[name][: len(values)], host[name][len(values) :] = values, padding
@@ -177,7 +188,9 @@ class Step:
         requests, starts, stops, *_ = zip(*rows, strict=True)
         firsts = [i for i in range(count) if not i or requests[i] is not requests[i - 1]]
         column("offsets", firsts, count)
-        column("slots", [rows[first].slots for first in firsts], -1)
+        column("slots", [row.slots for row in rows], -1)
+        written = host["slots"][:, 1]  # Of rows that write one slot, only the last need do so.
+        written[:-1][written[:-1] == written[1:]] = -1
         positions = np.array(stops)[:, None] + np.arange(-width, 0)
         column("positions", np.where(positions < np.array(starts)[:, None], -1, positions), -1)  # type: ignore[arg-type]
         causal = self._model.config.causal
@@ -208,7 +221,10 @@ class Step:
         if phase == "decode":
             fed_back = embedding(given["sources"], self._drawn.read, numerics=self._model.numerics)
             add(inputs.ids, cast(fed_back, "int32"), out=inputs.ids)
-        self.hidden = self._model.forward(inputs, self._cache, phase, relay)
+        preceding = [given["preceding"]] if "preceding" in given else []
+        self.hidden = self._model.forward(inputs, self._cache, phase, relay, *preceding)
+        if (states := self._outputs.device.get("states")) is not None:
+            copy(states, self._model.states(self.hidden[:, -1]))
         if self._model.config.generates:
             self._arrived = {name: relay.latest(x) for name, x in given.items()}
             self.logits = self._model.logits(self.hidden[:, -1], phase)
@@ -216,7 +232,7 @@ class Step:
 
     def _draw(self, steering: Steering | None) -> None:
         given, logits = self._arrived, self.logits
-        tokens, logprobs, best = self._outputs.device.values()
+        tokens, logprobs, best, *_ = self._outputs.device.values()
         settings: dict[str, Any] = {name: given[name] for name in SETTINGS}
         steered, numerics = steering.apply(logits) if steering else logits, self._model.numerics
         sample(steered, **settings, numerics=numerics, out=tokens)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from greta.llm import rope
-from greta.llm.config import Config
+from greta.llm.config import Config, Layer
 from greta.llm.families.base import NAMES, Family
 from greta.llm.families.decoder import (
     AFTER_ATTENTION,
@@ -23,7 +23,7 @@ from greta.llm.settings import Settings
 _SHARED = "shared_expert_intermediate_size"
 
 
-def _mixers(s: Settings) -> list[Sublayer]:
+def _hybrid(s: Settings, feed_forwards: Sublayer | list[Sublayer]) -> Config:
     s.choice("hidden_act", {"silu": None, "swish": None}, "silu")
     delta_net = DeltaNet(
         pre_norm=norm(s),
@@ -42,11 +42,12 @@ def _mixers(s: Settings) -> list[Sublayer]:
     period = s.count("full_attention_interval")
     full = attention(s, block, qk_norm=norm(s), gated=True)
     linear = layers_of_type(s, "linear_attention", lambda i: (i + 1) % period != 0)
-    return [delta_net if flag else full for flag in linear]
+    config = decoder(s, [delta_net if flag else full for flag in linear], feed_forwards)
+    return replace(config, mtp_layer=Layer(full, config.layers[-1].feed_forward))
 
 
 def _dense(s: Settings) -> Config:
-    return decoder(s, _mixers(s), mlp(s, norm_names=AFTER_ATTENTION))
+    return _hybrid(s, mlp(s, norm_names=AFTER_ATTENTION))
 
 
 def _sparse(s: Settings) -> Config:
@@ -58,7 +59,7 @@ def _sparse(s: Settings) -> Config:
         shared_gate=True,
         norm_names=AFTER_ATTENTION,
     )
-    return decoder(s, _mixers(s), sparse_or_dense(s, sparse, norm_names=AFTER_ATTENTION))
+    return _hybrid(s, sparse_or_dense(s, sparse, norm_names=AFTER_ATTENTION))
 
 
 def _implied(s: Settings) -> dict[str, Any]:
@@ -118,6 +119,10 @@ QWEN3_NEXT = Family(
         "layers.*.mlp.shared_expert.up_proj": "blk.*.ffn_up_shexp",
         "layers.*.mlp.shared_expert.down_proj": "blk.*.ffn_down_shexp",
         "layers.*.mlp.shared_expert_gate": "blk.*.ffn_gate_inp_shexp",
+        # Within "mtp.":
+        "fc": "nextn.eh_proj",
+        "pre_fc_norm_embedding": "nextn.enorm",
+        "pre_fc_norm_hidden": "nextn.hnorm",
     },
 )
 QWEN3_5_MOE = replace(

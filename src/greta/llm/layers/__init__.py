@@ -5,6 +5,7 @@ from greta.llm.layers.base import Inputs, Sublayer
 from greta.llm.layers.delta_net import DeltaNet
 from greta.llm.layers.experts import ClampedExperts, Experts, ExpertsBesideMLP
 from greta.llm.layers.feed_forward import MLP
+from greta.llm.layers.joint import Joint
 from greta.llm.layers.latent import LatentAttention
 from greta.llm.layers.layer_embeddings import EmbeddingGate, LayerEmbeddings
 from greta.llm.layers.norms import LayerNorm, RMSNorm
@@ -17,6 +18,7 @@ __all__ = [
     "Experts",
     "ExpertsBesideMLP",
     "Inputs",
+    "Joint",
     "LatentAttention",
     "LayerEmbeddings",
     "LayerNorm",

@@ -29,7 +29,9 @@ class Inputs(NamedTuple):
     page_table: Tensor  # [rows, pages]
     offsets: Tensor  # [rows + 1]
     window_table: Tensor  # the page table of layers with a window
-    slots: Tensor  # [rows, 2]: where each sequence's recurrent state is, or -1, and where it goes
+    slots: (
+        Tensor  # [rows, 2]: where the recurrent state before the row is, or -1, and where it goes
+    )
 
     @classmethod
     def of_rows(cls, device: Device, ids: Array, start: int, pages: int) -> "Inputs":

@@ -12,6 +12,7 @@ from greta.runtime.tensor import Tensor
 
 PAGE_SIZE = 16
 GRID = 64  # A recurrent layer's prefill has the same bits wherever it is cut at multiples of this.
+DECODE_ROWS = 16  # A decode step may have this many, however few sequences there are.
 
 
 def pages_for(tokens: int) -> int:

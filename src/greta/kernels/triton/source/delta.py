@@ -78,7 +78,7 @@ def convolution_decode(
     first, end = rows_of(batch, index)
     if first == end:
         return
-    slot, resumes = slot_of(batch, index, 0)
+    slot, resumes = slot_of(batch, first, 0)
     latest: Several = ()
     for i in tl.static_range(WIDTH - 1):
         latest += (tl.load(state + (slot * (WIDTH - 1) + i) * channels + c, held & resumes, 0.0),)
@@ -90,9 +90,9 @@ def convolution_decode(
                 sums = tl.fma(tl.load(weight + c * WIDTH + i, held, 0.0), window[i], sums)
             tl.store(out + wide(place) * channels + c, sums * _sigmoid(sums), held)
             latest = window[1:]
-    slot, kept = slot_of(batch, index, 1)
-    for i in tl.static_range(WIDTH - 1):
-        tl.store(state + (slot * (WIDTH - 1) + i) * channels + c, latest[i], held & kept)
+        slot, kept = slot_of(batch, place, 1)
+        for i in tl.static_range(WIDTH - 1):
+            tl.store(state + (slot * (WIDTH - 1) + i) * channels + c, latest[i], held & kept)
 
 
 @triton.jit
@@ -134,8 +134,9 @@ def convolution_prefill(
     owner = tl.load(owners + 2 * row)
     if owner < 0:
         return
-    first = rows_of(batch, owner)[0] * chunks_of_row(batch, CHUNK)
-    slot, resumes = slot_of(batch, owner, 0)
+    first_row, end_row = rows_of(batch, owner)
+    first = first_row * chunks_of_row(batch, CHUNK)
+    slot, resumes = slot_of(batch, first_row, 0)
     source = (x, order + first * CHUNK, state + slot * KEPT * channels, resumes, channels)
 
     sums = tl.zeros((CHUNK, BLOCK), tl.float32)
@@ -149,7 +150,7 @@ def convolution_prefill(
     if chunk == first:
         nth = tl.load(owners + 2 * row + 1) + tl.minimum(i, KEPT - 1)
         latest = _history(source, nth, c, KEPT)
-        slot, kept = slot_of(batch, owner, 1)
+        slot, kept = slot_of(batch, end_row - 1, 1)
         tl.debug_barrier()
         final = state + (slot * KEPT + i[:, None]) * channels + c
         tl.store(final, latest, (i < KEPT)[:, None] & held & kept)
@@ -201,7 +202,7 @@ def delta_decode(
     first, end = rows_of(batch, index)
     if first == end:
         return
-    slot, resumes = slot_of(batch, index, 0)
+    slot, resumes = slot_of(batch, first, 0)
     strip = tl.load(state + slot * width * KEY_DIM + within, resumes, 0.0)
     for place in range(first, end):
         if not is_padding(batch, place):
@@ -214,8 +215,8 @@ def delta_decode(
             strip += key[:, None] * update[None, :]
             result = tl.sum(query[:, None] * strip, 0) * tl.rsqrt(tl.sum(query * query, 0) + EPS)
             tl.store(out + place * width + columns, result * KEY_DIM**-0.5)
-    slot, kept = slot_of(batch, index, 1)
-    tl.store(state + slot * width * KEY_DIM + within, strip, kept)
+        slot, kept = slot_of(batch, place, 1)
+        tl.store(state + slot * width * KEY_DIM + within, strip, kept)
 
 
 @triton.jit
@@ -331,7 +332,7 @@ def delta_prefill(
     if tl.load(owners + 2 * row, row < end, -1) != index:
         return
     first = row * chunks_of_row(batch, CHUNK)
-    slot, resumes = slot_of(batch, index, 0)
+    slot, resumes = slot_of(batch, row, 0)
     initial = state + slot * width * KEY_DIM + within
     strip: Several = ()
     for slab in tl.static_range(SLABS):
@@ -363,7 +364,7 @@ def delta_prefill(
             after += (_dot(keys[slab].T, updates, tl.load(decay) * strip[slab]),)
         strip = after
 
-    slot, kept = slot_of(batch, index, 1)
+    slot, kept = slot_of(batch, end - 1, 1)
     final = state + slot * width * KEY_DIM + within
     for slab in tl.static_range(SLABS):
         tl.store(final + slab * DEPTH * VALUE_DIM, strip[slab], kept)

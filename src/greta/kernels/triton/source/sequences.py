@@ -19,9 +19,9 @@ def rows_of(batch: Several, sequence: Tile) -> tuple[Tile, Tile]:
 
 
 @triton.jit
-def slot_of(batch: Several, sequence: Scalar, WRITTEN: tl.constexpr) -> tuple[Scalar, Scalar]:
+def slot_of(batch: Several, row: Scalar, WRITTEN: tl.constexpr) -> tuple[Scalar, Scalar]:
     """Also whether it is in range."""
-    slot = tl.load(batch[2] + 2 * sequence + WRITTEN)
+    slot = tl.load(batch[2] + 2 * row + WRITTEN)
     return wide(slot), (slot >= 0) & (slot < batch[5])
 
 

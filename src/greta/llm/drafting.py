@@ -1,0 +1,157 @@
+"""What `speculate` asks for: finding a draft model or an MTP head, and room for it."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from greta.errors import InvalidArgument, ModelError, OutOfMemory
+from greta.llm.budget import Needs
+from greta.llm.checkpoints import Checkpoint, ModelName, open_checkpoint
+from greta.llm.layers.state import PAGE_SIZE, Capacity, pages_for
+from greta.llm.model import Model
+from greta.llm.parameters import Parameters, Part
+from greta.llm.partition import Beside, Fit
+from greta.llm.placement import Placement
+from greta.llm.upload import Upload
+from greta.ops.weight import packed_nbytes
+from greta.runtime.device import Device
+
+MOST = 7  # guesses in a row
+CHUNK = 256  # of a draft model's prefill
+# These bound its cache, whatever the context and the batch of the model that it drafts for.
+_CONTEXT, _SEQUENCES = 2048, 4
+
+_MODES = ("auto", "off", "lookup", "mtp")
+
+
+class Draft(NamedTuple):
+    model: Model
+    capacity: Capacity
+    sequences: int
+    context: int
+
+
+class Drafting(NamedTuple):
+    draft: Draft | None  # Without one, drafts are looked up in the context.
+    backs_off: bool
+
+
+class DraftSource:
+    """Under "auto", a head that is damaged or does not fit gives way to the look-up."""
+
+    def __init__(
+        self, speculate: ModelName, target: Checkpoint, quantize: str | None, sequences: int
+    ) -> None:
+        if not isinstance(speculate, str | os.PathLike | Checkpoint) or speculate == "":
+            raise InvalidArgument(
+                f"speculate is {speculate!r:.80}, but must be {', '.join(_MODES)} or a model"
+            )
+        mode = speculate.strip().lower() if isinstance(speculate, str) else None
+        self._is_auto = mode == "auto"
+        self.drafts = mode != "off" and target.config.generates
+        self._candidate: _Candidate | None = None
+        try:
+            if mode in ("auto", "mtp") and self.drafts and (head := target.mtp_head()):
+                self._candidate = _Candidate(head, quantize, sequences)
+        except ModelError:
+            if not self._is_auto:
+                raise
+        if mode == "mtp" and not self._candidate:
+            raise InvalidArgument(
+                f"{target.name} has no MTP head that greta can run; give speculate lookup, or a "
+                "smaller model"
+            )
+        if mode not in _MODES:
+            self._candidate = _Candidate(_matching(speculate, target), quantize, sequences)
+
+    def fit(self, fit: Callable[[Beside | None], Fit]) -> Fit:
+        """`fit` places the model. Unasked, a head may take at most half of its context."""
+        alone = fit(None)
+        if not self._candidate:
+            return alone
+        try:
+            both = fit(self._candidate.nbytes)
+            if not self._is_auto or 2 * both.context >= alone.context:
+                return both
+        except OutOfMemory as error:
+            if not self._is_auto:
+                raise OutOfMemory(
+                    f"speculate asks for {self._candidate.name}, which does not fit beside the "
+                    f"model: with it, {error}. So would --speculate lookup"
+                ) from None
+        self._candidate = None
+        return alone
+
+    def load(self, target: Model) -> Drafting | None:
+        draft = self._candidate.load(target) if self._candidate else None
+        return Drafting(draft, self._is_auto) if self.drafts else None
+
+
+class _Candidate:
+    """A draft model before it is loaded. It goes to the device that has the model's last layer."""
+
+    def __init__(self, checkpoint: Checkpoint, quantize: str | None, sequences: int) -> None:
+        self.name, self._checkpoint = checkpoint.name, checkpoint
+        self._parameters = Parameters(checkpoint)
+        self._quantize = None if self._parameters.is_quantised else quantize
+        self._format = self._parameters.cache_format(self._quantize)
+        self._sequences = min(sequences, _SEQUENCES)
+        self._context = min(checkpoint.config.max_positions, _CONTEXT)
+        # So ample that no sequence is ever preempted.
+        pages = self._sequences * pages_for(self._context + PAGE_SIZE)
+        self._capacity = Capacity(pages, pages, self._sequences * (MOST + 2))
+
+    def nbytes(self, device: Device, has_embeddings: bool) -> int:
+        p, config = self._parameters, self._checkpoint.config
+        tables = p.outer.matrices | p.head.matrices
+        lent = {*p.head.matrices, *["token_embd"] * has_embeddings} if config.joint else set()
+        own = p.footprint - sum((tables[name].footprint for name in lent), Counter[Part]())
+        weights = sum(
+            count * packed_nbytes(device, part.format_with(self._quantize), part.shape)
+            for part, count in own.items()
+        )
+        needs = Needs(config, weights, self._format, CHUNK, self._sequences)
+        return needs.total(self._context, self._capacity)
+
+    def load(self, target: Model) -> Draft:
+        """Drafts decide no bit, so they take the faster numerics."""
+        config = self._checkpoint.config.within(self._context)
+        placement = Placement((target.device,), (len(config.layers),))
+        lent = target.tables_on(target.device) if config.joint else {}
+        upload = Upload(self._checkpoint, self._parameters, placement, self._quantize, lent)
+        outer, head, *weights = upload.groups()
+        model = Model(config, placement, outer, head, weights, self._format, "invariant")
+        return Draft(model, self._capacity, self._sequences, self._context)
+
+
+def _matching(name: ModelName, target: Checkpoint) -> Checkpoint:
+    try:
+        draft = name if isinstance(name, Checkpoint) else open_checkpoint(name)
+    except ModelError as error:
+        raise ModelError(f"speculate must be {', '.join(_MODES)} or a model: {error}") from None
+    if reason := _mismatch(draft, target):
+        raise InvalidArgument(
+            f"{draft.name} cannot draft for {target.name}, as {reason}; give speculate a smaller "
+            "model of the same family, or lookup"
+        )
+    return draft
+
+
+def _mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:
+    """Vocabularies may differ in the spare tokens at their ends."""
+    for each in (draft, target):
+        if not each.config.generates:
+            return f"{each.name} generates no text"
+    sizes = draft.config.vocabulary, target.config.vocabulary
+    ours, theirs = draft.tokenizer, target.tokenizer
+    if not ours or not theirs:
+        unlike = f"their vocabularies have {sizes[0]:,} and {sizes[1]:,} tokens"
+        return None if sizes[0] == sizes[1] else unlike
+    for token in range(min(*sizes, ours.size, theirs.size)):
+        if (own := ours.spelling(token)) != (other := theirs.spelling(token)):
+            if ours.is_added(token) and theirs.is_added(token):
+                continue  # Fine-tunes rename these, and such a draft is merely wrong.
+            if ours.token_bytes(token) != theirs.token_bytes(token):
+                return f"token {token} is {own!r:.40} in one vocabulary, {other!r:.40} in the other"
+    return None

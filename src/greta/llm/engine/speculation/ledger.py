@@ -1,0 +1,78 @@
+"""What rows cost, and whether drafts have been paying for theirs."""
+
+from collections import defaultdict, deque
+from functools import partial
+from statistics import median_low
+
+_ROW = 0.08  # what one more row adds to a step of one, until that has been measured
+_SAMPLES = 5
+
+# In steps without drafts:
+_ALLOWANCE = 0.01  # what drafts may lose for each such step
+_FIRST_CREDIT, _MOST_CREDIT = 1.5, 8
+_WAIT = 0.05  # what it costs that a step overlaps no other
+
+
+class Ledger:
+    """For a source that was asked for by name. It reads no clock, so a run's drafts repeat."""
+
+    def allows(self) -> bool:
+        return True
+
+    def cost(self, base: int, rows: int) -> float:
+        """The time of a step of `rows`, as a multiple of one of `base` rows."""
+        return (1 + _ROW * (rows - 1)) / (1 + _ROW * (base - 1))
+
+    def plain_step(self, seconds: float | None) -> None:
+        """One without drafts, with its time if that can be trusted."""
+
+    def changed(self) -> None:
+        """Other requests run now, so steps take another time."""
+
+    def drafted(self, base: int, rows: int, gained: float, drafting: float, whole: float) -> None:
+        """`gained` is in tokens for each request, and the times are in seconds."""
+
+    def drafted_in_vain(self, seconds: float) -> None:
+        """No guess was worth a row."""
+
+
+class TimedLedger(Ledger):
+    """For "auto". Drafts spend a credit, which is the time that they have saved, and a hundredth of
+    all other time. When that runs out they wait, so they cannot lose more than the hundredth."""
+
+    def __init__(self) -> None:
+        self._credit = _FIRST_CREDIT
+        self._plain: deque[float] = deque(maxlen=_SAMPLES)
+        self._costs: dict[tuple[int, int], deque[float]] = defaultdict(
+            partial(deque, maxlen=_SAMPLES)
+        )
+
+    def allows(self) -> bool:
+        return self._credit > 0 and len(self._plain) > 1
+
+    def cost(self, base: int, rows: int) -> float:
+        """The estimate counts as two samples, so one slow step rules out no size."""
+        estimate = super().cost(base, rows)
+        return median_low([estimate, estimate, *self._costs.get((base, rows), ())][-_SAMPLES:])
+
+    def plain_step(self, seconds: float | None) -> None:
+        self._earn(_ALLOWANCE)
+        if seconds:
+            self._plain.append(seconds)
+
+    def changed(self) -> None:
+        self._plain.clear()
+
+    def drafted(self, base: int, rows: int, gained: float, drafting: float, whole: float) -> None:
+        if self._plain:
+            plain = median_low(self._plain)
+            self._costs[base, rows].append(max(1, (whole - drafting) / plain))
+            self._earn(1 + gained - whole / plain)
+
+    def drafted_in_vain(self, seconds: float) -> None:
+        if self._plain:
+            self._earn(-_WAIT - seconds / median_low(self._plain))
+
+    def _earn(self, steps: float) -> None:
+        """One stall, as when the process is suspended, costs no more than a step or two."""
+        self._credit = min(self._credit + max(steps, -2), _MOST_CREDIT)

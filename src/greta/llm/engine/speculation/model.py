@@ -1,0 +1,153 @@
+"""Drafts from a smaller model, or from a checkpoint's own MTP head."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from greta.llm import drafting
+from greta.llm.engine.batch import Shapes
+from greta.llm.engine.job import Job, Sampling, Update
+from greta.llm.engine.request import Request
+from greta.llm.engine.runner import Runner
+from greta.llm.engine.scheduler import Scheduler
+from greta.llm.engine.seats import Seats
+from greta.llm.engine.speculation.guesses import Drafter, Guess, Wish
+from greta.llm.layers.state import pages_for
+from greta.llm.model import Model
+from greta.runtime.stream import Stream
+
+_GREEDY = Sampling(logprobs=True)
+_CONFIDENCES = 5  # A guess is of the kind of its probability, in steps of a fifth.
+_CATCH_UP = 64  # A shadow that is more tokens behind starts again, by prefill.
+_GOES_ON_FROM = 0.4  # the chance that all guesses so far are right, below which it makes no more
+
+
+@dataclass
+class _Shadow:
+    """The end of a request, from its token `first` on, as a request to the draft model."""
+
+    request: Request
+    first: int
+    updates: list[Update] = field(default_factory=list)
+
+
+class ModelDrafter(Drafter):
+    """A small engine of its own, whose cache holds a bounded end of each request."""
+
+    priors = (0.25, 0.4, 0.55, 0.7, 0.9)
+    uses_device = True
+
+    def __init__(self, draft: drafting.Draft, target: Model, stream: Stream) -> None:
+        model, capacity, self.sequences, self._context = draft
+        config, self._vocabulary = model.config, target.config.vocabulary
+        self._reads_states, self._own_vocabulary = bool(config.joint), config.vocabulary
+        shapes = Shapes(self.sequences, drafting.CHUNK, pages_for(self._context))
+        seats = Seats(capacity, config.window, config.recurrent, drafting.CHUNK)
+        self._scheduler = Scheduler(seats, shapes, counters="drafter")
+        cache = model.new_cache(capacity)
+        self._runner = Runner(model, cache, shapes, lambda _: False, [stream], counters="drafter")
+        self._shadows: dict[Request, _Shadow] = {}
+
+    def guess(self, wishes: Mapping[Request, Wish]) -> dict[Request, list[Guess]]:
+        shadows = {request: shadow for request in wishes if (shadow := self._follow(request))}
+        guesses: dict[Request, list[Guess]] = {request: [] for request in shadows}
+        while batch := self._scheduler.plan():
+            flight = self._runner.launch(batch)
+            self._runner.complete(flight)
+            self._runner.collect(flight)
+            for request, shadow in shadows.items():
+                own, (most, odds) = guesses[request], wishes[request]
+                if not (guess := self._take(shadow)):
+                    continue
+                own.append(guess)
+                if len(own) < min(most, drafting.MOST) and odds.chances(own)[-1] >= _GOES_ON_FROM:
+                    shadow.request.last += 1
+        self.built = self._runner.built
+        return guesses
+
+    def watch(self, running: Sequence[Request]) -> None:
+        served = running if len(running) <= self.sequences else ()
+        for request in self._shadows.keys() - served:
+            self._scheduler.cancel(self._shadows.pop(request).request)
+        for request in running if self._reads_states else ():
+            request.preceding = (request.preceding or {}) if served else None
+
+    def warm_up(self) -> None:
+        self._runner.warm_up(steered=False)
+
+    def reset(self) -> None:
+        super().reset()
+        self._scheduler.reset()
+        self._runner.drain()
+
+    def _take(self, shadow: _Shadow) -> Guess | None:
+        """What it drew in the last step, if the other model has that token too."""
+        update = shadow.updates.pop() if shadow.updates else Update()
+        if not update.tokens or update.tokens[0] >= self._vocabulary:
+            return None
+        confidence = int(_CONFIDENCES * math.exp(update.scores[0].logprob))
+        return Guess(update.tokens[0], min(confidence, _CONFIDENCES - 1))
+
+    def _follow(self, request: Request) -> _Shadow | None:
+        """Its shadow, which is then due to draw the token after the request's last."""
+        shadow = self._shadows.get(request)
+        if shadow and shadow.request.outcome:  # The draft model's numbers were not finite.
+            return None
+        if not shadow or not self._catch_up(shadow, request):
+            if shadow:
+                self._scheduler.cancel(self._shadows.pop(request).request)
+            if not (shadow := self._start(request)):
+                return None
+        own = shadow.request
+        own.certain = own.last = len(own.ids)
+        own.drawn = len(own.ids) - own.prompt_length
+        if self._reads_states:
+            due = range(shadow.first + own.cached, len(request.ids))
+            own.preceding = {at - shadow.first: (request.preceding or {})[at] for at in due}
+        return shadow
+
+    def _start(self, request: Request) -> _Shadow | None:
+        """Half of the context is left to grow into."""
+        first = max(self._earliest(request), len(request.ids) - self._context // 2)
+        if first == len(request.ids):
+            return None
+        updates: list[Update] = []
+        job = Job(self._known(request.ids[first:]), _GREEDY, limit=self._context)
+        own = Request(job, updates.append, frozenset(), None, None, None)
+        own.trusts_cache = not self._reads_states  # Equal tokens may come with other states.
+        self._scheduler.arrivals.append(own)
+        shadow = self._shadows[request] = _Shadow(own, first, updates)
+        return shadow
+
+    def _catch_up(self, shadow: _Shadow, request: Request) -> bool:
+        """Undo its wrong guesses, and give it the request's new tokens. False if that is no use.
+
+        A head ran its guesses on states of its own, so it runs the right ones again too.
+        """
+        own, length = shadow.request, len(request.ids) - shadow.first
+        if not own.seat or not own.certain < length <= own.certain + _CATCH_UP:
+            return False
+        start = shadow.first + own.certain
+        if length + drafting.MOST > self._context or self._earliest(request) > start:
+            return False
+        news = self._known(request.ids[start:])
+        ran = () if self._reads_states else own.ids[own.certain : own.cached]
+        pairs = zip(ran, news[:-1], strict=False)
+        right = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        self._scheduler.seats.rewind(own, own.certain + right)
+        own.ids[own.certain :] = news
+        return True
+
+    def _earliest(self, request: Request) -> int:
+        """The first token from which the draft model has all that it needs."""
+        if not self._reads_states:
+            return 0
+        known, first = request.preceding or {}, len(request.ids)
+        while first - 1 in known:
+            first -= 1
+        return first
+
+    def _known(self, ids: Sequence[int]) -> list[int]:
+        """Vocabularies may be padded to different sizes."""
+        return [min(token, self._own_vocabulary - 1) for token in ids]

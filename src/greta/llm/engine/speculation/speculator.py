@@ -1,0 +1,136 @@
+"""When to draft, and which guesses get a row."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from greta import telemetry
+from greta.llm.drafting import Drafting
+from greta.llm.engine.request import Request
+from greta.llm.engine.runner import Flight, Runner
+from greta.llm.engine.scheduler import Drafts, Scheduler
+from greta.llm.engine.speculation.guesses import Drafter, Guess, Odds, Wish
+from greta.llm.engine.speculation.ledger import Ledger, TimedLedger
+from greta.llm.engine.speculation.lookup import Lookup
+from greta.llm.engine.speculation.model import ModelDrafter
+from greta.llm.layers.state import DECODE_ROWS
+from greta.llm.model import Model
+
+_MARGIN = 1.04  # by which drafts must be expected to be faster
+
+
+class Speculator:
+    def __init__(
+        self, drafting: Drafting | None, model: Model, scheduler: Scheduler, runner: Runner
+    ) -> None:
+        self._scheduler, self._runner = scheduler, runner
+        self.drafted = self.accepted = 0  # tokens
+        self.drafter: Drafter | None = None
+        if drafting and drafting.draft:
+            stream = runner.streams[len(model.placement.devices) - 1]
+            self.drafter = ModelDrafter(drafting.draft, model, stream)
+        elif drafting:
+            self.drafter = Lookup()
+        self.ledger = TimedLedger() if drafting and drafting.backs_off else Ledger()
+        self._odds: dict[Request, Odds] = {}
+        self._drafting: float | None = None  # the seconds that it took, if this step drafted
+        self._built = 0
+
+    def would_draft(self) -> bool:
+        """Whether to wait for the step that is running, so as to draft from its tokens."""
+        if not self.drafter or not (wishes := self._wishes()):
+            return False
+        if self.drafter.uses_device:
+            return True
+        # A request's first guess is then at the token which that step is drawing.
+        chances = {
+            r: self._odds[r].chances(guesses)[r.length - len(r.ids) :]
+            for r, guesses in self._guess(self.drafter, wishes).items()
+        }
+        return bool(self._choose(chances))
+
+    def drafts(self) -> Drafts:
+        """No step may be running."""
+        if not self.drafter or not (wishes := self._wishes()):
+            return {}
+        started = time.perf_counter()
+        guesses = self._guess(self.drafter, wishes)
+        counts = self._choose({r: self._odds[r].chances(own) for r, own in guesses.items()})
+        self._drafting = time.perf_counter() - started
+        return {r: [guess.token for guess in guesses[r][:count]] for r, count in counts.items()}
+
+    def watch(self) -> None:
+        """Follow the requests that run."""
+        running = self._scheduler.running
+        if not self.drafter or list(self._odds) == running:
+            return
+        self._odds = {r: self._odds.get(r) or Odds(self.drafter.priors) for r in running}
+        self.drafter.watch(running)
+        self.ledger.changed()
+
+    def review(self, previous: Flight | None, flight: Flight | None, seconds: float) -> None:
+        """The engine took that long to launch `flight`, and to collect `previous` or the flight."""
+        drafting, self._drafting = self._drafting, None
+        if not self.drafter or not flight or flight.batch.shape.phase != "decode":
+            return
+        batch, built = flight.batch, self._runner.built + self.drafter.built
+        is_usual, self._built = built == self._built, built
+        if drafts := batch.drafts:
+            self.drafted += drafts
+            self.accepted += flight.confirmed
+            telemetry.count("llm.draft_tokens", drafts)
+            telemetry.count("llm.draft_tokens_accepted", flight.confirmed)
+        if drafting is None:
+            is_steady = is_usual and previous and previous.batch.shape == batch.shape
+            self.ledger.plain_step(seconds if is_steady else None)
+        elif is_usual:
+            requests = len(batch.rows) - drafts
+            base, gained = self._scheduler.shapes.padded(requests), flight.confirmed / requests
+            if drafts:
+                self.ledger.drafted(base, batch.shape.rows, gained, drafting, seconds)
+            else:
+                self.ledger.drafted_in_vain(drafting)
+
+    def warm_up(self) -> None:
+        if self.drafter:
+            self.drafter.warm_up()
+
+    def reset(self) -> None:
+        self._odds, self._drafting = {}, None
+        if self.drafter:
+            self.drafter.reset()
+
+    def _wishes(self) -> dict[Request, Wish]:
+        """None while a request has tokens to catch up with, as those fill a step's rows."""
+        assert self.drafter
+        self.watch()
+        running = self._scheduler.running
+        if len(running) > self.drafter.sequences or not self.ledger.allows():
+            return {}
+        if any(r.cached < r.length - 1 or r.cached < r.prompt_length for r in running):
+            return {}
+        spare = min(DECODE_ROWS - len(running), self._scheduler.seats.most_ventured(len(running)))
+        most = {r: int(min(spare, r.job.limit - r.drawn - 1)) for r in running if not r.outcome}
+        return {r: Wish(count, self._odds[r]) for r, count in most.items() if count > 0}
+
+    def _guess(self, drafter: Drafter, wishes: dict[Request, Wish]) -> dict[Request, list[Guess]]:
+        for request, wish in wishes.items():
+            wish.odds.learn(request.ids)
+        guesses = drafter.guess(wishes)
+        for request, own in guesses.items():
+            self._odds[request].note(request.ids, own)
+        return guesses
+
+    def _choose(self, chances: Mapping[Request, Sequence[float]]) -> Counter[Request]:
+        """How many guesses of each request give the most tokens for the time of their step."""
+        running, padded = len(self._scheduler.running), self._scheduler.shapes.padded
+        ranked = [(chance, request) for request, own in chances.items() for chance in own]
+        ranked.sort(key=lambda pair: -pair[0])
+        best, count = _MARGIN * running, 0
+        expected = accumulate(chance for chance, _ in ranked[: DECODE_ROWS - running])
+        for taken, tokens in enumerate(expected, 1):
+            rate = (running + tokens) / self.ledger.cost(padded(running), padded(running + taken))
+            if rate > best:
+                best, count = rate, taken
+        return Counter(request for _, request in ranked[:count])
