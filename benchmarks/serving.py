@@ -51,7 +51,7 @@ async def ask(port, prompt, tokens):
 
 
 def through_http(args, measure):
-    command = [sys.executable, "-m", "greta.cli", "serve", "--port", "0"]
+    command = [sys.executable, "-m", "greta.cli", "serve", "--port", "0", "--speculate", "off"]
     for name in ("model", "device", "context", "max_batch", "prefill_chunk", "cache_tokens"):
         if value := getattr(args, name):
             command += [f"--{name.replace('_', '-')}", str(value)]
@@ -101,7 +101,7 @@ def main():
 
     http = through_http(args, measure)
     sizes = {n: getattr(args, n) for n in ("context", "max_batch", "prefill_chunk", "cache_tokens")}
-    with greta.LLM(checkpoint, args.device, **sizes) as llm:
+    with greta.LLM(checkpoint, args.device, speculate="off", **sizes) as llm:
         options = dict(max_tokens=args.generate, ignore_eos=True)
         engine = measure(
             lambda prompts: sum(len(c.token_ids) for c in llm.generate(prompts, **options))

@@ -240,7 +240,7 @@ def test_auto_takes_a_head_that_is_whole_and_else_the_look_up(made, cpu, tmp_pat
     heads.add(tmp_path, reference)
     models.edit_weights(tmp_path, lambda tensors: tensors.pop("mtp.fc.weight"))
     assert source(tmp_path) is Lookup
-    with pytest.raises(greta.ModelError, match="the MTP head of .* lacks the tensor nextn.eh_proj"):
+    with pytest.raises(greta.ModelError, match=r"the MTP head of .* lacks .*nextn\.eh_proj"):
         greta.LLM(tmp_path, cpu, speculate="mtp")
 
 
@@ -307,7 +307,7 @@ def test_under_auto_drafts_lose_at_most_a_hundredth(gained, least, most):
     """On a made-up clock, by which a step takes 1, or 2 with drafts."""
     ledger, tokens, seconds = TimedLedger(), 0, 0
     while tokens < 1000:
-        if ledger.allows():
+        if ledger.margin(is_free=False) < np.inf:
             ledger.drafted(1, 4, gained, 0.5, 2)
             tokens, seconds = tokens + 1 + gained, seconds + 2
         else:

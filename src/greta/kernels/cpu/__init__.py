@@ -82,11 +82,23 @@ def _attention_rows(intent: Attention, queries: int, threads: int) -> int:
     return min(max(tiles(queries, threads), 4), _WIDE_ROWS)
 
 
+def _joined(intent: Attention, q: Tensor, rows: int, threads: int) -> int:
+    """The entries of the batch that a task takes. Each thread is left two tasks or more."""
+    batch, heads, tokens, _ = q.shape
+    if intent.phase != "decode" or intent.numerics == "portable" or tokens > 1:
+        return 1
+    most = min(rows * intent.kv_heads // heads, batch * intent.kv_heads // (2 * threads))
+    return tiles(batch, tiles(batch, most)) if most else 1
+
+
 def _attention(work: Encoder, intent: Attention, out: Any, **given: Tensor) -> None:
-    batch, heads, tokens, dim = given["q"].shape
-    rows = _attention_rows(intent, batch * heads * tokens, work.info.threads)
-    tasks = batch * intent.kv_heads * tiles(tokens * heads // intent.kv_heads, rows)
-    struct = arguments.attention(work, intent, out, **given).into(structs.Attention, tile_rows=rows)
+    q, threads = given["q"], work.info.threads
+    batch, heads, tokens, dim = q.shape
+    rows = _attention_rows(intent, batch * heads * tokens, threads)
+    plain = arguments.attention(work, intent, out, **given)
+    joined = _joined(intent, q, rows, threads) if "page_table" in given else 1
+    struct = plain.into(structs.Attention, tile_rows=rows, joined=joined, batch=batch)
+    tasks = tiles(batch, joined) * intent.kv_heads * tiles(tokens * heads // intent.kv_heads, rows)
     nbytes = 2 * batch * intent.kv_heads * struct.capacity * dim * intent.kv_dtype.itemsize
     name = f"attention_{intent.phase}"
     if intent.numerics == "portable":

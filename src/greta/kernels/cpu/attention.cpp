@@ -79,19 +79,18 @@ struct KeyBlock {
   }
 
   // For few, it is less work to transpose their sums.
-  void score_few(const float (*q)[kStride], size_t rows, size_t dim, Sums scores) const {
+  __attribute__((noinline)) void score_few(const float (*q)[kStride], size_t rows, size_t dim,
+ Sums scores) const {
     for (size_t r = 0; r < rows; r++) {
       for (int j = 0; j < kPanel; j += kLanes) {
         Floats sum[kLanes];
-        UNROLL for (int i = 0; i < kLanes; i++) sum[i] = Floats{};
-        for (size_t d = 0; d < dim; d += kLanes) {
+        UNROLL for (int i = 0; i < kLanes; i++) sum[i] = load(q[r]) * load(keys[j + i]);
+        for (size_t d = kLanes; d < dim; d += kLanes) {
           const Floats query = load(&q[r][d]);
           UNROLL for (int i = 0; i < kLanes; i++) sum[i] =
               madd(query, load(&keys[j + i][d]), sum[i]);
         }
-        transpose(sum);
-        UNROLL for (int i = 1; i < kLanes; i++) sum[0] += sum[i];
-        store(&scores[r][j], sum[0]);
+        store(&scores[r][j], sums_of(sum));
       }
     }
   }
@@ -175,9 +174,8 @@ struct Running {
 
 // Inlined side by side, the two sizes might each keep their room on the stack.
 template <bool kDecode, int kDim, int kRows>
-__attribute__((noinline)) void attend_tile(const AttentionArguments& a, uint32_t task) {
+__attribute__((noinline)) void attend_tile(const AttentionArguments& a, const Queries& tile) {
   constexpr int kStride = KeyBlock<kDim>::kStride;
-  const Queries tile(a, task);
   const size_t rows = tile.rows;
   alignas(64) float q[kRows][kStride], sums[kRows][kStride];
   Range visible[kRows] = {};
@@ -219,13 +217,36 @@ __attribute__((noinline)) void attend_tile(const AttentionArguments& a, uint32_t
 }
 
 template <bool kDecode>
-void attend(const AttentionArguments& a, uint32_t task) {
-  if (std::max(a.dim, a.v_dim) <= kNarrow) return attend_tile<kDecode, kNarrow, kTileRows>(a, task);
-  attend_tile<kDecode, kMaxDim, kWideRows>(a, task);
+void attend(const AttentionArguments& a, const Queries& tile) {
+  if (std::max(a.dim, a.v_dim) <= kNarrow) return attend_tile<kDecode, kNarrow, kTileRows>(a, tile);
+  attend_tile<kDecode, kMaxDim, kWideRows>(a, tile);
 }
 
-KERNEL(attention_prefill, AttentionArguments, task) { attend<false>(a, task); }
+// Takes in the next entry of the batch, if that is the same sequence one token on. Its value must be
+// finite, as the queries before it multiply that by zero.
+static bool extend(const AttentionArguments& a, Queries& tile) {
+  const Range keys{tile.visible(0).begin, tile.visible(tile.rows - 1).end};
+  if (keys.end == 0 || tile.visible(tile.rows).end != keys.end + 1) return false;
+  const auto* table = a.page_table + tile.last_batch * a.table_width;
+  const size_t first = keys.begin / a.page_size, end = tiles(keys.end, a.page_size);
+  if (!std::equal(table + first, table + end, table + a.table_width + first)) return false;
+  tile.last_batch++;
+  const bool finite = screen(a, tile, {keys.end, keys.end + 1}) == keys.end;
+  finite ? tile.rows += tile.group : tile.last_batch--;
+  return finite;
+}
 
-KERNEL(attention_decode, AttentionArguments, task) { attend<true>(a, task); }
+KERNEL(attention_prefill, AttentionArguments, task) { attend<false>(a, Queries(a, task)); }
+
+// A sequence's drafts read its keys once for all.
+KERNEL(attention_decode, AttentionArguments, task) {
+  Queries tile(a, task);
+  const size_t rows = tile.rows, end = std::min<size_t>(tile.first_batch + a.joined, a.batch);
+  while (tile.first_batch < end) {
+    while (tile.last_batch + 1 < end && extend(a, tile)) continue;
+    attend<true>(a, tile);
+    tile.first_batch = ++tile.last_batch, tile.rows = rows;
+  }
+}
 
 }  // namespace greta

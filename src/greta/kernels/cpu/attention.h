@@ -13,40 +13,44 @@ struct Range {
   int32_t begin, end;
 };
 
-// A task's queries, which share one key head. A row is a token and a head of the group.
+// Queries that share one key head. A row is a token and a head of the group. In decode, the tokens
+// may go on through several entries of the batch, if those are one sequence.
 struct Queries {
   const AttentionArguments& a;
-  size_t group, batch, kv_head, first_row, rows;
+  size_t group, first_batch, kv_head, first_row, rows;
+  size_t last_batch;  // Its page table has the keys of all.
 
   Queries(const AttentionArguments& a, uint32_t task) : a(a), group(a.heads / a.kv_heads) {
     const size_t row_tiles = tiles(a.tokens * group, a.tile_rows);
-    batch = task / row_tiles / a.kv_heads, kv_head = task / row_tiles % a.kv_heads;
+    first_batch = task / row_tiles / a.kv_heads * a.joined, kv_head = task / row_tiles % a.kv_heads;
     first_row = (row_tiles - 1 - task % row_tiles) * a.tile_rows;  // Late tiles see most keys.
     rows = std::min<size_t>(a.tile_rows, a.tokens * group - first_row);
+    last_batch = first_batch;
   }
 
-  size_t token(size_t r) const { return (first_row + r) / group; }
+  size_t batch(size_t r) const { return first_batch + (first_row + r) / group / a.tokens; }
+  size_t token(size_t r) const { return (first_row + r) / group % a.tokens; }
   size_t head(size_t r) const { return kv_head * group + (first_row + r) % group; }
 
   Range visible(size_t r) const {
     const int32_t capacity = a.page_size * a.table_width;
-    const int32_t length = a.lengths ? std::clamp(a.lengths[batch], 0, capacity) : capacity;
+    const int32_t length = a.lengths ? std::clamp(a.lengths[batch(r)], 0, capacity) : capacity;
     const int32_t end = length - a.tokens + token(r) + 1;
     return a.window ? Range{std::max<int32_t>(0, end - a.window), end} : Range{0, length};
   }
 
   Elements query(size_t r) const {
     return Elements{a.q, a.type} +
-           (batch * a.q_strides[0] + head(r) * a.q_strides[1] + token(r) * a.q_strides[2]);
+           (batch(r) * a.q_strides[0] + head(r) * a.q_strides[1] + token(r) * a.q_strides[2]);
   }
 
-  size_t place(size_t r) const { return (batch * a.tokens + token(r)) * a.heads + head(r); }
+  size_t place(size_t r) const { return (batch(r) * a.tokens + token(r)) * a.heads + head(r); }
   Elements result(size_t r) const { return Elements{a.out, a.out_type} + place(r) * a.v_dim; }
 
   Elements mask(size_t r) const {
     const uint32_t* strides = a.mask_strides;
     return Elements{a.mask, a.mask_type} +
-           (batch * strides[0] + head(r) * strides[1] + token(r) * strides[2]);
+           (batch(r) * strides[0] + head(r) * strides[1] + token(r) * strides[2]);
   }
 };
 
@@ -61,8 +65,8 @@ struct Slot {
   INLINE Slot(const AttentionArguments& a, const Queries& tile, int32_t key, Range wanted) {
     const bool used = key >= wanted.begin && key < wanted.end;
     const uint32_t page = used && a.page_table
-                              ? a.page_table[tile.batch * a.table_width + key / a.page_size]
-                              : tile.batch;
+                              ? a.page_table[tile.last_batch * a.table_width + key / a.page_size]
+                              : tile.last_batch;
     const size_t slot = key % a.page_size;
     const auto by = [&](const uint32_t* strides) {
       return size_t{page} * strides[0] + tile.kv_head * strides[1] + slot * strides[2];

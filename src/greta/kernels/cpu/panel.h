@@ -18,6 +18,47 @@ __attribute__((noinline)) void stream_panel(const float* x, const char* panel, s
   UNROLL for (int v = 0; v < kPanelVectors; v++) store(sums + v * kLanes, sum[v]);
 }
 
+// Up to this many rows are still near the memory's limit, where storing a slice would cost the most.
+constexpr size_t kFewRows = 16;
+
+// Each tile of rows widens the weights for itself, and asks for its share of those that come next.
+template <class Format, class Inputs>
+__attribute__((noinline)) void stream_rows(Inputs x, size_t rows, const char* panel, size_t depth,
+                                           Sums sums) {
+  constexpr size_t kQuadBytes = Format::kBytes / (kGroup / 4), kPasses = kPanelVectors / 2;
+  for (size_t start = 0; start < depth; start += kDepth) {
+    const size_t stop = std::min(depth, start + kDepth);
+    const char* wanted = panel + start / 4 * kQuadBytes + kSliceBytes<Format>;
+    each_tile(rows, [&](size_t row, auto tile) {
+      constexpr int kRows = tile;
+      const size_t step = kQuadBytes * kRows / (rows * kPasses);
+      NO_UNROLL for (int column = 0; column < kPanel; column += 2 * kLanes) {
+        const Format left(panel, start, column), right(panel, start, column + kLanes);
+        Floats sum[kRows][2];
+        UNROLL for (int r = 0; r < kRows; r++) {
+          UNROLL for (int v = 0; v < 2; v++) sum[r][v] = load(&sums[row + r][column + v * kLanes]);
+        }
+        NO_UNROLL for (size_t k = start; k < stop; k += 4, wanted += step) {
+          UNROLL for (size_t line = 0; line < kQuadBytes / kPasses; line += 64) {
+            __builtin_prefetch(wanted + line);
+          }
+          UNROLL_HOT for (int j = 0; j < 4; j++) {
+            const Floats w[2] = {left.at(k, j), right.at(k, j)};
+            UNROLL for (int r = 0; r < kRows; r++) {
+              const Floats value = splat(x(row + r)[k + j]);
+              UNROLL for (int v = 0; v < 2; v++) sum[r][v] = madd(value, w[v], sum[r][v]);
+            }
+            asm("" ::: "memory");  // Else GCC keeps a pair's word in a register that the sums need.
+          }
+        }
+        UNROLL for (int r = 0; r < kRows; r++) {
+          UNROLL for (int v = 0; v < 2; v++) store(&sums[row + r][column + v * kLanes], sum[r][v]);
+        }
+      }
+    });
+  }
+}
+
 // More rows share one decoding of each slice of the panel. The bits are those of stream_panel.
 template <class Format, class Inputs>
 void multiply_floats(Inputs x, size_t rows, const char* panel, size_t depth, Sums sums) {
@@ -27,6 +68,10 @@ void multiply_floats(Inputs x, size_t rows, const char* panel, size_t depth, Sum
     stream_panel<Format>(x(0), panel, start, sums[0]);
   } else {
     std::memset(sums, 0, rows * sizeof sums[0]);
+    if constexpr (std::is_base_of_v<Plain<2>, Format>) {
+      start = rows <= kFewRows ? depth / kGroup * kGroup : 0;
+      stream_rows<Format>(x, rows, panel, start, sums);
+    }
   }
   alignas(64) float slice[kDepth][kPanel];
   for (; start < depth; start += kDepth) {

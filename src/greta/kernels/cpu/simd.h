@@ -154,6 +154,24 @@ INLINE void transpose(Floats (&square)[kLanes]) {
 #endif
 }
 
+// Lane i of the result is the sum of vector i. It overwrites the vectors.
+INLINE Floats sums_of(Floats (&square)[kLanes]) {
+#if defined(GRETA_AVX512)  // Adding after each round of a transposition halves the next.
+  UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
+    const Ints lane = lane_indices(), first = (lane & width) != 0 ? lane - width + kLanes : lane;
+    UNROLL for (int i = 0; i < width; i++) {
+      const Floats a = square[i], b = square[i + width];
+      square[i] = _mm512_permutex2var_ps(a, bits_as<Native>(first), b) +
+                  _mm512_permutex2var_ps(a, bits_as<Native>(first + width), b);
+    }
+  }
+#else
+  transpose(square);
+  UNROLL for (int i = 1; i < kLanes; i++) square[0] += square[i];
+#endif
+  return square[0];
+}
+
 INLINE Words widen(const void* shorts) {
 #if defined(GRETA_AVX2)
   return bits_as<Words>(X86(cvtepu16_epi32)(load<HalfNative>(shorts)));

@@ -54,7 +54,9 @@ class Rope(shared.Rope):
 
 @dataclass(kw_only=True)
 class Attention(shared.Attention):
-    tile_rows: U32  # the queries of a task
+    tile_rows: U32  # the most queries of a task
+    batch: U32
+    joined: U32  # In decode, a task takes that many entries of the batch.
 
 
 @dataclass(kw_only=True)

@@ -1,11 +1,13 @@
 """What rows cost, and whether drafts have been paying for theirs."""
 
+import math
 from collections import defaultdict, deque
 from functools import partial
 from statistics import median_low
 
 _ROW = 0.08  # what one more row adds to a step of one, until that has been measured
 _SAMPLES = 5
+_MARGIN, _SURE_MARGIN = 1.04, 1.6
 
 # In steps without drafts:
 _ALLOWANCE = 0.01  # what drafts may lose for each such step
@@ -16,8 +18,9 @@ _WAIT = 0.05  # what it costs that a step overlaps no other
 class Ledger:
     """For a source that was asked for by name. It reads no clock, so a run's drafts repeat."""
 
-    def allows(self) -> bool:
-        return True
+    def margin(self, is_free: bool) -> float:
+        """By what factor drafts must be expected to be faster. `is_free` is said of making them."""
+        return _MARGIN
 
     def cost(self, base: int, rows: int) -> float:
         """The time of a step of `rows`, as a multiple of one of `base` rows."""
@@ -37,8 +40,8 @@ class Ledger:
 
 
 class TimedLedger(Ledger):
-    """For "auto". Drafts spend a credit, which is the time that they have saved, and a hundredth of
-    all other time. When that runs out they wait, so they cannot lose more than the hundredth."""
+    """For "auto". Drafts spend a credit: the time that they have saved, and a hundredth of all
+    other time. When that runs out they wait, but for free ones that are all but sure to pay."""
 
     def __init__(self) -> None:
         self._credit = _FIRST_CREDIT
@@ -47,8 +50,10 @@ class TimedLedger(Ledger):
             partial(deque, maxlen=_SAMPLES)
         )
 
-    def allows(self) -> bool:
-        return self._credit > 0 and len(self._plain) > 1
+    def margin(self, is_free: bool) -> float:
+        if len(self._plain) < 2:
+            return math.inf
+        return _MARGIN if self._credit > 0 else _SURE_MARGIN if is_free else math.inf
 
     def cost(self, base: int, rows: int) -> float:
         """The estimate counts as two samples, so one slow step rules out no size."""

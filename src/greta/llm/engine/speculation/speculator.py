@@ -1,5 +1,6 @@
 """When to draft, and which guesses get a row."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,6 @@ from greta.llm.engine.speculation.lookup import Lookup
 from greta.llm.engine.speculation.model import ModelDrafter
 from greta.llm.layers.state import DECODE_ROWS
 from greta.llm.model import Model
-
-_MARGIN = 1.04  # by which drafts must be expected to be faster
 
 
 class Speculator:
@@ -101,12 +100,17 @@ class Speculator:
         if self.drafter:
             self.drafter.reset()
 
+    @property
+    def _margin(self) -> float:
+        assert self.drafter
+        return self.ledger.margin(is_free=not self.drafter.uses_device)
+
     def _wishes(self) -> dict[Request, Wish]:
         """None while a request has tokens to catch up with, as those fill a step's rows."""
         assert self.drafter
         self.watch()
         running = self._scheduler.running
-        if len(running) > self.drafter.sequences or not self.ledger.allows():
+        if len(running) > self.drafter.sequences or self._margin == math.inf:
             return {}
         if any(r.cached < r.length - 1 or r.cached < r.prompt_length for r in running):
             return {}
@@ -127,7 +131,7 @@ class Speculator:
         running, padded = len(self._scheduler.running), self._scheduler.shapes.padded
         ranked = [(chance, request) for request, own in chances.items() for chance in own]
         ranked.sort(key=lambda pair: -pair[0])
-        best, count = _MARGIN * running, 0
+        best, count = self._margin * running, 0
         expected = accumulate(chance for chance, _ in ranked[: DECODE_ROWS - running])
         for taken, tokens in enumerate(expected, 1):
             rate = (running + tokens) / self.ledger.cost(padded(running), padded(running + taken))
