@@ -1,20 +1,22 @@
-"""What, beside a model and a request, decides the bits of a result.
+"""What, beside a request, decides the bits of a result: files, software and devices.
 
 Locks, receipts and `system_fingerprint` all take it from here.
 """
 
 import hashlib
 import platform
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import Protocol
 
 from greta import hardware
 from greta.drivers.cpu import kernels_path
-from greta.errors import InvalidArgument
+from greta.errors import InvalidArgument, ModelError
 from greta.hardware.software import distribution_version
-from greta.llm.placement import Layout
 from greta.version import __version__
 
 _PACKAGE = Path(__file__).parent
@@ -23,6 +25,17 @@ _OF_THE_DEVICE = (
     *("gpu_name", "gpu_architecture", "driver_version", "compiler_version"),
 )
 OF_UNLIKE_DEVICES = ("stages", "experts")
+
+
+class Layout(Protocol):
+    """Which devices have which layers of a model."""
+
+    @property
+    def split(self) -> Sequence[str]: ...
+    @property
+    def layers(self) -> Sequence[int] | None: ...
+    @property
+    def experts_device(self) -> str | None: ...
 
 
 def of_software() -> dict[str, str | None]:
@@ -65,6 +78,37 @@ def of_layout(layout: Layout, numerics: str) -> dict[str, str | None]:
         if any(other != experts for other in each):
             found["experts"] = _in_a_line(experts)
     return found
+
+
+def of_grammars() -> dict[str, str | None]:
+    """What else decides the tokens of an answer that follows a schema."""
+    return {"llguidance_version": distribution_version("llguidance")}
+
+
+def unlike(one: Mapping[str, str | None], other: Mapping[str, str | None]) -> str:
+    """A line for each fact in which two machines differ."""
+    return "".join(
+        f"\n  {fact}: {one.get(fact) or 'none'}, against {other.get(fact) or 'none'}"
+        for fact in {**one, **other}
+        if (one.get(fact) or None) != (other.get(fact) or None)
+    )
+
+
+def digests(files: Sequence[Path]) -> dict[str, str]:
+    """By each file's name."""
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip((file.name for file in files), pool.map(digest, files), strict=True))
+
+
+def digest(file: Path) -> str:
+    hasher = hashlib.sha256()
+    try:
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 22):
+                hasher.update(block)
+    except OSError as error:
+        raise ModelError(f"cannot read {file}: {error.strerror}") from None
+    return f"sha256:{hasher.hexdigest()}"
 
 
 def _in_a_line(found: dict[str, str | None]) -> str:

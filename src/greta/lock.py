@@ -1,10 +1,8 @@
 """`greta.lock`: a record of what decides a run's bits, to hold later runs to."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -161,25 +159,8 @@ def _model(run: Run) -> dict[str, Any]:
         "numerics": run.numerics,
         "quantize": _plain(run.quantize),
         "cache_format": _plain(run.cache_format),
-        "files": digests(source.files),
+        "files": identity.digests(source.files),
     }
-
-
-def digests(files: Sequence[Path]) -> dict[str, str]:
-    """By each file's name."""
-    with ThreadPoolExecutor(4) as pool:
-        return dict(zip((file.name for file in files), pool.map(digest, files), strict=True))
-
-
-def digest(file: Path) -> str:
-    hasher = hashlib.sha256()
-    try:
-        with file.open("rb") as stream:
-            while block := stream.read(1 << 22):
-                hasher.update(block)
-    except OSError as error:
-        raise ModelError(f"cannot read {file}: {error.strerror}") from None
-    return f"sha256:{hasher.hexdigest()}"
 
 
 def _model_differences(locked: Mapping[str, Any], run: Run, early: bool) -> list[str]:

@@ -15,12 +15,13 @@ from typer.testing import CliRunner
 
 import greta
 from greta.cli import application, terminal
-from greta.diagnostics import lockstep, receipt, replay
+from greta.diagnostics import lockstep, replay
 from greta.diagnostics.random_model import small_checkpoint
 from greta.intents import RoPECache
 from greta.llm.checkpoints import open_checkpoint
 from greta.llm.engine import Sampling
 from greta.llm.model import Model
+from greta.llm.receipts import file as receipt
 from greta.ops.planner import Plan
 from tests.support.commands import ENVIRONMENT, GRETA
 from tests.support.devices import public_name

@@ -70,11 +70,12 @@ def _compare(
     numerics: str,
     quantize: str | None,
 ) -> None:
-    from greta.diagnostics import lockstep, random_model, receipt, replay
+    from greta.diagnostics import lockstep, random_model, replay
     from greta.llm.checkpoints import open_checkpoint
     from greta.llm.placement import Placement
+    from greta.llm.receipts import file
 
-    recorded = None if path is None else receipt.read(path)
+    recorded = None if path is None else file.read(path)
     numerics = recorded.numerics if recorded else numerics
     if recorded and against is None and not placing:
         placement = replay.placement_of(recorded)

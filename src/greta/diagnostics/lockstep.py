@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from greta import telemetry
+from greta import identity, telemetry
 from greta.diagnostics import replay
-from greta.diagnostics.receipt import Receipt
 from greta.diagnostics.replay import Verdict
 from greta.dtypes import Array
 from greta.errors import InvalidArgument, ModelError
@@ -18,6 +17,7 @@ from greta.llm.checkpoints import Checkpoint
 from greta.llm.engine import Sampling
 from greta.llm.layers.state import PAGE_SIZE, Capacity, pages_for
 from greta.llm.model import Inputs
+from greta.llm.receipts.file import Receipt
 from greta.ops.elementwise import fill
 from greta.ops.planner import Plan
 from greta.ops.replay import observers
@@ -64,7 +64,7 @@ class _Op(NamedTuple):
 
 
 def check_comparable(numerics: str, one: Device, other: Device) -> None:
-    facts = replay.unlike(replay.machine(one), replay.machine(other))
+    facts = identity.unlike(replay.machine(one), replay.machine(other))
     if numerics == "invariant" and facts:
         raise InvalidArgument(
             f"invariant numerics repeat only on the same hardware, so {one.id} and {other.id} need "

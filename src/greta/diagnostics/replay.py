@@ -1,22 +1,22 @@
 """Recording a run in a receipt, and holding another run to it."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from greta import identity, lock, telemetry
-from greta.diagnostics import receipt as receipts
-from greta.diagnostics.receipt import Answer, Receipt, Step
+from greta import identity, telemetry
 from greta.errors import DeviceUnavailable, InvalidArgument, ModelError
 from greta.llm import LLM, listing, sources
 from greta.llm.checkpoints import Checkpoint, open_checkpoint
 from greta.llm.client import Client
 from greta.llm.engine import Job, Sampling, Update
 from greta.llm.placement import Layout, Placement
+from greta.llm.receipts import file as receipts
+from greta.llm.receipts.file import Answer, Receipt, Step
 from greta.runtime.device import Device
 
 
@@ -28,15 +28,6 @@ class Verdict(NamedTuple):
 def machine(device: Device) -> dict[str, str | None]:
     """Where `invariant` promises the same bits."""
     return identity.facts(device.id, "invariant")
-
-
-def unlike(one: Mapping[str, str | None], other: Mapping[str, str | None]) -> str:
-    """A line for each fact in which two machines differ."""
-    return "".join(
-        f"\n  {fact}: {one.get(fact) or 'none'}, against {other.get(fact) or 'none'}"
-        for fact in {**one, **other}
-        if (one.get(fact) or None) != (other.get(fact) or None)
-    )
 
 
 class Recorder(Client):
@@ -60,7 +51,7 @@ class Recorder(Client):
         self.receipt = Receipt(
             model=source.name,
             revision=source.revision,
-            files=lock.digests(source.files),
+            files=identity.digests(source.files),
             numerics=numerics,
             quantize=quantize and quantize.lower(),
             cache_format=cache_format and cache_format.lower(),
@@ -104,7 +95,7 @@ def checkpoint_of(receipt: Receipt, model: str | None, revision: str | None) -> 
         if model:
             raise
         raise ModelError(f"{error}. If the receipt's model is elsewhere, add --model") from None
-    found = lock.digests(checkpoint.files)
+    found = identity.digests(checkpoint.files)
     if "greta_code" not in receipt.machine:  # The first release listed fewer files.
         found = {name: digest for name, digest in found.items() if name not in listing.LATER}
     odd = {
@@ -183,7 +174,7 @@ def _meaning(receipt: Receipt, layout: Layout) -> str:
     deciding = identity.of_layout(layout, receipt.numerics)
     if receipt.numerics == "invariant":
         deciding |= {fact: deciding.get(fact) for fact in identity.OF_UNLIKE_DEVICES}
-    facts = unlike({fact: receipt.machine.get(fact) for fact in deciding}, deciding)
+    facts = identity.unlike({fact: receipt.machine.get(fact) for fact in deciding}, deciding)
     if facts and receipt.numerics == "invariant":
         return (
             "That shows no fault: invariant numerics repeat only on the same hardware and "

@@ -6,9 +6,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from greta import identity, lock
+from greta import identity
 from greta.compilers import cache
-from greta.hardware.software import distribution_version
 from greta.llm import LLM
 from greta.llm.checkpoints import Checkpoint
 
@@ -29,7 +28,7 @@ def of_run(llm: LLM, files: str, options: Mapping[str, Any]) -> str:
         # Some families turn their positions more slowly once the context passes a length.
         llm._engine.model.config,
         identity.of_layout(llm._placement.layout, numerics),
-        distribution_version("llguidance"),  # Only a server's requests have schemas.
+        *identity.of_grammars().values(),  # Only a server's requests have schemas.
     ]
     return "fp_" + cache.key(repr(facts))[:16]
 
@@ -45,6 +44,6 @@ def _contents(file: Path) -> str:
     entry = cache.key("contents", repr((s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns)))
     if known := cache.read(entry):
         return known.decode()
-    digest = lock.digest(file)
+    digest = identity.digest(file)
     cache.write(entry, digest.encode())
     return digest

@@ -1,0 +1,1 @@
+"""Receipts: what a run leaves behind, so that another can be held to its bits."""
