@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,13 +38,13 @@ def with_its_line(error: Exception, text: str) -> str:
     return f"{error}, in {lines[int(named[1]) - 1].strip()[:80]!a}"
 
 
-def replace_file(path: Path, text: str) -> None:
-    """A crash or a full disk leaves the old file whole."""
+def replace_file(path: Path, text: str | Iterable[str]) -> None:
+    """The text may come in pieces. A crash or a full disk leaves the old file whole."""
     target = Path(os.path.realpath(path))  # A link stays a link.
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+            file.writelines([text] if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():

@@ -11,10 +11,9 @@ from itertools import count
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import greta
-from greta.cli import application, terminal
+from greta.cli import terminal
 from greta.diagnostics import lockstep, replay
 from greta.diagnostics.random_model import small_checkpoint
 from greta.intents import RoPECache
@@ -22,11 +21,13 @@ from greta.llm.checkpoints import open_checkpoint
 from greta.llm.engine import Sampling
 from greta.llm.model import Model
 from greta.llm.receipts import file as receipt
+from greta.llm.receipts import settings, witness
 from greta.ops.planner import Plan
 from tests.support.commands import ENVIRONMENT, GRETA
 from tests.support.devices import public_name
 from tests.support.models import edit_json, edit_weights, save_random
 from tests.support.paths import DATA
+from tests.support.receipts import check, command, edit
 
 VERSION_1 = DATA / "receipt_v1.json"  # Never change it.
 
@@ -41,10 +42,6 @@ def path(tmp_path):
     return tmp_path / "receipt.json"
 
 
-def command(name, *arguments, device="cpu"):
-    return CliRunner().invoke(application(), [name, *map(str, arguments), "--device", device])
-
-
 def record(model, path, *options, device="cpu"):
     sampling = ["--max-tokens", 6, "--temperature", 1, "--top-k", 50, "--seed", 2**63 - 1]
     done = command(
@@ -52,22 +49,6 @@ def record(model, path, *options, device="cpu"):
     )
     assert done.exit_code == 0, done.output
     return done
-
-
-def check(*arguments, device="cpu"):
-    done = command("check", *arguments, device=device)
-    assert isinstance(done.exception, SystemExit | None), done.exception
-    return done.exit_code, done.stdout or done.stderr
-
-
-def edit(path, place, value):
-    """At a place such as "answers.0.prompt"."""
-    node = document = json.loads(path.read_text())
-    *keys, last = (int(key) if key.isdigit() else key for key in place.split("."))
-    for key in keys:
-        node = node[key]
-    node[last] = value
-    path.write_text(json.dumps(document))
 
 
 def test_a_receipt_holds_the_run_and_replays(backend, tiny, path):
@@ -121,7 +102,9 @@ def test_one_ulp_in_one_logit_is_found_at_its_step(tiny, path, monkeypatch):
         ("answers.0.steps.3.logits", "sha256:" + "0" * 64, "step 4 differs: the logits have other"),
         ("answers.0.prompt.1", 0, "step 1 differs: the logits have other bits"),
         ("settings.seed", 1, "step 1 differs: the logits are the same"),
-        ("version", 2, "has version 2, but this greta knows version 1"),
+        ("version", 3, "has version 3, but this greta knows versions 1 and 2"),
+        ("version", 2, "has settings.min_p, which this greta does not know"),
+        ("settings.presence_penalty", 1, "presence_penalty, which this greta does not know"),
         ("format", None, "is not a receipt"),
         ("answers", [], "has answers = [], which must be a list that is not empty"),
         ("answers.0.steps", [], "has answers[0].steps = []"),
@@ -195,7 +178,7 @@ def test_every_turn_of_a_chat_is_recorded(tiny, path):
     os.write(keyboard, b"one\ntwo\n\x04")
     options = ["--model", tiny, "--device", "cpu", "--max-tokens", "12", "--receipt", path]
     subprocess.run([*GRETA, "run", *options], stdin=typed, env=ENVIRONMENT, check=True)
-    assert [len(steps) for _, steps in receipt.read(path).answers] == [12, 12]
+    assert [len(answer.steps) for answer in receipt.read(path).answers] == [12, 12]
     assert check("--receipt", path) == (0, "identical\n")
     edit(path, "answers.1.steps.2.token", 299)
     assert check("--receipt", path)[1].startswith("step 3 of answer 2 differs")
@@ -223,6 +206,7 @@ def test_a_run_without_a_receipt_does_not_import_them(tiny):
     )
     assert b"greta.llm.api" in done.stderr
     assert b"greta.diagnostics" not in done.stderr
+    assert b"greta.llm.receipts" not in done.stderr
 
 
 @pytest.mark.parametrize("name", ["", "missing/receipt.json", "pipe", "model/config.json"])
@@ -236,15 +220,16 @@ def test_a_receipt_never_replaces_what_it_should_not(tiny_copy, tmp_path, name):
 
 
 def test_version_1_opens_and_is_written_as_it_always_was(path):
-    found = receipt.read(VERSION_1)
-    assert found.model == "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert found.sampling == Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.01, seed=2**60)
-    assert (found.numerics, found.quantize) == ("portable", None)
-    assert (found.context, found.steps) == (4096, 12)
-    receipt.write(path, found)
+    setup, (answer,) = receipt.read(VERSION_1)
+    assert setup.model == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    draw = dict(temperature=0.8, top_k=40, top_p=0.95, min_p=0.01, seed=2**60)
+    assert answer.job.sampling == Sampling(**draw, ignore_eos=True)
+    assert (setup.numerics, setup.quantize) == ("portable", None)
+    assert (setup.context, len(answer.steps)) == (4096, 12)
+    receipt.write(path, setup, [receipt.Entry.of(answer, settings.of(answer.job))])
     assert path.read_text() == VERSION_1.read_text()
     packed = bytes.fromhex("0000803f 00000080")
-    assert receipt.digest(np.float32([1, -0.0])) == f"sha256:{hashlib.sha256(packed).hexdigest()}"
+    assert witness.digest(np.float32([1, -0.0])) == f"sha256:{hashlib.sha256(packed).hexdigest()}"
 
 
 def test_version_1_still_replays():
@@ -254,6 +239,7 @@ def test_version_1_still_replays():
 def test_a_receipt_survives_editors_and_other_json_tools(path):
     document = json.loads(VERSION_1.read_text(), parse_int=str)
     document |= {"comment": "from the cluster", "version": 1.0}
+    document["answers"][0] |= {"settings": {"seed": 1}, "scores": "Version 1 has neither key."}
     text = json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n")
     path.write_bytes(text.encode("utf-16"))
     assert receipt.read(path) == receipt.read(VERSION_1)

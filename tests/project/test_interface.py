@@ -38,7 +38,7 @@ FLAGS = {
     "serve": MODEL
     + """--replicas --host --port --api-key --locked --context --max-batch --prefill-chunk
         --cache-tokens --max-queue --max-body --drain-seconds --allow-origin --no-graphs
-        --cache-format --speculate""",
+        --cache-format --speculate --receipt""",
     "bench": MODEL + "--prefill --decode --repeats --tune --json --profile",
     "devices": "--json --markdown",
     "check": MODEL + "--receipt --against --all",

@@ -76,16 +76,17 @@ def _compare(
     from greta.llm.receipts import file
 
     recorded = None if path is None else file.read(path)
-    numerics = recorded.numerics if recorded else numerics
+    numerics = recorded.setup.numerics if recorded else numerics
     if recorded and against is None and not placing:
-        placement = replay.placement_of(recorded)
+        placement = replay.placement_of(recorded.setup)
     else:
         placement = Placement.open(**placing)
     one, other = placement.devices[0], None if against is None else open_device(against)
     if other:
         lockstep.check_comparable(numerics, one, other)
     if recorded:
-        trial = lockstep.Trial.of_receipt(recorded, replay.checkpoint_of(recorded, model, revision))
+        checkpoint = replay.checkpoint_of(recorded.setup, model, revision)
+        trial = lockstep.Trial.of_receipt(recorded, checkpoint)
     else:
         checkpoint = open_checkpoint(model, revision) if model else random_model.small_checkpoint()
         trial = lockstep.Trial.usual(checkpoint, numerics, quantize)

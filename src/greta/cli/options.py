@@ -49,5 +49,8 @@ Speculate = Annotated[
         help="Where drafts come from: auto, off, lookup, mtp, or a smaller model. No bit changes."
     ),
 ]
+Receipt = Annotated[
+    Path | None, Option(metavar="FILE", help="Record the answers, for `greta check --receipt`.")
+]
 Quantize = Annotated[str | None, Option(help="q8_0 or q4_0: shrink float weights as they load.")]
 CacheFormat = Annotated[str | None, Option(help="q8_0: halve the KV cache.")]

@@ -1,44 +1,27 @@
-"""`greta run --receipt FILE`."""
+"""`--receipt FILE`, of `greta run` and `greta serve`."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from greta.cli.terminal import notice
-from greta.diagnostics.replay import Recorder
-from greta.errors import InvalidArgument
-from greta.llm import LLM
-from greta.llm.engine import Sampling
 
+if TYPE_CHECKING:
+    from greta.llm import LLM
+    from greta.serve import WorkerPool
 
-def check_writable(path: Path) -> None:
-    """Before the work. The file is replaced whole, so a pipe or a device will not do."""
-    target = Path(os.path.realpath(path))
-    replaceable = not os.path.lexists(target) or (target.is_file() and os.access(target, os.W_OK))
-    if not (replaceable and os.path.isdir(target.parent) and os.access(target.parent, os.W_OK)):
-        raise InvalidArgument(
-            f"cannot write the receipt to {path}; name a file in a writable folder"
-        )
+Owner = TypeVar("Owner", "LLM", "WorkerPool")
 
 
 @contextmanager
-def into(
-    path: Path,
-    llm: LLM,
-    sampling: Sampling,
-    revision: str | None,
-    numerics: str,
-    quantize: str | None,
-    cache_format: str | None,
-) -> Iterator[Recorder]:
-    """What ran before an error or Ctrl-C is kept too."""
-    recorder = Recorder(llm, path, sampling, revision, numerics, quantize, cache_format)
+def closing(owner: Owner, path: Path | None) -> Iterator[Owner]:
+    """Closes a model or a pool, after an error or Ctrl-C too, and says what its receipt holds."""
     try:
-        yield recorder
+        yield owner
     finally:
-        recorder.save()
-        if recorder.receipt.steps:
+        owner.close()
+        if owner._recorder and owner._recorder.answers:
             notice(f"The receipt is in {path}; `greta check --receipt` replays it.")
-        else:
+        elif owner._recorder:
             notice(f"No token was generated, so {path} was not written.")

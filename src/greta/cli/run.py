@@ -1,15 +1,13 @@
 """`greta run`."""
 
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from greta.cli import dialogue, options, profiling, terminal
+from greta.cli import dialogue, options, profiling, receipts, terminal
 from greta.errors import InvalidArgument
 from greta.llm import DEFAULT_MODEL, LLM, template
-from greta.llm.client import Client
 from greta.llm.conversation import Conversation
 from greta.llm.engine import Sampling
 
@@ -53,9 +51,7 @@ def run(
     locked: options.Locked = False,
     no_graphs: options.NoGraphs = False,
     profile: options.Profile = None,
-    receipt: Annotated[
-        Path | None, Option(metavar="FILE", help="Record the run, for `greta check --receipt`.")
-    ] = None,
+    receipt: options.Receipt = None,
 ) -> None:
     """Answer a prompt, or with none, chat."""
     named = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
@@ -69,10 +65,6 @@ def run(
 
     profiled = profiling.into(profile)
     template.prepare()  # Its process starts while this one needs only one core.
-    if receipt is not None:
-        from greta.cli import receipts  # Other runs start sooner without it.
-
-        receipts.check_writable(receipt)
     placing: dict[str, Any] = dict(split=split, layers=layers, experts_device=experts_device)
     placing |= dict(device=device)
     if locked:
@@ -84,7 +76,7 @@ def run(
         _, model, revision, numerics, quantize, cache_format, *_ = found
         placing = found.placing
     loading: dict[str, Any] = dict(revision=revision, quantize=quantize, numerics=numerics)
-    loading |= dict(cache_format=cache_format, speculate=speculate, **placing)
+    loading |= dict(cache_format=cache_format, speculate=speculate, receipt=receipt, **placing)
     with terminal.loading_bar():
         loading |= dict(context=context, max_batch=1, graphs=False if no_graphs else None)
         llm = LLM(DEFAULT_MODEL if model is None else model, **loading)
@@ -92,14 +84,9 @@ def run(
     if llm._suggests_tuning():
         terminal.suggest_tuning(llm.name, llm.device.id)
     sampling = Sampling.of(llm._prompter.with_recommended(named))
-    recording: AbstractContextManager[Client] = nullcontext(llm)
-    if receipt is not None:
-        recording = receipts.into(
-            receipt, llm, sampling, revision, numerics, quantize, cache_format
-        )
-    with recording as client, profiled:
+    with receipts.closing(llm, receipt) if receipt else nullcontext(), profiled:
         thinking = False if no_think else None
-        conversation = Conversation(client, system, terminal.notice, sampling, thinking)
+        conversation = Conversation(llm, system, terminal.notice, sampling, thinking)
         if chatting:
             dialogue.chat(conversation)
         else:

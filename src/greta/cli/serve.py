@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Annotated, Any
 
 from typer import Option
 
 from greta import lock, telemetry
-from greta.cli import options, terminal
+from greta.cli import options, receipts, terminal
 from greta.errors import InvalidArgument
 from greta.llm import DEFAULT_MODEL
 from greta.llm.api import MAX_BATCH
@@ -48,6 +48,7 @@ def serve(
     speculate: options.Speculate = "auto",
     locked: options.Locked = False,
     no_graphs: options.NoGraphs = False,
+    receipt: options.Receipt = None,
     context: Annotated[int | None, Option(help="The most tokens of a prompt and answer.")] = None,
     max_batch: Annotated[int, Option(help="Sequences that a worker runs at once.")] = MAX_BATCH,
     prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None,
@@ -74,11 +75,11 @@ def serve(
     run = lock.completed(run) if locked else run
     model = DEFAULT_MODEL if run.model is None else run.model
 
-    def start() -> WorkerPool:
+    def start() -> AbstractContextManager[WorkerPool]:
         for ids in dict.fromkeys(map(tuple, replicas_of(devices, run.split))) if locked else ():
             lock.enforce(run._replace(model=model, device="auto", split=ids))
         terminal.notice(f"Loading {model}")
-        return WorkerPool(
+        pool = WorkerPool(
             model,
             devices,
             revision=run.revision,
@@ -94,7 +95,9 @@ def serve(
             prefill_chunk=prefill_chunk,
             cache_tokens=cache_tokens,
             graphs=False if no_graphs else None,
+            receipt=receipt,
         )
+        return receipts.closing(pool, receipt)
 
     def announce(pool: WorkerPool, url: str) -> None:
         for w in pool.workers:

@@ -14,10 +14,10 @@ from greta.errors import InvalidArgument, ModelError
 from greta.intents import Phase, RoPECache
 from greta.llm import LLM
 from greta.llm.checkpoints import Checkpoint
-from greta.llm.engine import Sampling
+from greta.llm.engine import Job, Sampling
 from greta.llm.layers.state import PAGE_SIZE, Capacity, pages_for
 from greta.llm.model import Inputs
-from greta.llm.receipts.file import Receipt
+from greta.llm.receipts.contents import Receipt
 from greta.ops.elementwise import fill
 from greta.ops.planner import Plan
 from greta.ops.replay import observers
@@ -35,16 +35,15 @@ class Trial(NamedTuple):
     numerics: str
     quantize: str | None
     context: int
-    sampling: Sampling
-    answers: Sequence[tuple[list[int], int]]  # a prompt, and how many tokens follow it
+    answers: Sequence[tuple[Job, list[int]]]  # with the tokens that follow, or none to draw them
     cache_format: str | None = None
 
     @classmethod
     def of_receipt(cls, receipt: Receipt, checkpoint: Checkpoint) -> "Trial":
         context = replay.context_for(receipt, checkpoint)
-        answers = [(prompt, len(steps)) for prompt, steps in receipt.answers]
-        r = receipt
-        return cls(checkpoint, r.numerics, r.quantize, context, r.sampling, answers, r.cache_format)
+        answers = [(job, [step.token for step in steps]) for job, _, steps in receipt.answers]
+        s = receipt.setup
+        return cls(checkpoint, s.numerics, s.quantize, context, answers, s.cache_format)
 
     @classmethod
     def usual(cls, checkpoint: Checkpoint, numerics: str, quantize: str | None) -> "Trial":
@@ -54,7 +53,7 @@ class Trial(NamedTuple):
         steps = -(-context // 10)
         prompt = np.random.default_rng(0).integers(config.vocabulary, size=context - steps).tolist()
         sampling = Sampling(temperature=1, top_k=200, top_p=0.95, min_p=0.001)
-        return cls(checkpoint, numerics, quantize, context, sampling, [(prompt, steps)])
+        return cls(checkpoint, numerics, quantize, context, [(Job(prompt, sampling, steps), [])])
 
 
 class _Op(NamedTuple):
@@ -74,11 +73,12 @@ def check_comparable(numerics: str, one: Device, other: Device) -> None:
 
 def compare(trial: Trial, one: Device, other: Device) -> Verdict:
     sides = [_Side(trial, device) for device in (one, other)]
-    done, total = count(1), sum(steps for _, steps in trial.answers)
-    for number, (prompt, steps) in enumerate(trial.answers, 1):
-        ids = sides[0].llm._prompter.ids(prompt, room=steps)
+    done, total = count(1), sum(max(job.limit, 1) for job, _ in trial.answers)
+    for number, (job, tokens) in enumerate(trial.answers, 1):
+        prompt, steps = job.prompt, job.limit
+        ids = sides[0].llm._prompter.ids([*prompt, *tokens], room=steps - len(tokens))
         for start, stop, phase in _spans(len(prompt), steps):
-            ours, theirs = (side.run(ids[start:stop], start, phase) for side in sides)
+            ours, theirs = (side.run(job, ids[start:stop], start, phase) for side in sides)
             for index, (a, b) in enumerate(zip(ours, theirs, strict=True), 1):
                 if difference := _difference(a, b):
                     step = f"step {max(0, stop - len(prompt)) + 1}"
@@ -86,10 +86,11 @@ def compare(trial: Trial, one: Device, other: Device) -> Verdict:
                     where = f"op {index} of {len(ours)} in {phase} from position {start}"
                     lines = [f"{a.name} differs, at {step} ({where})", difference]
                     return Verdict(False, "\n".join([*lines, a.plan.explain(), b.plan.explain()]))
-            if stop == len(ids):
-                ids.append(ours[-1].written["result"].item())
-                if ids[-1] < 0:
+            if stop >= len(prompt):
+                if (drawn := ours[-1].written["result"].item()) < 0:
                     raise ModelError("the model's logits are not finite, on either device")
+                if stop == len(ids):
+                    ids.append(drawn)
                 telemetry.emit("check.stepping", done=next(done), total=total)
     return Verdict(True, "identical")
 
@@ -138,9 +139,9 @@ class _Side:
         for pool in self._cache.pools:
             fill(pool, 0)
 
-    def run(self, ids: list[int], start: int, phase: Phase) -> list[_Op]:
+    def run(self, job: Job, ids: list[int], start: int, phase: Phase) -> list[_Op]:
         """The last op draws the next token."""
-        stop, s = start + len(ids), self._trial.sampling
+        stop, s = start + len(ids), job.sampling
         inputs = Inputs.of_rows(self._device, np.array([ids]), start, self._cache.capacity.pages)
         ops: list[_Op] = []
 
@@ -163,6 +164,7 @@ class _Side:
                 top_p=s.top_p,
                 min_p=s.min_p,
                 seed=s.seed,
+                choice=job.choice,
                 position=stop,
                 numerics=self._trial.numerics,  # type: ignore[arg-type]
             )

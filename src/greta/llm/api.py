@@ -1,6 +1,8 @@
 """`greta.LLM`."""
 
+import os
 from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from greta.dtypes import Array
 from greta.errors import Closed, InvalidArgument
@@ -9,12 +11,15 @@ from greta.kernels import tuning
 from greta.llm.client import Client
 from greta.llm.engine import Engine, Job, Update
 from greta.llm.engine.job import check_range
-from greta.llm.loading import ModelName, load
+from greta.llm.loading import Checkpoint, ModelName, load, open_checkpoint
 from greta.llm.placement import DeviceName, Layers, Placement, Split
 from greta.llm.prompter import Prompter
 from greta.ops.planner import family
 from greta.runtime import internal
 from greta.runtime.closing import Closing
+
+if TYPE_CHECKING:
+    from greta.llm.receipts.recorder import Recorder
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_BATCH = 64
@@ -45,6 +50,9 @@ class LLM(Client, Closing):
     how many; by default that follows from free memory. `experts_device="cpu"` keeps and computes
     the experts there. Over like devices, the bits are those of one. `device` is then the first.
 
+    `receipt` names a file that records every answer, for `greta check --receipt`. It is complete
+    after `close`, or once the program has ended.
+
     Any thread may call it, and calls that overlap share their steps. `generate` lists the options
     of sampling.
     """
@@ -67,6 +75,7 @@ class LLM(Client, Closing):
         layers: Layers | None = None,
         experts_device: DeviceName | None = None,
         speculate: ModelName = "auto",
+        receipt: str | os.PathLike[str] | None = None,
     ) -> None:
         check_numerics(numerics)
         if graphs not in (None, False, True):
@@ -78,6 +87,10 @@ class LLM(Client, Closing):
                 raise InvalidArgument(
                     f"cache_tokens is {cache_tokens}, but must hold the context of {context}"
                 )
+        self._recorder: Recorder | None = None
+        if receipt is not None:
+            options = dict(numerics=numerics, quantize=quantize, cache_format=cache_format)
+            model, self._recorder = _recording(receipt, model, revision, options)
         placement = Placement.open(device, split, layers, experts_device)
         roomy = all(
             not info.shares_host_memory and info.memory_bytes >= _ROOMY_BYTES
@@ -111,6 +124,8 @@ class LLM(Client, Closing):
         if graphs is not None:
             for stream in self._open.runner.streams:
                 stream._native_graphs = graphs
+        if self._recorder:
+            self._recorder.admit(self.context, self._placement.layout)
 
     def _suggests_tuning(self) -> bool:
         """True once for a card, if its tiles have been timed neither by us nor by its owner."""
@@ -134,8 +149,10 @@ class LLM(Client, Closing):
         return self._engine.logits(self._prompter.ids(token_ids, room=0))
 
     def close(self) -> None:
-        """Free the weights and the cache."""
+        """Free the weights and the cache, and complete the receipt."""
         self._open = None
+        if self._recorder:
+            self._recorder.close()
 
     @property
     def _engine(self) -> Engine:
@@ -144,4 +161,14 @@ class LLM(Client, Closing):
         return self._open
 
     def _run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Update], None, None]:
-        return self._engine.run(jobs)
+        return self._recorder.run(self._engine, jobs) if self._recorder else self._engine.run(jobs)
+
+
+def _recording(
+    receipt: str | os.PathLike[str], model: ModelName, revision: str | None, options: dict[str, Any]
+) -> "tuple[Checkpoint, Recorder]":
+    from greta.llm.receipts import destination, recorder  # Other runs start sooner without them.
+
+    path = destination.writable(receipt)  # before a download
+    checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
+    return checkpoint, recorder.Recorder(path, checkpoint, {**options, "revision": revision})

@@ -43,6 +43,10 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
     that GPU is reached; or "cpu". `split` is how many GPUs a replica splits the model over.
     `deployment` holds further options of Ray's.
     """
+    if "receipt" in arguments:
+        raise InvalidArgument(
+            "Ray's replicas cannot share a receipt; leave it out, or use `greta serve --receipt`"
+        )
     try:
         from ray import serve
     except ImportError:

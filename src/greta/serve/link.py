@@ -17,9 +17,11 @@ from typing import TypeAlias
 from greta import host
 from greta.errors import Error
 from greta.llm.engine import Job, Update
+from greta.llm.receipts.witness import Evidence
 from greta.serve.wire import Cancel, Ready, Report, Run, Spec, Status
 
-Sink: TypeAlias = Callable[[int, Update], object]  # takes the index of a job, and its update
+# It takes the index of a job, its update and, if the worker is witnessed, the update's evidence.
+Sink: TypeAlias = Callable[[int, Update, Evidence | None], object]
 
 # Not multiprocessing's spawn, which would run the caller's script a second time. Whatever the
 # worker's libraries print goes to standard error, and so stays out of the messages.
@@ -56,7 +58,7 @@ class Link:
         self._heard = time.monotonic()
         self._serving = self._hung = False
         self._keys = itertools.count()
-        self._sinks: dict[int, Callable[[Update], object]] = {}
+        self._sinks: dict[int, Callable[[Update, Evidence | None], object]] = {}
         self._lock = threading.Lock()
         self._failure: Error | None = None
         # A worker that has stopped reading must not block whoever submits.
@@ -99,16 +101,16 @@ class Link:
             report = self._receive()
             assert isinstance(report, Report)
             self.status = report.status
-            for key, update in report.updates:
+            for key, update, evidence in report.updates:
                 if sink := self._sinks.pop(key, None) if update.outcome else self._sinks.get(key):
-                    sink(update)
+                    sink(update, evidence)
 
     def end(self, failure: Error) -> None:
         with self._lock:
             self._failure, sinks, self._sinks = failure, self._sinks, {}
         self.status = Status()
         for sink in list(sinks.values()):
-            sink(Update(outcome=failure))
+            sink(Update(outcome=failure), None)
         self.process.kill()
         self.process.wait()
         self._ended.set()

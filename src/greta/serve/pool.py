@@ -11,6 +11,8 @@ from greta.errors import Closed, DeviceUnavailable, Error, InvalidArgument
 from greta.hardware import choice, cpu, selection
 from greta.llm import DEFAULT_MODEL, LLM
 from greta.llm.placement import Layout
+from greta.llm.receipts import destination
+from greta.llm.receipts.recorder import Recorder
 from greta.runtime.closing import Closing
 from greta.serve.wire import JOIN, Spec
 from greta.serve.worker import Worker
@@ -24,6 +26,7 @@ class WorkerPool(Closing):
     In "rocm:0+rocm:1,rocm:2+rocm:3", each of two workers splits the model over two devices, and
     the option `split` makes a pool of one such worker.
     A worker that dies later fails its own requests with `WorkerLost`, and is started again.
+    With `receipt`, one file records the answers of all workers, which must give the same bits.
     """
 
     def __init__(
@@ -39,6 +42,8 @@ class WorkerPool(Closing):
             )
         if not isinstance(model, str | os.PathLike):
             raise InvalidArgument(f"a pool's model is a path or a name, not {model!r:.80}")
+        receipt = options.pop("receipt", None)
+        path = None if receipt is None else destination.writable(receipt)
         replicas = replicas_of(devices, options.pop("split", None))
         for split in replicas:  # A mistake shows before any process starts.
             layout = Layout.named(
@@ -47,6 +52,7 @@ class WorkerPool(Closing):
         options["experts_device"] = layout.experts_device
         self._spec = Spec(os.fspath(model), "", options)
         self._checkpoint, _ = self._spec.open()  # One download serves every worker.
+        self._recorder = Recorder(path, self._checkpoint, options) if path else None
         if os.path.exists(model):  # A worker may be restarted after a change of directory.
             self._spec = self._spec._replace(model=os.path.abspath(model))
         self._lock = threading.Lock()
@@ -91,11 +97,15 @@ class WorkerPool(Closing):
             return worker
 
     def close(self) -> None:
-        """End every process. Unfinished requests fail."""
+        """End every process, and complete the receipt. Unfinished requests fail."""
         with self._lock:
             self._closed = True
-        for worker in self.workers:
-            worker._close()
+        try:
+            for worker in self.workers:
+                worker._close()
+        finally:  # A device can take long enough to let go that a second Ctrl-C strikes.
+            if self._recorder:
+                self._recorder.close()
 
     def _on(self, device: str) -> list[Worker]:
         if not isinstance(device, str):
@@ -122,7 +132,7 @@ class WorkerPool(Closing):
         environment = {}
         if sharers > 1 and not config.cpu_threads():
             environment["GRETA_CPU_THREADS"] = str(max(1, cpu.usable_cores() // sharers))
-        return Worker(spec, self._checkpoint, environment)
+        return Worker(spec, self._checkpoint, environment, self._recorder)
 
 
 def replicas_of(

@@ -15,7 +15,9 @@ from typing import Any, NoReturn
 from greta import telemetry
 from greta.errors import DeviceLost, Error
 from greta.llm import LLM
-from greta.llm.engine import Job, Request, Update
+from greta.llm.engine import Engine, Job, Request, Update
+from greta.llm.receipts import witness
+from greta.llm.receipts.witness import Evidence
 from greta.ops.elementwise import add
 from greta.serve import fingerprint
 from greta.serve.wire import Cancel, Ready, Report, Run, Spec, Status
@@ -65,10 +67,11 @@ class _Process:
     def __init__(self, connection: _Connection, spec: Spec) -> None:
         self._connection = connection
         self._requests: dict[int, Request | None] = {}  # None while its schema is compiled
-        self._outbox: deque[tuple[int, Update]] = deque()
+        self._outbox: deque[tuple[int, Update, Evidence | None]] = deque()
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._helper = ThreadPoolExecutor(_COMPILERS)
         self._leaving = self._busy = False
+        self._witnessed = spec.witnessed
         threading.Thread(target=self._listen, daemon=True).start()
 
         checkpoint, options = spec.open()
@@ -153,7 +156,8 @@ class _Process:
         jobs = {key: job for key, job in jobs.items() if key in self._requests}
         try:
             delivers = [partial(self._deliver, key) for key in jobs]
-            made = dict(zip(jobs, self._engine.requests([*jobs.values()], delivers), strict=True))
+            make = witness.requests if self._witnessed else Engine.requests
+            made = dict(zip(jobs, make(self._engine, [*jobs.values()], delivers), strict=True))
         except Exception as error:  # Whatever a schema does to its compiler, it is answered.
             failure = error if isinstance(error, Error) else Error(f"cannot start: {error!r}")
             made = {}
@@ -171,7 +175,7 @@ class _Process:
                 if request := self._requests.pop(key, None):
                     self._engine.cancel(request)
 
-    def _deliver(self, key: int, update: Update) -> None:
-        self._outbox.append((key, update))
+    def _deliver(self, key: int, update: Update, evidence: Evidence | None = None) -> None:
+        self._outbox.append((key, update, evidence))
         if update.outcome:
             self._requests.pop(key, None)

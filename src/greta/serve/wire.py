@@ -7,6 +7,7 @@ from greta.diagnostics.random_model import is_random, random_checkpoint
 from greta.llm.checkpoints import Checkpoint, open_checkpoint
 from greta.llm.engine import Job, Update
 from greta.llm.placement import Layout
+from greta.llm.receipts.witness import Evidence
 
 JOIN = "+"  # stands between the devices of one replica, as in "rocm:0+rocm:1"
 
@@ -17,6 +18,7 @@ class Spec(NamedTuple):
     model: str
     device: str  # or several, joined
     options: Mapping[str, Any]
+    witnessed: bool = False  # Updates are to come with their evidence, for the parent's receipt.
 
     @property
     def devices(self) -> list[str]:
@@ -63,5 +65,5 @@ class Status(NamedTuple):
 class Report(NamedTuple):
     """Sent after each step, and every second while there is none to take."""
 
-    updates: list[tuple[int, Update]]  # by key
+    updates: list[tuple[int, Update, Evidence | None]]  # by key
     status: Status

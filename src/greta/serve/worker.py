@@ -16,8 +16,10 @@ from greta.llm.client import Client
 from greta.llm.engine import Job, Update
 from greta.llm.engine.job import follow
 from greta.llm.prompter import Prompter
+from greta.llm.receipts.recorder import Recorder
+from greta.llm.receipts.witness import Evidence
 from greta.serve import fingerprint
-from greta.serve.link import Link, Sink, WorkerLost
+from greta.serve.link import Link, WorkerLost
 from greta.serve.wire import Ready, Spec, Status
 
 State: TypeAlias = Literal["starting", "ready", "stalled", "down", "closed"]
@@ -32,11 +34,18 @@ class Worker(Client):
     It may stand in a `with`, which changes nothing.
     """
 
-    def __init__(self, spec: Spec, checkpoint: Checkpoint, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        checkpoint: Checkpoint,
+        environment: Mapping[str, str],
+        recorder: Recorder | None,
+    ) -> None:
         self.device = spec.device
         self.restarts = 0
         self.error: Error | None = None  # why its last process ended
-        self._spec, self._checkpoint, self._environment = spec, checkpoint, environment
+        self._spec = spec._replace(witnessed=recorder is not None)
+        self._checkpoint, self._environment, self._recorder = checkpoint, environment, recorder
         self._cores = _cores_for(spec)
         self._link: Link | None = None
         self._ready: Ready | None = None
@@ -99,13 +108,29 @@ class Worker(Client):
                 assert self.error
                 raise self.error
 
-    def _submit(self, jobs: Sequence[Job], sink: Sink) -> Callable[[], None]:
+    def _submit(
+        self, jobs: Sequence[Job], sink: Callable[[int, Update], object]
+    ) -> Callable[[], None]:
         """`sink` is called on another thread. Returns a function that cancels the jobs."""
         with self._changed:
             link, state = self._link, self._state
         if link is None or state != "ready":
             raise WorkerLost(f"the worker on {self.device} is {state}; try again")
-        return link.submit(jobs, sink)
+        transcripts = self._recorder.begin(jobs) if self._recorder else []
+
+        def take(index: int, update: Update, evidence: Evidence | None) -> None:
+            if transcripts:  # It comes first, so that the receipt has all that a caller has seen.
+                transcripts[index].add(update, evidence or Evidence())
+            sink(index, update)
+
+        withdraw = link.submit(jobs, take)
+
+        def cancel() -> None:
+            withdraw()
+            for transcript in transcripts:
+                transcript.end()
+
+        return cancel
 
     def _run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Update], None, None]:
         inbox: SimpleQueue[tuple[int, Update]] = SimpleQueue()
@@ -169,6 +194,8 @@ class Worker(Client):
             telemetry.emit("serve.worker_lost", device=self.device, reason=str(self.error))
 
     def _adopt(self, ready: Ready) -> None:
+        if self._recorder:
+            self._recorder.admit(ready.context, ready.layout, ready.fingerprint)
         c = self._checkpoint
         self._prompter = Prompter(c.name, ready.context, c.config, c.tokenizer, c.sampling)
         # A later process must take the prompts that this one would have, and give its bits.

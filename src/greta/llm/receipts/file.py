@@ -1,100 +1,102 @@
-"""A receipt's file. Every later release must open version 1, so its meaning never changes."""
+"""A receipt's file. Every later release must open its versions, so their meaning never changes.
 
-import hashlib
+In version 1, all answers share their settings. In version 2, each has its own, and may have scores.
+"""
+
 import json
-import re
-from collections.abc import Collection, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from greta.dtypes import Array
 from greta.errors import InvalidArgument
-from greta.llm.engine import Sampling
+from greta.llm.engine import Job
 from greta.llm.placement import Layout
+from greta.llm.receipts import settings
+from greta.llm.receipts.contents import Answer, Receipt, Score, Setup, Step
+from greta.llm.receipts.value import Value
 from greta.text import read_users_file, replace_file, with_its_line
 
-_FORMAT, _VERSION = "greta receipt", 1
-_SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "seed": int}
-_PENALTY = "repetition_penalty"
-_EXACT = 2**53  # jq and JavaScript round larger numbers, so those are written as strings.
+_FORMAT = "greta receipt"
+_OF_THE_MODEL = frozenset({"numerics", "quantize", "cache_format", "context"})
+_IN_AN_ANSWER = "\n      "
 
 
-class Step(NamedTuple):
-    token: int
-    logits: str  # the digest of those that it was drawn from
+class Entry(NamedTuple):
+    """An answer that is laid out once, for any number of writes in either version."""
+
+    settings: Mapping[str, Any]
+    scored: bool
+    text: str  # its keys, apart from the settings
+
+    @classmethod
+    def of(cls, answer: Answer, settings: Mapping[str, Any]) -> "Entry":
+        """It has a line for its prompt and for each score and step, which suits `diff`."""
+        keys = [f'"prompt": {json.dumps(answer.job.prompt)}']
+        rows = {"scores": map(_of_score, answer.scores), "steps": map(Step._asdict, answer.steps)}
+        for key, items in rows.items():
+            if lines := ",".join(f"{_IN_AN_ANSWER}  {json.dumps(item)}" for item in items):
+                keys.append(f'"{key}": [{lines}{_IN_AN_ANSWER}]')
+        return cls(settings, bool(answer.scores), ",".join(_IN_AN_ANSWER + key for key in keys))
 
 
-class Answer(NamedTuple):
-    prompt: list[int]
-    steps: list[Step]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Receipt:
-    model: str
-    revision: str | None
-    files: Mapping[str, str]  # digests, by name
-    numerics: str
-    quantize: str | None
-    cache_format: str | None = None
-    context: int
-    sampling: Sampling
-    machine: Mapping[str, str | None]
-    layout: Layout | None = None  # if the model was on several devices
-    answers: list[Answer] = field(default_factory=list)
-
-    @property
-    def steps(self) -> int:
-        return sum(len(answer.steps) for answer in self.answers)
-
-
-def digest(logits: Array) -> str:
-    return f"sha256:{hashlib.sha256(np.ascontiguousarray(logits, '<f4').data).hexdigest()}"
-
-
-def write(path: Path, receipt: Receipt) -> None:
-    r, seed = receipt, receipt.sampling.seed
-    document = {
+def write(path: Path, setup: Setup, entries: Sequence[Entry]) -> None:
+    """As version 1 if that can say it all, so that earlier releases open it."""
+    first = entries[0].settings
+    shared = all(
+        not entry.scored
+        and entry.settings.keys() <= settings.OF_VERSION_1
+        and settings.draw_alike(entry.settings, first)
+        for entry in entries
+    )
+    head = {
         "format": _FORMAT,
-        "version": _VERSION,
-        "model": {"name": r.model, "revision": r.revision, "files": r.files},
+        "version": 1 if shared else 2,
+        "model": {"name": setup.model, "revision": setup.revision, "files": setup.files},
         "settings": {
-            "numerics": r.numerics,
-            "quantize": r.quantize,
-            "context": r.context,
-            **{name: kind(getattr(r.sampling, name)) for name, kind in _SAMPLING.items()},
-            "seed": seed if abs(seed) < _EXACT else str(seed),
-            # Written only where they matter, so that other receipts open in earlier releases.
-            **({_PENALTY: penalty} if (penalty := r.sampling.repetition_penalty) != 1 else {}),
-            **({"cache_format": r.cache_format} if r.cache_format else {}),
+            "numerics": setup.numerics,
+            "quantize": setup.quantize,
+            "context": setup.context,
+            **(first if shared else {}),
+            **({"cache_format": setup.cache_format} if setup.cache_format else {}),
         },
-        "machine": r.machine,
-        **({"placement": r.layout.options()} if r.layout else {}),
-        "answers": [
-            {"prompt": prompt, "steps": [step._asdict() for step in steps]}
-            for prompt, steps in r.answers
-            if steps
-        ],
+        "machine": setup.machine,
+        **({"placement": setup.layout.options()} if setup.layout else {}),
     }
-    replace_file(path, _laid_out(document) + "\n")
+
+    def pieces() -> Iterator[str]:
+        yield json.dumps(head, indent=2).removesuffix("\n}") + ',\n  "answers": ['
+        for index, entry in enumerate(entries):
+            own = "" if shared else f'{_IN_AN_ANSWER}"settings": {json.dumps(entry.settings)},'
+            yield f"{',' * bool(index)}\n    {{{own}{entry.text}\n    }}"
+        yield "\n  ]\n}\n"
+
+    replace_file(path, pieces())
 
 
-def _laid_out(value: Any, indent: str = "\n") -> str:
-    """JSON with a line for each prompt and each step, which suits `diff`."""
-    inner = indent + "  "
-    if isinstance(value, dict) and value and "token" not in value:
-        lines = (f"{inner}{json.dumps(k)}: {_laid_out(v, inner)}" for k, v in value.items())
-        return f"{{{','.join(lines)}{indent}}}"
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return f"[{','.join(inner + _laid_out(item, inner) for item in value)}{indent}]"
-    return json.dumps(value)
+def _of_score(score: Score) -> dict[str, Any]:
+    """JSON has no number for an infinity."""
+    logprob = score.logprob if math.isfinite(score.logprob) else str(score.logprob)
+    others = {"alternatives": score.alternatives} if score.alternatives else {}
+    return {"logprob": logprob, **others}
 
 
 def read(path: Path) -> Receipt:
+    root = _document(path)
+    if (version := root["version"].whole()) not in (1, 2):
+        raise InvalidArgument(
+            f"{path} has version {version}, but this greta knows versions 1 and 2; update greta"
+        )
+    # Anywhere else a key that is not known does no harm. In settings it might have changed bits.
+    if version == 1:
+        root["settings"].refuse_others(_OF_THE_MODEL | settings.OF_VERSION_1)
+        job = settings.read(root["settings"])
+        return Receipt(_setup(root), [_of_version_1(a, job) for a in root["answers"].items()])
+    root["settings"].refuse_others(_OF_THE_MODEL)
+    return Receipt(_setup(root), [_of_version_2(answer) for answer in root["answers"].items()])
+
+
+def _document(path: Path) -> Value:
     text = read_users_file(path)
     try:
         document = json.loads(text)
@@ -106,43 +108,26 @@ def read(path: Path) -> Receipt:
             f'{path} is not a receipt, as it lacks "format": "{_FORMAT}"; '
             "`greta run --receipt FILE` writes one"
         )
-    root = _Value(path, "", document)
-    if (version := root["version"].whole()) != _VERSION:
-        raise InvalidArgument(
-            f"{path} has version {version}, but this greta knows version {_VERSION}; update greta"
-        )
-    model, settings = root["model"], root["settings"]
-    # Anywhere else a key that is not known does no harm. Here it might have changed the bits.
-    settings.refuse_others(
-        {"numerics", "quantize", "cache_format", "context", _PENALTY, *_SAMPLING}
-    )
-    sampling: dict[str, Any] = {
-        name: settings[name].whole() if kind is int else settings[name].number()
-        for name, kind in _SAMPLING.items()
-    }
-    if settings[_PENALTY].value is not None:
-        sampling[_PENALTY] = settings[_PENALTY].number()
-    try:
-        checked = Sampling(**sampling)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{path} has a wrong setting: {error}") from None
-    quantize, cache_format = (settings[key].optional_text() for key in ("quantize", "cache_format"))
-    return Receipt(
+    return Value(path, "", document)
+
+
+def _setup(root: Value) -> Setup:
+    model, shared = root["model"], root["settings"]
+    quantize, cache_format = (shared[key].optional_text() for key in ("quantize", "cache_format"))
+    return Setup(
         model=model["name"].text(),
         revision=model["revision"].optional_text(),
         files={name: value.digest() for name, value in model["files"].entries().items()},
-        numerics=settings["numerics"].text().strip().lower(),
+        numerics=shared["numerics"].text().strip().lower(),
         quantize=quantize and quantize.strip().lower(),
         cache_format=cache_format and cache_format.strip().lower(),
-        context=settings["context"].whole(),
-        sampling=checked,
+        context=shared["context"].whole(),
         machine={name: value.optional_text() for name, value in root["machine"].entries().items()},
-        layout=None if root["placement"].value is None else _layout(root["placement"]),
-        answers=[_answer(answer) for answer in root["answers"].items()],
+        layout=_layout(root["placement"]) if root["placement"].given else None,
     )
 
 
-def _layout(placement: "_Value") -> Layout:
+def _layout(placement: Value) -> Layout:
     return Layout(
         tuple(device.text() for device in placement["split"].items()),
         tuple(count.whole() for count in placement["layers"].items()),
@@ -150,70 +135,26 @@ def _layout(placement: "_Value") -> Layout:
     )
 
 
-def _answer(answer: "_Value") -> Answer:
+def _of_version_1(answer: Value, job: Job) -> Answer:
+    return _answer(answer, job, [], answer["steps"].items())
+
+
+def _of_version_2(answer: Value) -> Answer:
+    answer["settings"].refuse_others(settings.OF_VERSION_2)
+    scores = answer["scores"].optional_items()
+    steps = answer["steps"].optional_items() if scores else answer["steps"].items()
+    return _answer(answer, settings.read(answer["settings"]), scores, steps)
+
+
+def _answer(answer: Value, job: Job, scores: list[Value], steps: list[Value]) -> Answer:
+    prompt = [token.whole() for token in answer["prompt"].items()]
     return Answer(
-        [token.whole() for token in answer["prompt"].items()],
-        [Step(step["token"].whole(), step["logits"].digest()) for step in answer["steps"].items()],
+        job._replace(prompt=prompt, limit=len(steps)),
+        [_score(score) for score in scores],
+        [Step(step["token"].whole(), step["logits"].digest()) for step in steps],
     )
 
 
-@dataclass(frozen=True)
-class _Value:
-    """Part of a document, and where it is. A number may be in quotes, or be 1.0 for 1."""
-
-    path: Path
-    place: str
-    value: Any
-
-    def __getitem__(self, key: str) -> "_Value":
-        if not isinstance(self.value, dict):
-            raise self._wrong("an object")
-        return _Value(self.path, f"{self.place}.{key}".lstrip("."), self.value.get(key))
-
-    def entries(self) -> dict[str, "_Value"]:
-        if not isinstance(self.value, dict) or not self.value:
-            raise self._wrong("an object that is not empty")
-        return {key: self[key] for key in self.value}
-
-    def items(self) -> list["_Value"]:
-        if not isinstance(self.value, list) or not self.value:
-            raise self._wrong("a list that is not empty")
-        return [_Value(self.path, f"{self.place}[{i}]", v) for i, v in enumerate(self.value)]
-
-    def refuse_others(self, known: Collection[str]) -> None:
-        if others := self.entries().keys() - known:
-            raise InvalidArgument(
-                f"{self.path} has {self.place}.{min(others)!s:.80}, which this greta does not "
-                "know; correct it, or update greta"
-            )
-
-    def text(self) -> str:
-        if not isinstance(self.value, str) or not self.value.strip():
-            raise self._wrong("a text")
-        return self.value
-
-    def optional_text(self) -> str | None:
-        return None if self.value in (None, "") else self.text()
-
-    def digest(self) -> str:
-        text = str(self.value).strip().lower()
-        if not re.fullmatch("sha256:[0-9a-f]{64}", text):
-            raise self._wrong("sha256: and 64 hexadecimal digits")
-        return text
-
-    def number(self) -> float:
-        with suppress(ValueError):
-            return float(str(self.value))
-        raise self._wrong("a number")
-
-    def whole(self) -> int:
-        if not (digits := re.fullmatch(r"\s*([-+]?[0-9]{1,20})(\.0+)?\s*", str(self.value))):
-            raise self._wrong("a whole number")
-        return int(digits[1])
-
-    def _wrong(self, wanted: str) -> InvalidArgument:
-        found = f"has {self.place} = {json.dumps(self.value):.80}"
-        return InvalidArgument(
-            f"{self.path} {f'lacks {self.place}' if self.value is None else found}, which must be "
-            f"{wanted}; copy the receipt again"
-        )
+def _score(score: Value) -> Score:
+    others = score["alternatives"]
+    return Score(score["logprob"].float32(), others.digest() if others.given else None)

@@ -3,6 +3,7 @@
 import signal
 import socket
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 
 import uvicorn
 
@@ -44,7 +45,7 @@ def _listen(host: str, port: int) -> socket.socket:
 def run(
     host: str,
     port: int,
-    start: Callable[[], WorkerPool],
+    start: Callable[[], AbstractContextManager[WorkerPool]],
     limits: Limits,
     api_key: str | None,
     announce: Callable[[WorkerPool, str], None],
