@@ -96,7 +96,7 @@ def test_devices_in_step_follow_steered_tokens_and_scored_prompts(tiny, path, mo
         ("7.settings.format", None, "step 1 of answer 8 differs"),
         ("8.scores.20.logprob", "-inf", "score 21 of answer 9 differs: the log probability is -"),
         ("8.scores.38.alternatives", ZEROS, "score 39 of answer 9 differs: the log probability"),
-        ("8.prompt", random_ids(30), "score 30 of answer 9 differs: the prompt has no token"),
+        ("8.prompt", random_ids(30), "score 30 of answer 9 differs: there is no token"),
         ("9.steps.7.token", 299, "step 8 of answer 10 differs: the logits are the same"),
         ("8.scores", [], "lacks answers[8].steps"),
         ("0.settings", None, "lacks answers[0].settings"),
@@ -219,6 +219,27 @@ def test_a_prompt_that_was_scored_in_part_replays(tiny, path):
     assert check("--receipt", path) == IDENTICAL
 
 
+def test_given_answers_replay_with_their_scores(tiny, path):
+    with greta.LLM(tiny, "cpu", receipt=path) as llm:
+        made = llm.score([random_ids(20), [1]], [[4, 5, 6], [7]])
+    assert [[score.logprob for score in a.scores] for a in file.read(path).answers] == made
+    assert check("--receipt", path) == IDENTICAL
+    for token, report in ((8, "score 2 of answer 1 differs"), (300, "outside the vocabulary")):
+        edit(path, "answers.0.settings.answer.1", token)
+        assert report in check("--receipt", path)[1]
+
+
+def test_drafts_leave_no_trace_in_a_receipt(tiny, path):
+    texts = []
+    for speculate in ("off", "lookup"):
+        with greta.LLM(tiny, "cpu", receipt=path, speculate=speculate) as llm:
+            llm.generate([[7] * 9, [1, 2, 3] * 5], logit_bias={7: 100}, **DRAWN)
+            llm.generate([1, 2, 3] * 5, max_tokens=30)
+            assert bool(llm.draft_tokens_accepted) == (speculate != "off")
+        texts.append(path.read_text())
+    assert texts[0] == texts[1]
+
+
 def test_the_file_is_written_early_then_seldom_and_whole_at_the_end(tiny, path, monkeypatch):
     monkeypatch.setattr(recorder, "_LEAST_PAUSE", 1e6)
     with greta.LLM(tiny, "cpu", receipt=path) as llm:
@@ -269,9 +290,10 @@ def test_a_wrong_place_is_refused_before_loading(tiny_copy, tmp_path, monkeypatc
 
 def test_every_field_of_a_job_has_been_considered():
     """A new one that changes a token or a score belongs in `llm/receipts/settings.py`."""
-    recorded = """prompt sampling choice format temperature top_k top_p min_p seed presence_penalty
-        frequency_penalty repetition_penalty logit_bias json_schema stop ignore_eos top_logprobs
-        functions forced parallel schema opened may_reason reasoning_limit continues"""
+    recorded = """answer prompt sampling choice format temperature top_k top_p min_p seed
+        presence_penalty frequency_penalty repetition_penalty logit_bias json_schema stop
+        ignore_eos top_logprobs functions forced parallel schema opened may_reason
+        reasoning_limit continues"""
     implied, without_effect = "limit max_tokens ends prompt_logprobs dialect", "logprobs embed"
     found = {*Job._fields, *(f.name for kind in (Sampling, AnswerFormat) for f in fields(kind))}
     assert found == set(f"{recorded} {implied} {without_effect}".split())

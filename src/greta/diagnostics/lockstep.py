@@ -41,7 +41,7 @@ class Trial(NamedTuple):
     @classmethod
     def of_receipt(cls, receipt: Receipt, checkpoint: Checkpoint) -> "Trial":
         context = replay.context_for(receipt, checkpoint)
-        answers = [(job, [step.token for step in steps]) for job, _, steps in receipt.answers]
+        answers = [(a.job._replace(limit=len(a.tokens)), a.tokens) for a in receipt.answers]
         s = receipt.setup
         return cls(checkpoint, s.numerics, s.quantize, context, answers, s.cache_format)
 

@@ -65,7 +65,7 @@ def checkpoint_of(setup: Setup, model: str | None, revision: str | None) -> Chec
 
 def context_for(receipt: Receipt, checkpoint: Checkpoint) -> int:
     """No more than the answers need, so that a small machine can replay a large one's run."""
-    needed = max(len(answer.job.prompt) + len(answer.steps) for answer in receipt.answers)
+    needed = max(len(answer.job.prompt) + len(answer.tokens) for answer in receipt.answers)
     if needed > (context := receipt.setup.context):
         raise InvalidArgument(
             f"the receipt has an answer that ends at token {needed:,}, beyond its context of "
@@ -124,7 +124,8 @@ def _jobs(prompter: Prompter, answers: Sequence[Answer]) -> Iterator[Job]:
     for number, (job, scores, steps) in enumerate(answers, 1):
         try:
             prompter.job(job.prompt, replace(job.sampling, max_tokens=len(steps)))
-            sampling = replace(job.sampling, prompt_logprobs=bool(scores))
+            prompter.check_known(job.answer, "the given answer")
+            sampling = replace(job.sampling, prompt_logprobs=bool(scores and not job.answer))
             format = job.format and replace(job.format, dialect=prompter.text.dialect)
         except InvalidArgument as error:
             raise InvalidArgument(f"answer {number} of the receipt is wrong: {error}") from None
@@ -149,14 +150,14 @@ class _Comparison:
         return self._scores + self._steps
 
     def take(self, evidence: Evidence, ended: bool) -> _Difference | None:
-        """An answer that was cut short in its prompt has fewer scores than its replay."""
+        """An answer that was cut short may have fewer scores than its replay."""
         _, scores, steps = self._answer
         for score in evidence.scores[: len(scores) - self._scores]:
             if score != scores[self._scores]:
                 return self._at_score(_of_scores(scores[self._scores], score))
             self._scores += 1
         if (ended or evidence.steps) and self._scores < len(scores):
-            return self._at_score("the prompt has no token for it")
+            return self._at_score("there is no token for it")
         for step in evidence.steps:
             if step != steps[self._steps]:
                 return self._at_step(_of_steps(steps[self._steps], step))

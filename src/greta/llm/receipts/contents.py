@@ -28,6 +28,11 @@ class Answer(NamedTuple):
     steps: Sequence[Step]
 
     @property
+    def tokens(self) -> list[int]:
+        """Those after the prompt, whether they were given or drawn."""
+        return [*self.job.answer, *(step.token for step in self.steps)]
+
+    @property
     def size(self) -> int:
         return len(self.scores) + len(self.steps)
 

@@ -143,7 +143,12 @@ def _of_version_2(answer: Value) -> Answer:
     answer["settings"].refuse_others(settings.OF_VERSION_2)
     scores = answer["scores"].optional_items()
     steps = answer["steps"].optional_items() if scores else answer["steps"].items()
-    return _answer(answer, settings.read(answer["settings"]), scores, steps)
+    job = settings.read(answer["settings"])
+    if job.answer and steps:
+        raise InvalidArgument(
+            f"{answer.path} has both steps and a given answer in {answer.place}; copy it again"
+        )
+    return _answer(answer, job, scores, steps)
 
 
 def _answer(answer: Value, job: Job, scores: list[Value], steps: list[Value]) -> Answer:

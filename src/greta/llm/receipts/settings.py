@@ -23,7 +23,7 @@ _EXACT = 2**53  # jq and JavaScript round larger numbers, so those are written a
 OF_VERSION_1 = frozenset({*_DRAW, "repetition_penalty"})
 OF_VERSION_2 = OF_VERSION_1 | {
     *(*_PENALTIES, "choice", "logit_bias", "json_schema", "format"),
-    *("stop", "ignore_eos", "top_logprobs"),
+    *("stop", "ignore_eos", "top_logprobs", "answer"),
 }
 
 
@@ -49,6 +49,8 @@ def of(job: Job) -> dict[str, Any]:
         found |= {"stop": list(s.stop), "ignore_eos": bool(s.ignore_eos)}
     if s.prompt_logprobs and s.top_logprobs:
         found["top_logprobs"] = int(s.top_logprobs)
+    if job.answer:
+        found["answer"] = list(job.answer)
     return found
 
 
@@ -76,11 +78,12 @@ def read(settings: Value) -> Job:
     options |= {name: of(settings[name]) for name, of in readers.items() if settings[name].given}
     choice = settings["choice"].whole() if settings["choice"].given else 0
     format = _format(settings["format"]) if settings["format"].given else None
+    answer = tuple(token.whole() for token in settings["answer"].optional_items())
     try:
         Sample(vocabulary=1).check_setting("choice", choice)
         if format and format.reasoning_limit is not None:
             check_range("reasoning_limit", format.reasoning_limit, 1, whole=True)
-        return Job([], Sampling(**options), 0, choice, format)
+        return Job([], Sampling(**options), 0, choice, format, answer=answer)
     except InvalidArgument as error:
         raise InvalidArgument(
             f"{settings.path} has a wrong setting in {settings.place}: {error}"
