@@ -70,21 +70,23 @@ def _compare(
     numerics: str,
     quantize: str | None,
 ) -> None:
-    from greta.diagnostics import lockstep, random_model, receipt, replay
+    from greta.diagnostics import lockstep, random_model, replay
     from greta.llm.checkpoints import open_checkpoint
     from greta.llm.placement import Placement
+    from greta.llm.receipts import file
 
-    recorded = None if path is None else receipt.read(path)
-    numerics = recorded.numerics if recorded else numerics
+    recorded = None if path is None else file.read(path)
+    numerics = recorded.setup.numerics if recorded else numerics
     if recorded and against is None and not placing:
-        placement = replay.placement_of(recorded)
+        placement = replay.placement_of(recorded.setup)
     else:
         placement = Placement.open(**placing)
     one, other = placement.devices[0], None if against is None else open_device(against)
     if other:
         lockstep.check_comparable(numerics, one, other)
     if recorded:
-        trial = lockstep.Trial.of_receipt(recorded, replay.checkpoint_of(recorded, model, revision))
+        checkpoint = replay.checkpoint_of(recorded.setup, model, revision)
+        trial = lockstep.Trial.of_receipt(recorded, checkpoint)
     else:
         checkpoint = open_checkpoint(model, revision) if model else random_model.small_checkpoint()
         trial = lockstep.Trial.usual(checkpoint, numerics, quantize)
