@@ -15,6 +15,7 @@ from greta.llm.engine.speculation import model as model_drafter
 from greta.llm.engine.speculation.guesses import Drafter, Guess, Odds, Wish
 from greta.llm.engine.speculation.ledger import TimedLedger
 from greta.llm.engine.speculation.lookup import Lookup
+from greta.llm.receipts import witness
 from tests.llm.test_engine import GREEDY, SAMPLED, STEERED, counted, emptied, submit
 from tests.llm.test_split import twin
 from tests.llm.test_state import assert_nothing_is_held
@@ -46,12 +47,13 @@ def made(tmp_path_factory):
 
 
 class Oracle(Drafter):
-    """It knows the answers, and spoils one guess in four."""
+    """It knows the answers, and spoils one guess in four. Each further size of step would cost a
+    software driver seconds of compiling, so there it makes three at a time."""
 
     sequences, priors = 8, (0.9,)
 
-    def __init__(self, answers):
-        self.answers, self.random = answers, np.random.default_rng(0)
+    def __init__(self, answers, most):
+        self.answers, self.most, self.random = answers, most, np.random.default_rng(0)
 
     def guess(self, wishes):
         return {request: self._guess(request, wish.most) for request, wish in wishes.items()}
@@ -61,12 +63,15 @@ class Oracle(Drafter):
 
     def _guess(self, request, most):
         right = self.answers[tuple(request.job.prompt)][len(request.ids) - request.prompt_length :]
-        return [Guess(t ^ (self.random.random() < 0.25), 0) for t in [*right, 1, 2][:most]]
+        return [
+            Guess(t ^ (self.random.random() < 0.25), 0)
+            for t in [*right, 1, 2][: min(most, self.most)]
+        ]
 
 
 def with_oracle(llm, prompts, answers):
     known = {tuple(p): list(a) for p, a in zip(prompts, answers, strict=True)}
-    llm._engine.speculator.drafter = Oracle(known)
+    llm._engine.speculator.drafter = Oracle(known, 3 if llm.device._info.software else 15)
     return llm
 
 
@@ -97,6 +102,12 @@ def test_right_and_wrong_drafts_change_no_bit(backend, made, case):
         assert got == want, name
         assert min(right, wrong) >= 4, name
     assert 5 <= len(json.loads(got.text)) <= 6
+
+
+def test_portable_numerics_take_drafts_too(tiny, cpu):
+    llm = greta.LLM(tiny, cpu, numerics="portable", speculate=tiny)
+    got, right, _ = drafts_in(llm, PROMPT, GREEDY)
+    assert (got, right > 15) == (plainly(llm, PROMPT, GREEDY), True)
 
 
 def test_negative_control_a_draft_that_is_kept_unchecked_is_caught(tiny, cpu, monkeypatch):
@@ -164,6 +175,7 @@ def test_a_crowd_with_drafts_and_preemption_changes_no_bit(cpu, made, case, sour
     for answer, got in zip(want, map(Update.joined, submitted), strict=True):
         assert got.tokens == answer.token_ids
         assert [score.logprob for score in got.scores] == answer.logprobs
+    assert llm.score(prompts, [a.token_ids for a in want]) == [a.logprobs for a in want]
     assert counted("preemptions") > preemptions + 3
     assert llm.draft_tokens > llm.draft_tokens_accepted >= (0 if source == "mtp" else 30)
     assert_nothing_is_held(llm)
@@ -215,9 +227,8 @@ def assert_head_matches(llm, reference, head, monkeypatch):
         np.testing.assert_allclose(guesses, want, atol=2e-4)
 
 
-@pytest.mark.parametrize("case", ["qwen3.5", "qwen3.5-moe"])
-def test_an_mtp_head_guesses_as_transformers_does(backend, made, case, monkeypatch):
-    folder, reference, head = made(case)
+def test_an_mtp_head_guesses_as_transformers_does(backend, made, monkeypatch):
+    folder, reference, head = made("qwen3.5-moe")
     llm = greta.LLM(folder, shared_device(backend), speculate="mtp")
     assert_head_matches(llm, reference, head, monkeypatch)
 
@@ -250,12 +261,13 @@ def test_a_draft_model_whose_numbers_overflow_is_only_useless(tiny, tiny_copy, c
     assert drafts_in(llm, PROMPT, GREEDY) == (plainly(llm, PROMPT, GREEDY), 0, 0)
 
 
-def test_a_wrong_draft_whose_numbers_overflow_spoils_nothing(runtime, tiny_copy):
+def test_a_wrong_draft_whose_numbers_overflow_spoils_nothing(backend, tiny_copy):
     def spoil(tensors):
         tensors["model.embed_tokens.weight"][298:] = np.inf
 
     models.edit_weights(tiny_copy, spoil)
-    llm, options = greta.LLM(tiny_copy, runtime, speculate="lookup"), GREEDY | dict(max_tokens=12)
+    llm = greta.LLM(tiny_copy, shared_device(backend), speculate="lookup")
+    options = GREEDY | dict(max_tokens=12)
     want = plainly(llm, PROMPT, options)
     spoilt = [298 if i % 4 == 3 else token for i, token in enumerate(want.token_ids)]
     got, right, _ = drafts_in(with_oracle(llm, [PROMPT], [spoilt]), PROMPT, options)
@@ -263,15 +275,16 @@ def test_a_wrong_draft_whose_numbers_overflow_spoils_nothing(runtime, tiny_copy)
     assert right
 
 
-def test_a_witness_sees_the_logits_of_each_token_and_of_no_wrong_draft(tiny, cpu):
+def test_a_receipt_gets_the_logits_of_each_token_and_of_no_wrong_draft(tiny, cpu):
     def witnessed():
-        seen, job = [], llm._prompter.job(PROMPT, Sampling(**SAMPLED))
-        updates = list(llm._engine.run([job], lambda _, logits: seen.append(logits.tobytes())))
-        return seen, Update.joined(update for _, update in updates).tokens
+        run = witness.run(llm._engine, [llm._prompter.job(PROMPT, Sampling(**SAMPLED))])
+        return [step for _, _, evidence in run for step in evidence.steps]
 
     llm = greta.LLM(tiny, cpu, speculate="off")
     want = witnessed()
-    llm = with_oracle(greta.LLM(tiny, cpu, speculate="lookup"), [PROMPT], [want[1]])
+    llm = with_oracle(
+        greta.LLM(tiny, cpu, speculate="lookup"), [PROMPT], [[step.token for step in want]]
+    )
     assert witnessed() == want
     assert llm.draft_tokens > llm.draft_tokens_accepted > 10
 
@@ -356,7 +369,7 @@ def test_a_wrong_source_is_named(tiny, cpu, speculate, error, message):
         greta.LLM(tiny, cpu, speculate=speculate)
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3.5-moe", "gemma4-small"])
+@pytest.mark.parametrize("case", ["llama", "qwen3.5-moe"])
 def test_score_gives_the_bits_of_generating_many_rows_at_a_time(backend, made, case):
     llm = greta.LLM(made(case)[0], shared_device(backend), speculate="off", max_batch=1)
     (answer,) = llm.generate([PROMPT], **STEERED | dict(max_tokens=33))

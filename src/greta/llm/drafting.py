@@ -22,7 +22,7 @@ CHUNK = 256  # of a draft model's prefill
 # These bound its cache, whatever the context and the batch of the model that it drafts for.
 _CONTEXT, _SEQUENCES = 2048, 4
 
-_MODES = ("auto", "off", "lookup", "mtp")
+MODES = ("auto", "off", "lookup", "mtp")
 
 
 class Draft(NamedTuple):
@@ -45,7 +45,7 @@ class DraftSource:
     ) -> None:
         if not isinstance(speculate, str | os.PathLike | Checkpoint) or speculate == "":
             raise InvalidArgument(
-                f"speculate is {speculate!r:.80}, but must be {', '.join(_MODES)} or a model"
+                f"speculate is {speculate!r:.80}, but must be {', '.join(MODES)} or a model"
             )
         mode = speculate.strip().lower() if isinstance(speculate, str) else None
         self._is_auto = mode == "auto"
@@ -62,7 +62,7 @@ class DraftSource:
                 f"{target.name} has no MTP head that greta can run; give speculate lookup, or a "
                 "smaller model"
             )
-        if mode not in _MODES:
+        if mode not in MODES:
             self._candidate = _Candidate(_matching(speculate, target), quantize, sequences)
 
     def fit(self, fit: Callable[[Beside | None], Fit]) -> Fit:
@@ -129,7 +129,7 @@ def _matching(name: ModelName, target: Checkpoint) -> Checkpoint:
     try:
         draft = name if isinstance(name, Checkpoint) else open_checkpoint(name)
     except ModelError as error:
-        raise ModelError(f"speculate must be {', '.join(_MODES)} or a model: {error}") from None
+        raise ModelError(f"speculate must be {', '.join(MODES)} or a model: {error}") from None
     if reason := _mismatch(draft, target):
         raise InvalidArgument(
             f"{draft.name} cannot draft for {target.name}, as {reason}; give speculate a smaller "

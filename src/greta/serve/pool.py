@@ -10,6 +10,7 @@ from greta import config, telemetry
 from greta.errors import Closed, DeviceUnavailable, Error, InvalidArgument
 from greta.hardware import choice, cpu, selection
 from greta.llm import DEFAULT_MODEL, LLM
+from greta.llm.drafting import MODES
 from greta.llm.placement import Layout
 from greta.llm.receipts import destination
 from greta.llm.receipts.recorder import Recorder
@@ -50,11 +51,12 @@ class WorkerPool(Closing):
                 "auto", split, options.get("layers"), options.get("experts_device")
             )
         options["experts_device"] = layout.experts_device
+        if isinstance(draft := options.get("speculate"), str | os.PathLike) and draft not in MODES:
+            options["speculate"] = _lasting(draft)
         self._spec = Spec(os.fspath(model), "", options)
         self._checkpoint, _ = self._spec.open()  # One download serves every worker.
         self._recorder = Recorder(path, self._checkpoint, options) if path else None
-        if os.path.exists(model):  # A worker may be restarted after a change of directory.
-            self._spec = self._spec._replace(model=os.path.abspath(model))
+        self._spec = self._spec._replace(model=_lasting(model))
         self._lock = threading.Lock()
         self._closed = False
         self._replicas: list[Worker] = []
@@ -133,6 +135,11 @@ class WorkerPool(Closing):
         if sharers > 1 and not config.cpu_threads():
             environment["GRETA_CPU_THREADS"] = str(max(1, cpu.usable_cores() // sharers))
         return Worker(spec, self._checkpoint, environment, self._recorder)
+
+
+def _lasting(model: str | os.PathLike[str]) -> str:
+    """A worker may be restarted after a change of directory."""
+    return os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
 
 
 def replicas_of(

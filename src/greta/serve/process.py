@@ -79,7 +79,7 @@ class _Process:
         options.setdefault("split", spec.devices)
         llm = LLM(checkpoint, **options)
         self._devices, self._engine = llm._placement.all_devices, llm._engine
-        self._engine.runner.warm_up()
+        self._engine.warm_up()
         self._engine.scheduler.waiting.most_constrained = _CONSTRAINED
         self._ones = [device.tensor([1.0]) for device in self._devices]
         self._probe()

@@ -98,22 +98,14 @@ class Engine:
                 self._abandon(cause)
                 raise
 
-    def run(
-        self, jobs: Sequence[Job], witness: Callable[[int, Array], object] | None = None
-    ) -> Generator[tuple[int, Update], None, None]:
-        """Each update, with the index of its job. Closing the generator cancels the rest.
-
-        `witness` gets a job's index and the model's logits, ahead of the token drawn from them.
-        """
+    def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Update], None, None]:
+        """Each update, with the index of its job. Closing the generator cancels the rest."""
         inbox: deque[tuple[int, Update]] = deque()
 
         def deliver(index: int, update: Update) -> None:
             inbox.append((index, update))
 
         requests = self.requests(jobs, (partial(deliver, i) for i in range(len(jobs))))
-        if witness:
-            for index, request in enumerate(requests):
-                request.witness = partial(witness, index)
         return self._drive(requests, inbox)
 
     def logits(self, ids: list[int]) -> Array:
