@@ -18,6 +18,12 @@ LONGROPE = dict(
 PHI3 = dict(family="phi3", head_dim=None, pad_token_id=0)
 EXPERTS = dict(num_experts_per_tok=2, num_local_experts=5)
 QWEN3_MOE = dict(family="qwen3_moe", moe_intermediate_size=64, **EXPERTS)
+SHARED = dict(
+    num_experts=5,
+    num_experts_per_tok=2,
+    moe_intermediate_size=64,
+    shared_expert_intermediate_size=32,
+)
 GEMMA3 = dict(
     family="gemma3_text",
     num_hidden_layers=7,
@@ -53,6 +59,7 @@ BOTH_FORMATS = {
     "mistral": dict(family="mistral", **WINDOW),
     "mixtral": dict(family="mixtral", **EXPERTS),
     "qwen2": dict(family="qwen2", head_dim=None),
+    "qwen2-moe": dict(family="qwen2_moe", head_dim=None, **SHARED),
     "qwen3-yarn": dict(family="qwen3", **YARN),
     "qwen3-moe": QWEN3_MOE | dict(norm_topk_prob=True),
     "gemma3": GEMMA3,
@@ -104,12 +111,6 @@ DELTA_NET = dict(
 )
 SECTIONS = rope(
     "default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True
-)
-SHARED = dict(
-    num_experts=5,
-    num_experts_per_tok=2,
-    moe_intermediate_size=64,
-    shared_expert_intermediate_size=32,
 )
 GEMMA4 = dict(
     family="gemma4_text",

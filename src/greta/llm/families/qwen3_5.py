@@ -5,22 +5,20 @@ from typing import Any
 
 from greta.llm import rope
 from greta.llm.config import Config, Layer
-from greta.llm.families.base import NAMES, Family
+from greta.llm.families.base import Family
 from greta.llm.families.decoder import (
     AFTER_ATTENTION,
     attention,
     decoder,
     depth,
-    experts,
     layers_of_type,
     mlp,
     norm,
     sparse_or_dense,
 )
+from greta.llm.families.qwen import SHARED, SHARED_NAMES, with_shared_expert
 from greta.llm.layers import DeltaNet, Sublayer
 from greta.llm.settings import Settings
-
-_SHARED = "shared_expert_intermediate_size"
 
 
 def _hybrid(s: Settings, feed_forwards: Sublayer | list[Sublayer]) -> Config:
@@ -51,14 +49,7 @@ def _dense(s: Settings) -> Config:
 
 
 def _sparse(s: Settings) -> Config:
-    sparse = experts(
-        s,
-        "moe_intermediate_size",
-        renormalize=s.flag("norm_topk_prob"),
-        shared_width=s.count(_SHARED),
-        shared_gate=True,
-        norm_names=AFTER_ATTENTION,
-    )
+    sparse = with_shared_expert(s, norm_names=AFTER_ATTENTION)
     return _hybrid(s, sparse_or_dense(s, sparse, norm_names=AFTER_ATTENTION))
 
 
@@ -75,7 +66,7 @@ QWEN3_NEXT = Family(
     model_types=("qwen3_next",),
     architecture="qwen3next",
     describe=_sparse,
-    understands=(_SHARED,),
+    understands=(SHARED,),
     implied=_implied,
     norm_offset=1,
     defaults={
@@ -92,7 +83,7 @@ QWEN3_NEXT = Family(
     },
     gguf_options={
         "attention.recurrent_layers": "recurrent_layers",
-        "expert_shared_feed_forward_length": _SHARED,
+        "expert_shared_feed_forward_length": SHARED,
         "full_attention_interval": "full_attention_interval",
         "rope.dimension_sections": "mrope_section",
         "ssm.conv_kernel": "linear_conv_kernel_dim",
@@ -101,7 +92,7 @@ QWEN3_NEXT = Family(
         "ssm.state_size": "linear_key_head_dim",
         "ssm.time_step_rank": "linear_num_value_heads",
     },
-    names=NAMES
+    names=SHARED_NAMES
     | {
         "layers.*.post_attention_layernorm": "blk.*.post_attention_norm",
         "layers.*.linear_attn.in_proj_qkvz": "blk.*.ssm_in",
@@ -115,10 +106,6 @@ QWEN3_NEXT = Family(
         "layers.*.linear_attn.dt_bias": "blk.*.ssm_dt.bias",
         "layers.*.linear_attn.norm": "blk.*.ssm_norm",
         "layers.*.linear_attn.out_proj": "blk.*.ssm_out",
-        "layers.*.mlp.shared_expert.gate_proj": "blk.*.ffn_gate_shexp",
-        "layers.*.mlp.shared_expert.up_proj": "blk.*.ffn_up_shexp",
-        "layers.*.mlp.shared_expert.down_proj": "blk.*.ffn_down_shexp",
-        "layers.*.mlp.shared_expert_gate": "blk.*.ffn_gate_inp_shexp",
         # Within "mtp.":
         "fc": "nextn.eh_proj",
         "pre_fc_norm_embedding": "nextn.enorm",
