@@ -79,15 +79,19 @@ class Route(_Choosing):
         shape = (len(logits), self.top_k)
         return tuple(Result(shape, dtype, [dtype]) for dtype in (dtypes.int32, dtypes.float32))
 
+    def ranked(self, keys: Array) -> Array:
+        """Each row's experts, best first. A group's sum is in the type of the keys."""
+        if self.grouped:
+            by_group = _as_ranked(keys).reshape(len(keys), self.groups, -1)
+            ranks = _order(np.sort(by_group)[..., -2:].sum(-1)).argsort()
+            kept = np.where(ranks[..., None] < self.top_groups, by_group, -np.inf)
+            keys = kept.reshape(keys.shape)
+        return _order(keys)
+
     def reference(self, logits: Array, bias: Any = 0, scales: Any = None) -> Any:
         with np.errstate(all="ignore"):
             scores = 1 / (1 + np.exp(-logits)) if self.scoring == "sigmoid" else logits
-            keys = scores + bias
-            if self.grouped:
-                by_group = _as_ranked(keys).reshape(len(keys), self.groups, -1)
-                ranks = _order(np.sort(by_group)[..., -2:].sum(-1)).argsort()
-                keys = np.where(ranks[..., None] < self.top_groups, by_group, -np.inf)
-            order = _order(keys.reshape(logits.shape))
+            order = self.ranked(scores + bias)
             rivals = np.take_along_axis(scores, order, 1)
             rivals = rivals[:, : self.top_k if self.renormalize else None]
             if self.scoring == "softmax":
@@ -96,6 +100,10 @@ class Route(_Choosing):
                 rivals = rivals / (rivals.sum(1, keepdims=True) + LEAST_TOTAL)
         choices = order[:, : self.top_k]
         return choices, rivals[:, : self.top_k] * (1 if scales is None else scales[choices])
+
+
+# A shared expert's share is the sigmoid of its own logit.
+SHARED_GATE = Route(experts=1, top_k=1, scoring="sigmoid", renormalize=False)
 
 
 def _as_ranked(keys: Array) -> Array:
@@ -180,28 +188,34 @@ class ExpertLinear(_Choosing, FusedProduct):
 
 @dataclass(frozen=True, kw_only=True)
 class Mix(Summing):
-    """The sum over r, in ascending order, of `shares[:, r] * x[:, r]`, and then `residual`."""
+    """The sum over r, in ascending order, of `shares[:, r] * x[:, r]`, and then `residual`.
+
+    Without `shares`, each is 1.
+    """
 
     dim: int
     top_k: int
 
     operands = ("x", "shares", "residual")
-    required = 2
+    required = 1
     in_place = ("residual",)
     element_types = (dtypes.float32,)
 
     def _validate(self) -> None:
         self._counts("dim", "top_k")
 
-    def result(self, x: Tensor, shares: Tensor, residual: Tensor | None = None) -> Result:
+    def result(
+        self, x: Tensor, shares: Tensor | None = None, residual: Tensor | None = None
+    ) -> Result:
         self._tensor("x", x, ("rows", self.top_k, self.dim), [self.dtype])
-        self._tensor("shares", shares, x.shape[:2], [self.dtype])
+        if shares is not None:
+            self._tensor("shares", shares, x.shape[:2], [self.dtype])
         if residual is not None:
             self._tensor("residual", residual, (len(x), self.dim))
         return Result((len(x), self.dim), self.dtype)
 
-    def reference(self, x: Array, shares: Array, residual: Any = 0) -> Any:
-        return (shares[..., None] * x).sum(axis=1) + residual
+    def reference(self, x: Array, shares: Any = 1, residual: Any = 0) -> Any:
+        return (np.asarray(shares)[..., None] * x).sum(axis=1) + residual
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,13 +268,16 @@ class MixtureOfExperts(_Choosing, FusedProduct):
     def steps(self) -> tuple[Linear, Route, ExpertLinear, ExpertLinear, Mix]:
         """What follows the norm. All that passes between them is float32."""
         hidden, width = self.hidden_features, self.in_features
-        choosing: dict[str, Any] = dict(experts=self.experts, top_k=self.top_k)
+        choosing: dict[str, Any] = dict(
+            experts=self.experts, top_k=self.top_k, numerics=self.numerics
+        )
         return (
             Linear(
                 in_features=width,
                 out_features=self.experts,
                 format=self.router_format,
                 phase=self.phase,
+                numerics=self.numerics,
             ),
             Route(renormalize=self.renormalize, **choosing),
             ExpertLinear(
@@ -279,7 +296,7 @@ class MixtureOfExperts(_Choosing, FusedProduct):
                 phase=self.phase,
                 **choosing,
             ),
-            Mix(dim=width, top_k=self.top_k),
+            Mix(dim=width, top_k=self.top_k, numerics=self.numerics),
         )
 
     def reference(

@@ -219,15 +219,23 @@ KERNELS = [
             _mlp,
             steps=GatedMLP.halves,
         ),
-    ),
-    Kernel(
-        ExpertLinear,
-        "norm_first",
-        "composed",
-        "RMSNorm, then the rest",
-        _norm_before_experts,
-        _no_norm,
-        steps=lambda intent: [replace(intent, norm_eps=None)],
+        Kernel(
+            ExpertLinear,
+            "norm_first",
+            "composed",
+            "RMSNorm, then the rest",
+            _norm_before_experts,
+            _no_norm,
+            steps=lambda intent: [replace(intent, norm_eps=None)],
+        ),
+        Kernel(
+            MixtureOfExperts,
+            "routed",
+            "composed",
+            "the router's Linear, routing, two expert products, and their sum in rank order",
+            _mixture,
+            steps=MixtureOfExperts.steps,
+        ),
     ),
     Kernel(
         Linear,
@@ -248,14 +256,6 @@ KERNELS = [
             steps=_bare_products,
         )
         for product in (Linear, ExpertLinear)
-    ),
-    Kernel(
-        MixtureOfExperts,
-        "routed",
-        "composed",
-        "the router's Linear, routing, two expert products, and their sum in rank order",
-        _mixture,
-        steps=MixtureOfExperts.steps,
     ),
     Kernel(Softmax, "softmax", "vector", "an expression with two reductions, in float32", _softmax),
     Kernel(Stage, "cast", "vector", "one pass", _cast, _not_a_cast),

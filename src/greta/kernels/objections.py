@@ -1,6 +1,7 @@
 """Support tests that several kernels share."""
 
 from greta.drivers.protocol import DeviceInfo
+from greta.intents.experts import ExpertLinear
 from greta.intents.formats import FORMATS
 from greta.intents.products import UNPACKED, FusedProduct
 from greta.intents.rope import RoPE, RoPECache
@@ -23,6 +24,8 @@ def to_plain_rope(intent: RoPE, device: DeviceInfo) -> str | None:
 def to_portable_product(intent: FusedProduct, device: DeviceInfo) -> str | None:
     if intent.norm_eps is not None:
         return "the norm has a kernel of its own"
+    if isinstance(intent, ExpertLinear) and intent.combine:
+        return "portable mode does not cover experts with biases or a gating of their own"
     for format in (FORMATS[name] for name in intent.format if name != UNPACKED):
         if not format.scale_type.portable:
             return (

@@ -41,7 +41,7 @@ class Mix(Struct):
     x: Rows  # It has a row for each choice.
     out: OutRows
     residual: OptionalRows
-    shares: Floats
+    shares: Floats  # Without them, each is 1.
     top_k: U32
     dim: U32
 
@@ -76,7 +76,7 @@ def mix(
     intent: intents.Mix,
     out: Tensor,
     x: Tensor,
-    shares: Tensor,
+    shares: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Mix:
     return Mix(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from greta.expressions import Function
-from greta.intents import ExpertLinear, Mix, Phase, Route
+from greta.intents import ExpertLinear, Mix, Numerics, Phase, Route
 from greta.intents.products import format_of
 from greta.ops.planner import plan
 from greta.ops.weight import Weight
@@ -29,6 +29,7 @@ def expert_linear(
     norm: Tensor | None = None,
     eps: float | None = None,
     phase: Phase,
+    numerics: Numerics = "invariant",
     **terms: Any,
 ) -> Tensor:
     experts, out_features, in_features = weight.shape
@@ -43,13 +44,21 @@ def expert_linear(
         combine=combine,
         norm_eps=eps,
         phase=phase,
+        numerics=numerics,
     )
     result: Tensor = plan(intent, x.device)(x, choices, weight, up, norm, **terms)
     return result
 
 
 def mix(
-    x: Tensor, shares: Tensor, residual: Tensor | None = None, out: Tensor | None = None
+    x: Tensor,
+    shares: Tensor | None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    *,
+    numerics: Numerics = "invariant",
 ) -> Tensor:
     _, top_k, dim = x.shape
-    return plan(Mix(dim=dim, top_k=top_k), x.device)(x, shares, residual, out=out)
+    return plan(Mix(dim=dim, top_k=top_k, numerics=numerics), x.device)(
+        x, shares, residual, out=out
+    )

@@ -43,7 +43,8 @@ static void product(DType type, Strided<float> x, size_t rows, const float* pane
                     Sums sums) {
   Tree tree;
   for (size_t run = 0; run < runs; run++) {
-    (type == DType::f32 ? extend<false> : extend<true>)(x.from(0, run * kRun), rows,
+    (type == DType::f32 ? extend<false, Strided<float>>
+                        : extend<true, Strided<float>>)(x.from(0, run * kRun), rows,
                                                         panel + run * kRun * kPanel, 1, nullptr,
                                                         tree, tree.after(run, runs, sums));
   }

@@ -1,4 +1,7 @@
-// Linear in the portable arithmetic. One row streams the weights, and more go chain by chain.
+// Products in the portable arithmetic. One row streams the weights, and more go chain by chain.
+//
+// A layer's rows are listed as an expert's are, so that each format's product is compiled once.
+#include "experts.h"
 #include "linear.h"
 #include "portable_tile.h"
 #include "quantised.h"
@@ -64,7 +67,7 @@ INLINE void decode_run(const char* panel, size_t run, int ahead, Use use) {
 }
 
 template <class Format>
-void product(Strided<float> x, size_t rows, const char* panel, size_t depth, Sums sums) {
+void multiply_floats(Gathered<float> x, size_t rows, const char* panel, size_t depth, Sums sums) {
   constexpr bool kExact = std::is_same_v<Format, F16> || std::is_same_v<Format, BF16>;
   const size_t runs = tiles(depth, kGroup) * (kGroup / kRun);
   if (rows == 1) {
@@ -107,7 +110,7 @@ void product(Strided<float> x, size_t rows, const char* panel, size_t depth, Sum
 
 // A run is a group.
 template <class Format>
-void product(Strided<Staged> x, size_t rows, const char* panel, size_t depth, Sums sums) {
+void multiply_codes(Gathered<Staged> x, size_t rows, const char* panel, size_t depth, Sums sums) {
   constexpr bool kFused = !Format::kOffsets;  // which is then the default mode's own code
   if (rows == 1) {
     std::memset(sums, 0, kChains * sizeof sums[0]);
@@ -134,16 +137,37 @@ void product(Strided<Staged> x, size_t rows, const char* panel, size_t depth, Su
 }
 
 template <class Format>
-void linear_tile(const LinearArguments& a, const LinearTile& tile, Sums* sums) {
-  for (int side = 0; side < (a.up ? 2 : 1); side++) {
-    const char* panel = panel_of<Format>(side ? a.up : a.weight, tile.column, a.depth);
-    product<Format>(tile.inputs<Input<Format>>(a), tile.rows, panel, a.depth, sums[side]);
+void product(Gathered<Input<Format>> x, size_t rows, const char* weight, size_t column,
+             size_t depth, Sums sums) {
+  const char* panel = panel_of<Format>(weight, column, depth);
+  if constexpr (Format::kIntegral) {
+    portable::multiply_codes<Format>(x, rows, panel, depth, sums);
+  } else {
+    portable::multiply_floats<Format>(x, rows, panel, depth, sums);
   }
 }
 
-#define DEFINE(name, ...)                                        \
-  KERNEL(portable_linear_##name, LinearArguments, task) {        \
-    run_task<portable::linear_tile<__VA_ARGS__>>(a, task, true); \
+template <class T>
+__attribute__((noinline)) void multiply_tile(const LinearArguments& a, const LinearTile& tile,
+                                             PanelProduct<T> multiply, Sums* sums) {
+  const Strided<T> inputs = tile.inputs<T>(a);
+  const T* x[kTileRows];
+  for (size_t row = 0; row < tile.rows; row++) x[row] = inputs(row);
+  multiply({x, 0}, tile.rows, a.weight, tile.column, a.depth, sums[0]);
+  if (a.up) multiply({x, 0}, tile.rows, a.up, tile.column, a.depth, sums[1]);
+}
+
+template <class Format>
+void linear_tile(const LinearArguments& a, const LinearTile& tile, Sums* sums) {
+  multiply_tile(a, tile, product<Format>, sums);
+}
+
+#define DEFINE(name, ...)                                              \
+  KERNEL(portable_linear_##name, LinearArguments, task) {              \
+    run_task<portable::linear_tile<__VA_ARGS__>>(a, task, true);       \
+  }                                                                    \
+  KERNEL(portable_expert_linear_##name, ExpertLinearArguments, task) { \
+    run_expert_task(a, task, product<__VA_ARGS__>, true);              \
   }
 FOR_EACH_FORMAT(DEFINE)
 #undef DEFINE

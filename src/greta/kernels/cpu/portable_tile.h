@@ -36,10 +36,9 @@ struct Tree {
 };
 
 // x[rows][runs * kRun] @ panel[runs * kRun][kPanel], on top of the sums `from` if there are any.
-template <bool kExact>
-__attribute__((noinline)) void extend(Strided<float> x, size_t rows, const float* panel,
-                                      size_t runs, const float* from, const Tree& tree,
-                                      Tree::Step step) {
+template <bool kExact, class Inputs>
+__attribute__((noinline)) void extend(Inputs x, size_t rows, const float* panel, size_t runs,
+                                      const float* from, const Tree& tree, Tree::Step step) {
   each_tile(rows, [&](size_t row, auto tile) __attribute__((always_inline)) {
     constexpr int kRows = tile;
     NO_UNROLL for (int column = 0; column < kPanel; column += 2 * kLanes) {

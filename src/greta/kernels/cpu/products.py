@@ -91,7 +91,8 @@ def _product(
         else:
             busy = min(rows, intent.experts)
             nbytes = source.data.nbytes + each.struct.out.nbytes + busy * each.weight_bytes
-            tasks, name = busy * tiles(each.struct.columns, PANEL), f"expert_linear_{decoder}"
+            tasks = busy * tiles(each.struct.columns, PANEL)
+            name = named(intent, f"expert_linear_{decoder}")
             launch(
                 work, name, tasks, each.struct.into(structs.ExpertLinear, **fields), flops, nbytes
             )
@@ -147,6 +148,16 @@ KERNELS = [
         numerics="portable",
         operands=_operands,
         writes=writes_groups,
+    ),
+    Kernel(
+        ExpertLinear,
+        "portable_expert_linear",
+        "fused vector",
+        "each expert's rows together, chain by chain over packed panels",
+        _product,
+        objections.to_portable_product,
+        numerics="portable",
+        operands=_operands,
     ),
     Kernel(Stage, "stage", "vector", "one task a row", _stage, _stage_objection),
 ]

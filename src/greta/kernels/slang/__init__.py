@@ -5,23 +5,17 @@ from typing import Any
 from greta import dtypes
 from greta.drivers.protocol import DeviceInfo
 from greta.intents import Checksum, Embedding, Norm, RoPE, RoPECache, Sample, Score, Steer
-from greta.intents.base import Summing
 from greta.intents.portable.arithmetic import tidy
 from greta.intents.products import UNPACKED
 from greta.kernels import arguments, layouts, logits, objections
 from greta.kernels import structs as shared
 from greta.kernels.operands import dense, tiles
 from greta.kernels.slang import attention, delta, elementwise, experts, portable, products, staging
-from greta.kernels.slang.launch import THREADS, aligned, launch
+from greta.kernels.slang.launch import THREADS, aligned, launch, numerics
 from greta.kernels.slang.structs import WholeHeadRope
 from greta.kernels.slang.tiling import SEARCH
 from greta.kernels.table import Encoder, Kernel, KernelFamily, with_portable
 from greta.runtime.tensor import Tensor
-
-
-def _numerics(intent: Summing) -> dict[str, Any]:
-    """The symbol of the kernels that serve both."""
-    return {"PORTABLE": True} if intent.numerics == "portable" else {}
 
 
 def _checksum(work: Encoder, intent: Checksum, out: Tensor, x: Tensor) -> None:
@@ -43,7 +37,7 @@ def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table
     for struct, format in arguments.embedding(work, out, ids, table):
         plain = format == UNPACKED
         symbols = {"TABLE_TYPE": dtypes.CODES[table.dtype]} if plain else products.decoder(format)
-        symbols |= _numerics(intent) | {"OUT_TYPE": dtypes.CODES[out.dtype]}
+        symbols |= numerics(intent) | {"OUT_TYPE": dtypes.CODES[out.dtype]}
         symbols["ALIGNED"] = aligned(struct.out, struct.table if plain else None)
         workgroups = ids.size * tiles(struct.dim, 8 * THREADS)
         launch(
@@ -58,7 +52,7 @@ def _needs_whole_heads(intent: RoPE) -> bool:
 def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
     batch, heads, tokens, dim = out.shape
     struct, threads = arguments.rope(work, intent, out, **given), THREADS
-    symbols = _numerics(intent)
+    symbols = numerics(intent)
     if isinstance(intent, RoPECache) and _needs_whole_heads(intent):
         norms = {x: dense(work, given.get(x), dtypes.float32) for x in ("q_norm", "k_norm")}
         scales = {name: given.get(name) for name in ("key_scales", "value_scales")}
@@ -107,7 +101,7 @@ def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
         logits.sample(work, out, **given),
         nbytes=nbytes,
         THREADS=threads,
-        **_numerics(intent),
+        **numerics(intent),
     )
 
 
@@ -121,14 +115,14 @@ def _steer(work: Encoder, intent: Steer, out: Tensor, **given: Tensor) -> None:
         struct,
         nbytes=3 * out.nbytes,
         THREADS=THREADS,
-        **_numerics(intent),
+        **numerics(intent),
     )
 
 
 def _score(work: Encoder, intent: Score, out: tuple[Tensor, Tensor], **given: Tensor) -> None:
     threads = 1024 if work.info.threads >= 1024 else THREADS
     struct, nbytes = logits.score(work, out, **given), out[0].shape[1] * given["logits"].nbytes
-    launch(work, "score", len(out[0]), struct, nbytes=nbytes, THREADS=threads, **_numerics(intent))
+    launch(work, "score", len(out[0]), struct, nbytes=nbytes, THREADS=threads, **numerics(intent))
 
 
 _IN_ANY_NUMERICS = [

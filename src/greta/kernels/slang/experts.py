@@ -7,8 +7,8 @@ from greta.intents import Mix, Route
 from greta.kernels import routing
 from greta.kernels.operands import tiles
 from greta.kernels.slang import structs
-from greta.kernels.slang.launch import THREADS, launch
-from greta.kernels.table import Encoder, Kernel
+from greta.kernels.slang.launch import THREADS, launch, numerics
+from greta.kernels.table import Encoder, Kernel, with_portable
 from greta.runtime.tensor import Tensor
 
 
@@ -25,16 +25,16 @@ def _route(work: Encoder, intent: Route, out: tuple[Tensor, Tensor], **given: Te
     symbols: dict[str, Any] = dict(EXPERTS=intent.experts, RIVALS=struct.rivals)
     symbols |= dict(SIGMOID=intent.scoring == "sigmoid", GROUPED=intent.grouped)
     threads = min(4 * intent.experts, work.info.threads)
-    launch(work, "route", len(out[0]), struct, THREADS=threads, **symbols)
+    launch(work, "route", len(out[0]), struct, THREADS=threads, **symbols, **numerics(intent))
 
 
 def _mix(work: Encoder, intent: Mix, out: Tensor, **given: Tensor) -> None:
     struct = routing.mix(work, intent, out, **given)
     workgroups = len(out) * tiles(intent.dim, THREADS)
-    launch(work, "mix", workgroups, struct, THREADS=THREADS, TOP_K=intent.top_k)
+    launch(work, "mix", workgroups, struct, THREADS=THREADS, TOP_K=intent.top_k, **numerics(intent))
 
 
-KERNELS = [
+KERNELS = with_portable(
     Kernel(Route, "route", "vector", "one workgroup a row; ranks by counting", _route),
     Kernel(Mix, "mix", "vector", "one thread an element, in float32", _mix),
-]
+)

@@ -7,6 +7,7 @@ from greta.compilers import slang
 from greta.compilers.programs import program
 from greta.drivers.protocol import Binary
 from greta.expressions import Function
+from greta.intents.base import Summing
 from greta.kernels.fields import Struct
 from greta.kernels.slang import generated
 from greta.kernels.table import Encoder
@@ -43,6 +44,11 @@ def launch(
 
     identity: tuple[object, ...] = (name, tuple(defines.items()), type(struct), listed, function)
     work.launch(program(work.device, identity, binary), workgroups, struct.packed(), flops, nbytes)
+
+
+def numerics(intent: Summing) -> dict[str, Any]:
+    """The symbol of the kernels that serve both."""
+    return {"PORTABLE": True} if intent.numerics == "portable" else {}
 
 
 def aligned(*tensors: Tensor | None) -> bool:

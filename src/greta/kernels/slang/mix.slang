@@ -1,6 +1,15 @@
 // The weighted sum of each row's experts, in rank order. A thread takes one element.
 #include "tensors.slang"
 
+#ifdef PORTABLE
+#include "portable.slang"
+float addTerm(float sum, float share, float x) { return sum + tidy(share) * tidy(x); }
+float addResidual(float sum, float residual) { return tidy(tidy(sum) + tidy(residual)); }
+#else
+float addTerm(float sum, float share, float x) { return fma(share, x, sum); }
+float addResidual(float sum, float residual) { return sum + residual; }
+#endif
+
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let workgroup = id.x + a.firstWorkgroup;
@@ -12,7 +21,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     float sum = 0;
     FOR(rank, TOP_K) {
         let pair = row * TOP_K + rank;
-        sum = fma(a.shares[pair], floats(a.x.address).read(wide(pair, a.x.stride) + d), sum);
+        let share = a.shares != nullptr ? a.shares[pair] : 1;
+        sum = addTerm(sum, share, floats(a.x.address).read(wide(pair, a.x.stride) + d));
     }
-    a.out.row(row).write(d, sum + residual);
+    a.out.row(row).write(d, addResidual(sum, residual));
 }

@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from greta import dtypes
-from greta.intents import Attention, Linear, Norm
+from greta.intents import Attention, ExpertLinear, Linear, Norm
 from greta.intents.formats import FORMATS
 from greta.intents.portable.ops import KEYS, sharpness
 from greta.kernels import arguments, objections, operands
+from greta.kernels import structs as shared
 from greta.kernels.operands import tiles
-from greta.kernels.slang import attention
+from greta.kernels.slang import attention, experts, structs
 from greta.kernels.slang.launch import THREADS, aligned, launch
 from greta.kernels.slang.products import decoder, epilogue_symbols
 from greta.kernels.table import Encoder, Kernel, as_portable
@@ -25,23 +26,36 @@ def _norm(work: Encoder, intent: Norm, out: Tensor, **given: Tensor) -> None:
     launch(work, "portable_norm", len(struct.x), struct, THREADS=THREADS, PORTABLE=True)
 
 
-def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any) -> None:
+def _placed(work: Encoder, struct: shared.ExpertLinear, tile: int) -> structs.PlacedLinear:
+    assert struct.choices is not None
+    order = None if tile == 1 else experts.group(work, struct.choices, struct.experts, tile)
+    places = struct.rows if order is None else order.size
+    return struct.into(structs.PlacedLinear, places=places, order=order)
+
+
+def _linear(
+    work: Encoder, intent: Linear | ExpertLinear, out: Tensor, x: Tensor, **given: Any
+) -> None:
     x = operands.rows(work, x)
     columns = 2 if work.info.software else 4  # of a thread; fewer compile much faster
     rows = columns if intent.phase == "prefill" else 1
     for each in arguments.products(work, intent, out, x, **given):
-        down, format = tiles(len(x), rows), FORMATS[each.format]
-        floats: dict[str, Any] = {} if format.integral else {"AS_FLOATS": format.as_floats}
+        struct, places, format = each.struct, each.struct.rows, FORMATS[each.format]
+        symbols: dict[str, Any] = {} if format.integral else {"AS_FLOATS": format.as_floats}
+        if isinstance(struct, shared.ExpertLinear):
+            struct = _placed(work, struct, rows)
+            places, symbols["EXPERTS"] = struct.places, True
+        down = tiles(places, rows)
         launch(
             work,
             "portable_linear",
             down * tiles(each.width, _WIDTH),
-            each.struct,
-            8 * x.size * each.width,  # It takes several operations a term.
+            struct,
+            8 * struct.rows * struct.depth * each.width,  # It takes several operations a term.
             down * each.weight_bytes,
             each.epilogue,
             **decoder(each.format),
-            **floats,
+            **symbols,
             **epilogue_symbols(each),
             X_TYPE=dtypes.CODES[x.dtype],
             ALIGNED=aligned(x),
@@ -70,13 +84,16 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
 
 
 KERNELS = as_portable(
-    Kernel(
-        Linear,
-        "portable_linear",
-        "fused vector",
-        "a thread a chain",
-        _linear,
-        objections.to_portable_product,
+    *(
+        Kernel(
+            product,
+            "portable_linear",
+            "fused vector",
+            "a thread a chain",
+            _linear,
+            objections.to_portable_product,
+        )
+        for product in (Linear, ExpertLinear)
     ),
     Kernel(
         Attention,

@@ -1,9 +1,8 @@
 // Linear in the portable arithmetic. A thread runs one chain of ROWS x COLUMNS sums, and a
 // workgroup is TEAMS sets of chains side by side.
 //
-// If GATED, the product's columns alternate between `weight` and `up`.
-#include "epilogue.slang"
-#include "formats.slang"
+// The rows and columns are those of linear.slang. With one row a tile, pairs need no sorting.
+#include "linear.slang"
 
 static const uint WIDTH = TEAMS * COLUMNS;
 
@@ -11,8 +10,10 @@ typedef float Sums[ROWS][COLUMNS];
 
 groupshared float partials[ROWS * WIDTH][CHAINS + 1];
 
+uint rowAt(uint place) { return ROWS == 1 ? place : rowIn(place); }
+
 Eight input(uint row, uint k) {
-    let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(min(row, a.rows - 1));
+    let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(row);
     Eight values = {};
     if (k < a.depth) values = x.read8(k, a.depth, ALIGNED);
     return values;
@@ -20,13 +21,13 @@ Eight input(uint row, uint k) {
 
 #ifndef AS_FLOATS
 // A run is a group, whose inputs become 16-bit integers times a power of two.
-Sums runChain(uint chain, uint row, Address weights[COLUMNS], uint groups) {
+Sums runChain(uint chain, uint rows[ROWS], Address weights[COLUMNS], uint groups) {
     Sums sums = {};
     for (uint group = chain; group < groups; group += CHAINS) {
         uint peaks[ROWS];
         FOR(r, ROWS) peaks[r] = FLOOR;
         for (uint part = 0; part < EIGHTS; part++) FOR(r, ROWS) {
-            let x = input(row + r, GROUP * group + 8 * part);
+            let x = input(rows[r], GROUP * group + 8 * part);
             FOR(i, 8) peaks[r] = max(peaks[r], magnitude(x[i]));
         }
 
@@ -34,7 +35,7 @@ Sums runChain(uint chain, uint row, Address weights[COLUMNS], uint groups) {
         for (uint part = 0; part < EIGHTS; part++) {
             int integers[ROWS][8];
             FOR(r, ROWS) {
-                let x = input(row + r, GROUP * group + 8 * part);
+                let x = input(rows[r], GROUP * group + 8 * part);
                 let stretch = powerOfTwo(127 + 14 - int(peaks[r] >> 23));
                 FOR(i, 8) {
                     // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
@@ -65,14 +66,14 @@ Sums runChain(uint chain, uint row, Address weights[COLUMNS], uint groups) {
     return sums;
 }
 #else
-Sums runChain(uint chain, uint row, Address weights[COLUMNS], uint groups) {
+Sums runChain(uint chain, uint rows[ROWS], Address weights[COLUMNS], uint groups) {
     Sums sums = {};
     for (uint k = RUN * chain; k < a.depth; k += RUN * CHAINS) {
         let part = k / 8 % EIGHTS;
         Raw raw[COLUMNS];
         FOR(c, COLUMNS) raw[c] = FORMAT.fetch(weights[c], groups, k / GROUP, part);
         FOR(r, ROWS) {
-            var x = input(row + r, k);
+            var x = input(rows[r], k);
             FOR(i, 8) x[i] = shorten(x[i], DType.AS_FLOATS);
             FOR(c, COLUMNS) sums[r][c] = extend(sums[r][c], x, FORMAT.decode(raw[c], part));
         }
@@ -91,18 +92,22 @@ float total(uint index) {
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     // Workgroups that read the same weights are neighbours, so that the cache serves all but one.
     let workgroup = id.x + a.firstWorkgroup;
-    let firstRow = workgroup % tiles(a.rows, ROWS) * ROWS;
-    let first = workgroup / tiles(a.rows, ROWS) * WIDTH;
-    let packed = Packed<FORMAT>(a.weight, GATED ? a.up : 0, a.columns, tiles(a.depth, GROUP));
+    let firstPlace = workgroup % tiles(places(), ROWS) * ROWS;
+    let first = workgroup / tiles(places(), ROWS) * WIDTH;
+    if (rowAt(firstPlace) >= a.rows) return;
+    let packed = weightsOf(rowAt(firstPlace));
+    uint rows[ROWS];
+    FOR(r, ROWS) rows[r] = inputOf(rowAt(firstPlace + r));
     let own = t / CHAINS * COLUMNS;
     Address weights[COLUMNS];
     FOR(c, COLUMNS) weights[c] = packed.row(first + own + c);
 
-    let sums = runChain(t % CHAINS, firstRow, weights, packed.groups);
+    let sums = runChain(t % CHAINS, rows, weights, packed.groups);
     FOR(r, ROWS) FOR(c, COLUMNS) partials[r * WIDTH + own + c][t % CHAINS] = sums[r][c];
     GroupMemoryBarrierWithGroupSync();
 
     let sides = GATED ? 2 : 1;
     if (t >= ROWS * WIDTH || t % sides != 0) return;
-    finish(firstRow + t / WIDTH, (first + t % WIDTH) / sides, total(t), GATED ? total(t + 1) : 0);
+    let row = rowAt(firstPlace + t / WIDTH);
+    finish(row, (first + t % WIDTH) / sides, total(t), GATED ? total(t + 1) : 0);
 }

@@ -36,7 +36,23 @@ void keepBestGroups(uint t) {
     GroupMemoryBarrierWithGroupSync();
 }
 
+#ifdef PORTABLE
+#include "portable_shares.slang"
+#else
+float scoreOf(float logit) { return SIGMOID ? 1 / (1 + exp(-logit)) : logit; }
+float biased(float score, float bias) { return score + bias; }
 float weight(uint rank, float peak) { return SIGMOID ? scores[rank] : exp(scores[rank] - peak); }
+
+void writeShares(uint row, uint t) {
+    for (uint rank = t; rank < a.topK; rank += THREADS) {
+        float peak = -INFINITY, total = a.leastTotal;
+        for (uint r = 0; r < RIVALS; r++) peak = max(peak, scores[r]);
+        for (uint r = 0; r < RIVALS; r++) total += weight(r, peak);
+        let share = weight(rank, peak) / total;
+        a.shares[wide(row, a.topK) + rank] = a.scales != nullptr ? share * a.scales[ranked[rank]] : share;
+    }
+}
+#endif
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
@@ -45,8 +61,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     FOR(i, OWN) {
         let e = t + i * THREADS;
         let logit = floats(a.logits.address).read(wide(row, a.logits.stride) + min(e, EXPERTS - 1));
-        own[i] = SIGMOID ? 1 / (1 + exp(-logit)) : logit;
-        let key = asRanked(a.bias != nullptr ? own[i] + a.bias[min(e, EXPERTS - 1)] : own[i]);
+        own[i] = scoreOf(logit);
+        let key = asRanked(a.bias != nullptr ? biased(own[i], a.bias[min(e, EXPERTS - 1)]) : own[i]);
         if (e < PARTS * PART) keys[e] = e < EXPERTS ? key : -INFINITY;
     }
     GroupMemoryBarrierWithGroupSync();
@@ -68,13 +84,6 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     }
     GroupMemoryBarrierWithGroupSync();
 
-    for (uint rank = t; rank < a.topK; rank += THREADS) {
-        float peak = -INFINITY, total = a.leastTotal;
-        for (uint r = 0; r < RIVALS; r++) peak = max(peak, scores[r]);
-        for (uint r = 0; r < RIVALS; r++) total += weight(r, peak);
-        let at = wide(row, a.topK) + rank;
-        let share = weight(rank, peak) / total;
-        a.choices[at] = ranked[rank];
-        a.shares[at] = a.scales != nullptr ? share * a.scales[ranked[rank]] : share;
-    }
+    for (uint rank = t; rank < a.topK; rank += THREADS) a.choices[wide(row, a.topK) + rank] = ranked[rank];
+    writeShares(row, t);
 }

@@ -33,9 +33,14 @@ class Linear(shared.Linear):
 
 
 @dataclass(kw_only=True)
-class ExpertLinear(shared.ExpertLinear, Linear):
+class PlacedLinear(shared.ExpertLinear):
     places: U32
     order: Words  # the pair in each place
+
+
+@dataclass(kw_only=True)
+class ExpertLinear(PlacedLinear, Linear):
+    pass
 
 
 @dataclass(kw_only=True)

@@ -3,7 +3,7 @@
 from greta.intents import Mix, Route
 from greta.kernels import operands, routing
 from greta.kernels.operands import dense, tiles
-from greta.kernels.table import Encoder, Kernel
+from greta.kernels.table import Encoder, Kernel, with_portable
 from greta.kernels.triton.elementwise import BLOCK
 from greta.kernels.triton.launch import Options, Varying, launch
 from greta.kernels.triton.tables import next_power_of_two
@@ -31,6 +31,7 @@ def _route(work: Encoder, intent: Route, out: tuple[Tensor, Tensor], **given: Te
         SIGMOID=s.sigmoid,
         RENORMALIZE=intent.renormalize,
         LEAST_TOTAL=s.least_total,
+        PORTABLE=intent.numerics == "portable",
         BLOCK=next_power_of_two(s.experts, 64),
     )
 
@@ -40,7 +41,7 @@ def _mix(
     intent: Mix,
     out: Tensor,
     x: Tensor,
-    shares: Tensor,
+    shares: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> None:
     residual = None if residual is None else operands.rows(work, residual)
@@ -49,17 +50,18 @@ def _mix(
         "experts.mix",
         len(x) * tiles(intent.dim, BLOCK),
         x=dense(work, x, x.dtype),
-        shares=dense(work, shares, shares.dtype),
+        shares=dense(work, shares, intent.dtype),
         residual=residual,
         residual_stride=None if residual is None else residual.strides[0],
         out=Out(out),
         dim=intent.dim,
         top_k=Varying(intent.top_k),
+        PORTABLE=intent.numerics == "portable",
         BLOCK=BLOCK,
     )
 
 
-KERNELS = [
+KERNELS = with_portable(
     Kernel(Route, "route", "vector", "one warp a row, in float32", _route),
     Kernel(Mix, "mix", "vector", "one pass, in float32", _mix),
-]
+)

@@ -55,6 +55,32 @@ def matrix(segment: Segment) -> Tensor:
     return Tensor(data.memory, (rows, width), (width, 1), dtype, data.offset)
 
 
+def rows_of(work: Encoder, struct: structs.Linear, weight: Tensor, height: int) -> Rows:
+    """With experts, this may launch the kernel that sorts their rows into tiles."""
+    if not isinstance(struct, structs.ExpertLinear):
+        return Rows(tiles(struct.rows, height))
+    assert struct.choices is not None
+    pairs, experts = struct.rows, struct.experts
+    steps, busy = (weight.size // experts, Varying(struct.fan)), min(experts, pairs)
+    if height == 1 or pairs <= max(struct.choices.shape[1], experts // 2):
+        # So few rows would share a tile that sorting them would not pay.
+        return Rows(pairs, (struct.choices, *steps), busy)
+    count = experts + pairs // height
+    owners, members = (work.empty((n,), dtypes.int32) for n in (count, count * height))
+    launch(
+        work,
+        "experts.gather",
+        experts,
+        choices=struct.choices,
+        owners=Out(owners),
+        members=Out(members),
+        pairs=Varying(pairs),
+        ROWS=height,
+        BLOCK=_GATHER_BLOCK,
+    )
+    return Rows(count, (owners, *steps, members), busy)
+
+
 def split_k(device: DeviceInfo, intent: Linear | ExpertLinear, format: str, columns: int) -> int:
     sides = 2 if intent.up_format else 1
     columns *= intent.top_k if isinstance(intent, ExpertLinear) else 1
@@ -109,30 +135,7 @@ class Call:
         return self.intent.experts if isinstance(self.intent, ExpertLinear) else 1
 
     def down(self) -> Rows:
-        """With experts, this may launch the kernel that sorts their rows into tiles."""
-        work, struct, height = self.work, self.struct, self.tile.rows
-        if not isinstance(struct, structs.ExpertLinear):
-            return Rows(tiles(self.rows, height))
-        assert struct.choices is not None
-        steps = self.weights[0].size // self.experts, Varying(struct.fan)
-        busy = min(self.experts, self.rows)
-        if self.rows <= max(struct.choices.shape[1], self.experts // 2):
-            # So few rows share an expert that sorting them would not pay.
-            return Rows(self.rows, (struct.choices, *steps), busy)
-        count = self.experts + self.rows // height
-        owners, members = (work.empty((n,), dtypes.int32) for n in (count, count * height))
-        launch(
-            work,
-            "experts.gather",
-            self.experts,
-            choices=struct.choices,
-            owners=Out(owners),
-            members=Out(members),
-            pairs=Varying(self.rows),
-            ROWS=height,
-            BLOCK=_GATHER_BLOCK,
-        )
-        return Rows(count, (owners, *steps, members), busy)
+        return rows_of(self.work, self.struct, self.weights[0], self.tile.rows)
 
     def cost(self, x: Tensor, down: Rows) -> tuple[int, int]:
         """Operations and bytes."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from greta import dtypes
-from greta.intents import Attention, Linear, Norm
+from greta.intents import Attention, ExpertLinear, Linear, Norm
 from greta.intents.portable.ops import KEYS, sharpness
 from greta.kernels import arguments, objections, operands
 from greta.kernels.operands import tiles
@@ -40,22 +40,26 @@ def _norm(work: Encoder, intent: Norm, out: Tensor, **given: Tensor) -> None:
     )
 
 
-def _linear(work: Encoder, intent: Linear, out: Tensor, x: Tensor, **given: Any) -> None:
+def _linear(
+    work: Encoder, intent: Linear | ExpertLinear, out: Tensor, x: Tensor, **given: Any
+) -> None:
     x, rows = operands.rows(work, x), _ROWS[intent.phase]
     for each in arguments.products(work, intent, out, x, **given):
         struct, (weight, *up) = each.struct, map(multiply.matrix, each.sides)
+        down = multiply.rows_of(work, struct, weight, rows)
         launch(
             work,
             "portable.linear",
-            tiles(len(x), rows) * tiles(struct.columns, _COLUMNS),
+            down.tiles * tiles(struct.columns, _COLUMNS),
             Options(warps=_THREADS // work.info.subgroup_size),
-            2 * x.size * each.width,
+            2 * struct.rows * struct.depth * each.width,
             x=x,
             weight=weight,
             up=up[0] if up else None,
             strides=(x.strides[0], weight.strides[0]),
+            routing=down.routing,
             **Epilogue(each.epilogue, struct.out, struct.operands).arguments(portable=True),
-            rows=Varying(len(x)),
+            rows=Varying(down.tiles * rows if down.routing else len(x)),
             columns=Varying(struct.columns),
             depth=intent.in_features,
             CODEC=layout.codec(each.format),
@@ -99,13 +103,16 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
 
 
 KERNELS = as_portable(
-    Kernel(
-        Linear,
-        "portable_linear",
-        "fused vector",
-        "chains side by side",
-        _linear,
-        objections.to_portable_product,
+    *(
+        Kernel(
+            product,
+            "portable_linear",
+            "fused vector",
+            "chains side by side",
+            _linear,
+            objections.to_portable_product,
+        )
+        for product in (Linear, ExpertLinear)
     ),
     Kernel(
         Attention,

@@ -1,13 +1,14 @@
 """Feed-forward blocks with experts."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 from greta.expressions import Expr, Function, function
 from greta.expressions.functions import maximum, minimum, sigmoid
 from greta.intents import Route
+from greta.intents.experts import SHARED_GATE
 from greta.llm.layers.base import FEED_FORWARD_NORMS, Fused, Sublayer
 from greta.llm.layers.feed_forward import MATRICES, MLP
 from greta.llm.layers.forward import Inputs, Pass
@@ -41,6 +42,20 @@ def _add_gated(residual: Tensor, x: Tensor, gate: Tensor) -> Tensor:
     return residual + x * sigmoid_of(gate)
 
 
+def _add_shared(x: Tensor, logit: Tensor, residual: Tensor | None, run: Pass) -> Tensor:
+    """`residual + x * sigmoid(logit)`. It may overwrite x."""
+    if run.numerics == "invariant":
+        _add_gated(0 if residual is None else residual, x, logit, out=x)
+        return x
+    # Tensor maths has no portable mode, so this takes two launches for one.
+    _, share = route(replace(SHARED_GATE, numerics=run.numerics), logit)
+    return mix(x[:, None], share, residual, numerics=run.numerics)
+
+
+def _how(run: Pass) -> Options:
+    return {"phase": run.phase, "numerics": run.numerics}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Experts(Sublayer):
     """Each token takes the gated MLPs that a router picks, and a shared one if there is one."""
@@ -55,10 +70,6 @@ class Experts(Sublayer):
     shared_gate: bool = False  # The shared expert has a share too: the sigmoid of its own logit.
 
     norm_names: tuple[str, str, str] = FEED_FORWARD_NORMS
-
-    @property
-    def beyond_portable(self) -> str:
-        return "a mixture of experts"
 
     @property
     def expert_tensors(self) -> tuple[str, ...]:
@@ -100,34 +111,39 @@ class Experts(Sublayer):
         residual, logits = last.get("residual"), run.project(rows, w, "router", **first)
         if self.shared_width:
             gate, up, down = (w.matrices[name] for name in _SHARED)
-            options: Options = first | {"activation": self.activation, "phase": run.phase}
+            options: Options = first | _how(run) | {"activation": self.activation}
             options["residual"] = None if self.shared_gate else residual
             shared = gated_mlp(rows, gate, up, down, **options)
         routed = self._routed(rows, first, logits, w, run)
         if self.shared_gate:
-            _add_gated(0 if residual is None else residual, shared, logits[:, -1:], out=shared)
+            shared = _add_shared(shared, logits[:, -1:], residual, run)
         return routed(shared if self.shared_width else residual, last.get("out")).reshape(x.shape)
 
     def _routed(self, x: Tensor, norm: Options, logits: Tensor, w: Weights, run: Pass) -> _Sum:
         """Runs the chosen experts, and gives what sums their results with a residual."""
         vectors = (w.vectors.get(name) for name in ("choice_bias", "share_scales"))
-        choices, shares = route(self.routing, logits[:, : self.routing.experts], *vectors)
+        routing = replace(self.routing, numerics=run.numerics)
+        choices, shares = route(routing, logits[:, : routing.experts], *vectors)
+        summed = partial(mix, numerics=run.numerics)
         if w.matrices[_STACKS[0]].device is x.device:
-            return partial(mix, self._each(x[:, None], norm, choices, w, run), shares)
+            return partial(summed, self._each(x[:, None], norm, choices, w, run), shares)
         # Only the sum comes back from the experts' device, and the residual stream stays here.
         assert run.relay
         home, gain = run.relay.place, [norm["norm"]] if norm else []
         x, choices, shares, *gain = run.relay.carry(-1, x, choices, shares, *gain)
         each = self._each(x[:, None], norm and norm | {"norm": gain[0]}, choices, w, run)
-        (y,) = run.relay.carry(home, mix(each, shares))
-        return lambda residual, out: y if residual is None else add(y, residual, out=out)
+        (y,) = run.relay.carry(home, summed(each, shares))
+        # Unlike `add`, a mix of one term treats the residual as it is treated on one device.
+        return lambda residual, out: (
+            y if residual is None else summed(y[:, None], None, residual, out)
+        )
 
     def _each(self, x: Tensor, norm: Options, choices: Tensor, w: Weights, run: Pass) -> Tensor:
         """The results of the chosen experts: [rows, top_k, hidden]."""
         gate, up, down = (w.matrices[name] for name in _STACKS)
         options: Options = norm | {"activation": self.activation}
-        wide = expert_linear(x, choices, gate, up, phase=run.phase, **options)
-        return expert_linear(wide, choices, down, phase=run.phase)
+        wide = expert_linear(x, choices, gate, up, **options, **_how(run))
+        return expert_linear(wide, choices, down, **_how(run))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,9 +182,9 @@ class ClampedExperts(Experts):
         gate, up, down = (w.matrices[name] for name in _STACKS)
         biases, n = embedding(choices, w.vectors["biases"]), self.width
         terms: Options = {"gate_bias": biases[..., :n], "up_bias": biases[..., n : 2 * n], **norm}
-        wide = expert_linear(x, choices, gate, up, combine=self._swiglu, phase=run.phase, **terms)
+        wide = expert_linear(x, choices, gate, up, combine=self._swiglu, **terms, **_how(run))
         bias = biases[..., 2 * n :]
-        return expert_linear(wide, choices, down, combine=_PLUS_BIAS, phase=run.phase, bias=bias)
+        return expert_linear(wide, choices, down, combine=_PLUS_BIAS, bias=bias, **_how(run))
 
 
 def _unpairing(kind: str) -> Any:

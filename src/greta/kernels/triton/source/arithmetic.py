@@ -5,10 +5,12 @@ import triton.language as tl
 
 from greta.kernels.triton.source.common import (
     INFINITY,
+    LOG2_E,
     Several,
     Tile,
     nan,
     power_of_two,
+    tree_sum,
 )
 
 RUN = tl.constexpr(8)
@@ -88,6 +90,14 @@ def decay(x: Tile) -> Tile:
 
 
 @triton.jit
+def sigmoid(x: Tile) -> Tile:
+    """That of expressions/functions.py."""
+    t = x * LOG2_E
+    large = reciprocal(1 + decay(t))
+    return tl.where(t < 0, decay(t) * large, large)
+
+
+@triton.jit
 def places(runs: Tile) -> Several:
     """The first terms of all runs, then the second, and so on. A run is eight neighbours."""
     even, odd = tl.split(tl.reshape(runs, (runs.numel // RUN, 2, 2, 2)))
@@ -107,6 +117,18 @@ def extend(chains: Tile, runs: Tile) -> Tile:
     for place in tl.static_range(RUN):
         chains += tl.reshape(terms[place], chains.shape)
     return chains
+
+
+@triton.jit
+def total(terms: Tile) -> Tile:
+    """Of a vector. Chains that get no run would add only zeros, and are left out."""
+    ROUNDS: tl.constexpr = (terms.numel + CHAINS * RUN - 1) // (CHAINS * RUN)
+    rounds = bits(tl.reshape(terms, (ROUNDS, terms.numel // ROUNDS)))
+    chains = tl.zeros((terms.numel // ROUNDS // RUN,), tl.float32)
+    for turn in tl.static_range(ROUNDS):
+        runs = tl.sum(tl.where(tl.arange(0, ROUNDS)[:, None] == turn, rounds, 0), 0)
+        chains = extend(chains, from_bits(runs))
+    return tree_sum(chains)
 
 
 @triton.jit

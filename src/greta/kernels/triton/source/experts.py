@@ -3,16 +3,24 @@
 import triton
 import triton.language as tl
 
+from greta.kernels.triton.source import arithmetic
 from greta.kernels.triton.source.common import (
     INFINITY,
+    LOG2_E,
     Pointer,
     Scalar,
     Several,
     Tile,
     begin,
+    nan,
     tree_sum,
     wide,
 )
+
+
+@triton.jit
+def _tidy(x: Tile, PORTABLE: tl.constexpr) -> Tile:
+    return arithmetic.tidy(x) if PORTABLE else x.to(tl.float32)
 
 
 @triton.jit
@@ -53,17 +61,22 @@ def route(
     SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     LEAST_TOTAL: tl.constexpr,
+    PORTABLE: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     begin(OVERLAP)
     row, e = wide(tl.program_id(0)), tl.arange(0, BLOCK)
-    scores = tl.load(logits + row * stride + e, e < experts, -INFINITY)
+    scores = _tidy(tl.load(logits + row * stride + e, e < experts, 0.0), PORTABLE)
     if SIGMOID:
-        scores = 1 / (1 + tl.exp(-scores))
+        scores = (
+            arithmetic.tidy(arithmetic.sigmoid(scores)) if PORTABLE else 1 / (1 + tl.exp(-scores))
+        )
     keys = scores
     if bias is not None:
-        keys += tl.load(bias + e, e < experts, 0.0)
+        keys = _tidy(keys + _tidy(tl.load(bias + e, e < experts, 0.0), PORTABLE), PORTABLE)
+    if PORTABLE:  # A NaN in any key spoils all shares.
+        scores = tl.where(tl.max((keys != keys).to(tl.int32), 0) != 0, nan(), scores)
     keys = tl.where(keys == keys, keys, INFINITY)
     if TOP_GROUPS < GROUPS:
         kept = _in_best_groups(keys, e, experts // GROUPS, GROUPS, TOP_GROUPS, BLOCK)
@@ -75,11 +88,17 @@ def route(
     chosen = ranks < BLOCK
     rivals = chosen if RENORMALIZE else e < experts
     if not SIGMOID:
-        scores = tl.exp(scores - tl.max(tl.where(rivals, scores, -INFINITY), 0))
+        gaps = scores - tl.max(tl.where(rivals, scores, -INFINITY), 0)
+        scores = arithmetic.exp2(gaps * LOG2_E) if PORTABLE else tl.exp(gaps)
     if RENORMALIZE or not SIGMOID:
-        scores /= tree_sum(tl.where(rivals, scores, 0.0)) + LEAST_TOTAL
+        terms = tl.where(rivals, scores, 0.0)
+        if PORTABLE:
+            whole = arithmetic.total(terms) + LEAST_TOTAL
+            scores = arithmetic.tidy(scores * arithmetic.reciprocal(whole))
+        else:
+            scores /= tree_sum(terms) + LEAST_TOTAL
     if scales is not None:
-        scores *= tl.load(scales + e, chosen, 0.0)
+        scores = _tidy(scores * _tidy(tl.load(scales + e, chosen, 0.0), PORTABLE), PORTABLE)
     tl.store(choices + row * top_k + ranks, e, chosen)
     tl.store(shares + row * top_k + ranks, scores, chosen)
 
@@ -145,6 +164,7 @@ def mix(
     out: Pointer,
     dim: Scalar,
     top_k: Scalar,
+    PORTABLE: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -155,7 +175,12 @@ def mix(
     sums = tl.zeros((BLOCK,), tl.float32)
     for rank in range(top_k):
         at = row * top_k + rank
-        sums += tl.load(shares + at) * tl.load(x + at * dim + d, d < dim)
+        term = _tidy(tl.load(x + at * dim + d, d < dim), PORTABLE)
+        if shares is not None:
+            term *= _tidy(tl.load(shares + at), PORTABLE)
+        sums += term
+    sums = _tidy(sums, PORTABLE)
     if residual is not None:
-        sums += tl.load(residual + row * residual_stride + d, d < dim).to(tl.float32)
+        stream = _tidy(tl.load(residual + row * residual_stride + d, d < dim), PORTABLE)
+        sums = _tidy(sums + stream, PORTABLE)
     tl.store(out + row * dim + d, sums, d < dim)

@@ -27,6 +27,7 @@ from greta.kernels.triton.source.common import (
     wide,
 )
 from greta.kernels.triton.source.epilogue import apply, fetch
+from greta.kernels.triton.source.experts import members_of
 from greta.kernels.triton.source.formats import STEP
 
 KEYS = tl.constexpr(64)
@@ -126,6 +127,7 @@ def linear(
     weight: Pointer,
     up: Pointer,
     strides: Several,
+    routing: Several,
     epilogue: Several,
     rows: Scalar,
     columns: Scalar,
@@ -136,19 +138,32 @@ def linear(
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A thread block takes ROWS x COLUMNS sums. The weight's rows are padded to whole COLUMNS."""
+    """A thread block takes ROWS x COLUMNS sums. The weight's rows are padded to whole COLUMNS.
+
+    With `routing`, the tiles down the rows are those of `experts.members_of`.
+    """
     begin(OVERLAP)
     x_stride, weight_stride = strides
     down = tl.cdiv(rows, ROWS)
-    m = wide(tl.program_id(0) % down * ROWS + tl.arange(0, ROWS))
+    tile = tl.program_id(0) % down
+    m = tile * ROWS + tl.arange(0, ROWS)
     n = tl.program_id(0) // down * COLUMNS + tl.arange(0, COLUMNS)
-    inputs = x + tl.minimum(m, rows - 1) * x_stride
+    source, inside = tl.minimum(m, rows - 1), m < rows
+    if routing is not None:
+        m, source, inside = members_of(routing, tile, tl.arange(0, ROWS), ROWS)
+        expert = tl.load(routing[0] + tile)
+        if expert < 0:
+            return
+        weight += wide(expert) * routing[1]
+        if up is not None:
+            up += wide(expert) * routing[1]
+    inputs = x + wide(source) * x_stride
 
     sums = _product(inputs, weight, weight_stride, n, depth, CODEC)
     ups = sums if up is None else _product(inputs, up, weight_stride, n, depth, CODEC)
-    m, n = m[:, None], n[None, :]
-    fetched = fetch(epilogue, m, m, n, m < rows, columns)
-    apply(sums, ups, epilogue, fetched, m, n, (m < rows) & (n < columns), FUNCTION)
+    m, n, inside = m[:, None], n[None, :], inside[:, None]
+    fetched = fetch(epilogue, m, m, n, inside, columns)
+    apply(sums, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)
 
 
 @triton.jit
