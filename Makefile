@@ -18,7 +18,8 @@ TARGET_TESTS += tests/custom/test_custom_kernels.py tests/diagnostics/test_profi
 TARGET_TESTS += 'tests/project/test_docs.py::test_the_python_runs[kernels.md]'
 TARGET_TESTS += tests/ops/test_invariance.py::test_a_querys_attention_is_the_same_among_any_number
 TARGET_TESTS += tests/ops/test_delta.py tests/ops/test_kv_cache.py
-TARGET_TESTS += tests/kernels/test_portable.py tests/ops/test_replay.py tests/ops/test_random_programs.py
+TARGET_TESTS += tests/kernels/test_portable.py tests/kernels/test_portable_experts.py
+TARGET_TESTS += tests/ops/test_replay.py tests/ops/test_random_programs.py
 TARGET_TESTS += tests/ops/test_fuse.py::test_elementwise_work_and_row_reductions_are_one_launch
 
 .PHONY: run test test-bare test-install test-slow test-serving test-targets test-sanitizers

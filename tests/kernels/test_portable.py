@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import greta
-from greta.diagnostics.cases.table import QUANTISED, random_blocks
+from greta.diagnostics.cases.table import QUANTISED
 from greta.expressions import function, program
 from greta.intents import Attention, Linear, Norm, RoPE, Score, Steer
 from greta.intents.activations import ACTIVATIONS
@@ -16,6 +16,7 @@ from greta.intents.sample import SETTINGS
 from greta.ops.planner import plan
 from tests.support import portable_model
 from tests.support.devices import NAMES, open_device, shared_device
+from tests.support.portable_bits import COVERED, assert_same_bits, awkward, awkward_matrix
 from tests.support.portable_model import DIGESTS, encoded
 
 # A change to these is a change to the arithmetic, and ends the life of every receipt.
@@ -36,29 +37,15 @@ def random():
     return np.random.default_rng(9)
 
 
-def awkward(random, *shape, dtype="float32", scale=1):
-    """Normal, but for zeros of both signs, and tiny values down to the denormals."""
-    x = random.standard_normal(shape) * scale
-    tiny = 2.0 ** -random.choice([18, 24, 45, 50, 55, 70, 120, 130, 200], shape)
-    return np.where(random.random(shape) < 0.2, x * tiny, x).astype(dtype)
-
-
-def assert_same_bits(got, want):
-    got = got.numpy() if isinstance(got, greta.Tensor) else got
-    want = np.asarray(want).astype(got.dtype)
-    nan, bits = np.isnan(want), f"u{got.itemsize}"
-    np.testing.assert_array_equal(np.isnan(got), nan)
-    np.testing.assert_array_equal(got.view(bits)[~nan], want.view(bits)[~nan])
-
-
 @pytest.mark.parametrize("recipe", DIGESTS)
 def test_the_reference_gives_the_digest(recipe):
     assert portable_model.reference_digest(recipe) == DIGESTS[recipe]
 
 
-@pytest.mark.parametrize("recipe", DIGESTS)
+@pytest.mark.parametrize("recipe", ["bf16", "quantised"])
 @pytest.mark.parametrize("name", NAMES)
 def test_every_device_gives_the_digest(name, recipe):
+    """CI repeats this on many Vulkan drivers, so that with experts has a test of its own."""
     assert portable_model.digest(recipe, shared_device(name)) == DIGESTS[recipe]
 
 
@@ -68,27 +55,17 @@ def test_any_number_of_threads_gives_the_digest(threads):
         assert {name: portable_model.digest(name, dev) for name in DIGESTS} == DIGESTS
 
 
-def _matrix(random, format, rows, depth):
-    if format in QUANTISED:
-        return random_blocks(random, format, rows, depth)
-    matrix = awkward(random, rows, depth, dtype=FORMATS[format].dtype, scale=depth**-0.5)
-    matrix[0] = (matrix[0].astype(float) * 2.0**-80).astype(matrix.dtype)
-    return matrix
-
-
 # The digests cover the commonest formats, and these have each kind of decoder.
-_ALIKE = {"iq2_xxs", "iq2_s", "iq3_s", "nvfp4", "int4_32"}  # Others have their decoders.
-_COVERED = [name for name, x in FORMATS.items() if x.scale_type.portable and name not in _ALIKE]
 _QUICK = {"f16", "q5_1", "q3_k"}
 
 
 @pytest.mark.parametrize(
-    "format", [pytest.param(f, marks=() if f in _QUICK else pytest.mark.slow) for f in _COVERED]
+    "format", [pytest.param(f, marks=() if f in _QUICK else pytest.mark.slow) for f in COVERED]
 )
 def test_products(dev, random, format):
     """Chains get unequal numbers of runs, and rows have awkward sizes."""
     depth = 1280 if FORMATS[format].block > 32 else 1120 if format in QUANTISED else 1123
-    matrix, x = _matrix(random, format, 35, depth), awkward(random, 7, depth)
+    matrix, x = awkward_matrix(random, format, 35, depth), awkward(random, 7, depth)
     x[1] *= 2.0**-44
     x[2] *= 2.0**70
     x[3, :64], x[3, 64:96], x[4, 5], x[5, -1] = 0, 1 - 2.0**-20, np.inf, np.nan

@@ -48,19 +48,27 @@ def test_smollm2_agrees_with_the_cpu(cpu, gpu):
     assert_equal_runs(llm, other, llm.tokenize(PROSE)[:prompt], tokens)
 
 
-@pytest.mark.parametrize("quantize", [None, "q4_0"])
-def test_the_phase_the_batch_and_the_chunk_change_no_bit(cpu, tiny, quantize):
+def assert_any_batch_gives_the_same(cpu, model, quantize):
     ids, others = models.random_ids(130), [models.random_ids(9, seed) for seed in (1, 2)]
-    llm = portable(tiny, cpu, quantize=quantize)
+    llm = portable(model, cpu, quantize=quantize)
     (alone,) = llm.generate([ids], max_tokens=9, **SAMPLING)
-    crowded = portable(tiny, cpu, quantize=quantize, prefill_chunk=7)
+    crowded = portable(model, cpu, quantize=quantize, prefill_chunk=7)
     assert crowded.generate([ids, *others], max_tokens=9, **SAMPLING)[0] == alone
 
     (read,) = llm.generate([ids + alone.token_ids], max_tokens=1, prompt_logprobs=True)
     assert read.prompt_logprobs[-9:] == alone.logprobs
 
 
-def test_experts_are_refused_by_name(cpu, tmp_path):
-    models.save_random(tmp_path, **CASES["mixtral"])
-    with pytest.raises(greta.Unsupported, match=r'mixture of experts.*numerics="portable"'):
-        portable(tmp_path, cpu)
+@pytest.mark.parametrize("quantize", [None, "q4_0"])
+def test_the_phase_the_batch_and_the_chunk_change_no_bit(cpu, tiny, quantize):
+    assert_any_batch_gives_the_same(cpu, tiny, quantize)
+
+
+@pytest.mark.parametrize(
+    ("case", "quantize"), [("mixtral", None), ("qwen2-moe", "q8_0"), ("qwen3-moe", "q4_0")]
+)
+def test_experts_match_transformers_in_any_batch(cpu, tmp_path, case, quantize):
+    reference, ids = models.save_random(tmp_path, "float32", **CASES[case]), models.random_ids(70)
+    want = models.logits(reference, ids)
+    np.testing.assert_allclose(portable(tmp_path, cpu).logits(ids), want, atol=2e-4)
+    assert_any_batch_gives_the_same(cpu, tmp_path, quantize)

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from ctypes import byref, c_char, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -22,6 +23,8 @@ from greta.diagnostics.cases import CASES
 from greta.drivers.vulkan import VulkanDriver, adapters
 from greta.drivers.vulkan.loader import enumerate_all, instance
 from greta.drivers.vulkan.structure import Structure, strings
+from greta.intents import Route
+from greta.ops.experts import route
 from tests.support import dry, guarded
 
 _MACHINE = platform.machine()
@@ -112,10 +115,12 @@ def _ask_for_everything(dev):
                 llm.generate([[1] * 512], max_tokens=2, ignore_eos=True)
                 llm._engine.runner.warm_up()
     with mock.patch("greta.ops.weight._fill", return_value=1.0):
-        for format in ("bf16", "q4_k_m"):
-            model = random_model.random_checkpoint("random:8b", format)
+        for name, format in product(("random:8b", "random:30b-a3b"), ("bf16", "q4_k_m")):
+            model = random_model.random_checkpoint(name, format)
             with greta.LLM(model, dev, numerics="portable", context=4096, max_batch=1) as llm:
                 llm.generate([[1] * 8], max_tokens=2, ignore_eos=True, repetition_penalty=1.1)
+    x, grouped = dev.empty((1, 256)), dict(experts=256, top_k=8, groups=8, top_groups=4)
+    route(Route(**grouped, scoring="sigmoid", numerics="portable"), x, x[0], x[0])
 
 
 def _structure(number, *fields):

@@ -17,6 +17,7 @@ TESTS = [
     "tests/kernels/test_op_table.py::test_op",
     "tests/ops/test_formats.py::test_a_rows_bits_do_not_depend_on_the_others",
     "tests/kernels/test_portable.py::test_every_device_gives_the_digest",
+    "tests/kernels/test_portable_experts.py::test_every_device_gives_the_digest",
 ]
 
 

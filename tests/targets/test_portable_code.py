@@ -13,17 +13,21 @@ import greta
 from greta.compilers import spirv, triton
 from greta.compilers.triton import worker
 from greta.diagnostics.cases.table import random_blocks
-from greta.intents import Norm, Steer
+from greta.intents import Norm, Route, Steer
+from greta.ops.experts import mix, route
 from greta.ops.planner import plan
 from tests.support import dry, portable_model
 
 SINGLE_OPERATIONS = "elementwise"  # A model uses it to cast, add and multiply.
 KERNELS = {"embedding", "linear", "norm", "rope", "attention", "sample", "score", "steer"}
+KERNELS |= {"route", "mix"}
 
 
 def run_everything(dev):
-    """A model in both phases, and what it leaves out: GELU, a layer norm, offsets and steering."""
-    with greta.LLM(portable_model.checkpoint("bf16"), dev, numerics="portable", max_batch=1) as llm:
+    """A model with experts in both phases, whose shared expert is a dense MLP. Then what it leaves
+    out: GELU, a layer norm, offsets, steering, and routing by groups."""
+    model = portable_model.checkpoint("experts")
+    with greta.LLM(model, dev, numerics="portable", max_batch=1) as llm:
         llm.generate([portable_model.PROMPT], max_tokens=2, ignore_eos=True)
     x, words = dev.empty((1, 256)), dev.empty((1, 8), "int32")
     weight = greta.Weight(random_blocks(np.random.default_rng(0), "q2_k", 16, 256), dev)
@@ -32,6 +36,8 @@ def run_everything(dev):
     greta.layer_norm(x, x[0], x[0], numerics="portable")
     steer = plan(Steer(vocabulary=256, numerics="portable"), dev)
     steer(x, words[0, :1], words, x[:, :2], x, words)
+    grouped = dict(experts=256, top_k=8, groups=8, top_groups=4)
+    route(Route(**grouped, scoring="sigmoid", numerics="portable"), x, x[0], x[0])
     dev.synchronize()
 
 
@@ -64,10 +70,12 @@ def test_spirv_forbids_contraction():
     with dev:
         run_everything(dev)
         ours = [binary for binary in binaries if binary.name != SINGLE_OPERATIONS]
-        assert {binary.name.removeprefix("portable_") for binary in ours} == KERNELS
+        assert {binary.name.removeprefix("portable_") for binary in ours} == KERNELS | {"group"}
         assert not [(b.name, loose) for b in ours if (loose := loose_in_spirv(b.code))]
-        run_the_default_norm(dev)
-        assert loose_in_spirv(binaries[-1].code) >= {133, "GLSL 50"}  # OpFMul, Fma
+        x = dev.empty((1, 2, 256))
+        mix(x, x[:, :, 0], x[:, 0])
+        dev.synchronize()
+        assert loose_in_spirv(binaries[-1].code) >= {129, "GLSL 50"}  # OpFAdd, Fma
 
 
 def loose_in_ptx(ptx):
@@ -96,7 +104,7 @@ def test_ptx_neither_fuses_nor_approximates(compiled):
     dev, _ = dry.device("sm_90")
     with dev:
         run_everything(dev)
-        assert {name for name, _ in compiled} - {SINGLE_OPERATIONS} == KERNELS
+        assert {name for name, _ in compiled} - {SINGLE_OPERATIONS} == KERNELS | {"gather"}
         assert not [(name, loose) for name, asm in compiled if (loose := loose_in_ptx(asm["ptx"]))]
         run_the_default_norm(dev)
         assert {name.split(".")[0] for name in loose_in_ptx(compiled[-1][1]["ptx"])} >= {
