@@ -66,6 +66,10 @@ def test_routing(dev, random, name):
     logits[0] = np.resize([-0.0, 0, 1e-40, -1e-40, 2.0**-51], intent.experts)
     logits[1], logits[2], logits[3] = np.round(logits[1]), logits[2] * 30, logits[3] / 8 - 34
     logits[4], logits[5, :3], logits[6] = -100, [-3e38, 3e38, -3e38], logits[6] * 2.0**-47
+    logits[8], logits[8, :3] = (
+        -99,
+        [0, 0, -34.5],
+    )  # The third weight is kept, and its share is tiny.
     logits[-3:, -1] = np.nan, np.inf, -np.inf
     vectors = []
     if intent.scoring == "sigmoid":
@@ -90,6 +94,13 @@ def test_routing(dev, random, name):
         spoiler = np.where(np.arange(intent.experts) == choices[7, 0], -np.inf, 0).astype("f4")
         assert np.isnan(check(bias + spoiler, scales)).all()
         assert np.isnan(check(bias, scales + spoiler)[7]).sum() == 1
+
+
+def test_a_tiny_bias_or_key_breaks_no_tie(dev):
+    logits, bias = np.float32([[[4, 4, 4, 0, -8]], [[0, 1, -5, 0, 0]]]) * np.float32(2**-51)
+    assert experts.route(ROUTES["softmax"], logits, bias[0])[0].tolist() == [[0, 1, 2]]
+    choices, _ = route(ROUTES["softmax"], dev.tensor(logits), dev.tensor(bias[0]))
+    assert choices.numpy().tolist() == [[0, 1, 2]]
 
 
 @pytest.mark.parametrize("name", ROUTES)
@@ -141,7 +152,7 @@ def test_mixing(dev, random):
     residual[1] *= 2.0**-48
     x[2, :2], shares[2, :2] = [[3e38], [-3e38]], 1
     x[3, 1, 7], x[3, 2, 8], residual[3, 9], shares[3, 1] = np.inf, np.nan, -np.inf, 0
-    shares[4, 3] = np.inf
+    shares[4, 3], shares[5, 0], x[5, 0] = np.inf, 2.0**-55, 2.0**70
     want = experts.mix(x, shares, residual)
     assert np.isnan(want).sum(axis=1).tolist() == [0, 0, 0, 3, 300, 0]
     x, shares, residual = map(dev.tensor, (x, shares, residual))
