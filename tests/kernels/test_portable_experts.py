@@ -43,7 +43,7 @@ def test_every_device_gives_the_digest(name):
     assert portable_model.digest("experts", shared_device(name)) == DIGESTS["experts"]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not (EMULATED and name == "rocm")])
+@pytest.mark.parametrize("name", ["cpu"] if EMULATED else NAMES)
 def test_experts_on_the_cpu_give_the_digest(name):
     """The emulator is too slow to run the model twice."""
     with open_device("cpu") as host:

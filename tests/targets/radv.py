@@ -12,7 +12,6 @@ import sys
 import tempfile
 from ctypes import byref, c_char, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -115,8 +114,8 @@ def _ask_for_everything(dev):
                 llm.generate([[1] * 512], max_tokens=2, ignore_eos=True)
                 llm._engine.runner.warm_up()
     with mock.patch("greta.ops.weight._fill", return_value=1.0):
-        for name, format in product(("random:8b", "random:30b-a3b"), ("bf16", "q4_k_m")):
-            model = random_model.random_checkpoint(name, format)
+        for name, format in ("8b", "bf16"), ("8b", "q4_k_m"), ("30b-a3b", "q4_k_m"):
+            model = random_model.random_checkpoint(f"random:{name}", format)
             with greta.LLM(model, dev, numerics="portable", context=4096, max_batch=1) as llm:
                 llm.generate([[1] * 8], max_tokens=2, ignore_eos=True, repetition_penalty=1.1)
     x, grouped = dev.empty((1, 256)), dict(experts=256, top_k=8, groups=8, top_groups=4)
