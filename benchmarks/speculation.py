@@ -14,7 +14,7 @@ from typing import Any
 import greta
 from greta.diagnostics.random_model import is_random, random_checkpoint
 from greta.llm.engine import Request, Sampling
-from greta.llm.engine.speculation.guesses import Drafter, Guess, Wish
+from greta.llm.engine.speculation.guesses import Drafter, Guess, Quota
 
 _PASSAGE = (
     "The ferry leaves the north pier at seven and reaches the island about two hours later. In "
@@ -108,8 +108,8 @@ class _Stubborn(Drafter):
 
     sequences, priors, uses_device, count = 1, (1.0,), True, 0
 
-    def guess(self, wishes: Mapping[Request, Wish]) -> dict[Request, list[Guess]]:
-        return {request: [Guess(0, 0)] * self.count for request in wishes}
+    def guess(self, quotas: Mapping[Request, Quota]) -> dict[Request, list[Guess]]:
+        return {request: [Guess(0, 0)] * self.count for request in quotas}
 
     def watch(self, running: Sequence[Request]) -> None:
         pass

@@ -1,7 +1,9 @@
 """Speculation changes no bit, whatever the drafts are, and `score` gives generation's bits."""
 
+import gc
 import itertools
 import json
+import weakref
 from functools import cache
 
 import numpy as np
@@ -12,7 +14,7 @@ from greta.llm import budget, drafting
 from greta.llm.engine import Sampling, Update, runner
 from greta.llm.engine.seats import Seats
 from greta.llm.engine.speculation import model as model_drafter
-from greta.llm.engine.speculation.guesses import Drafter, Guess, Odds, Wish
+from greta.llm.engine.speculation.guesses import Drafter, Guess, Odds, Quota
 from greta.llm.engine.speculation.ledger import TimedLedger
 from greta.llm.engine.speculation.lookup import Lookup
 from greta.llm.receipts import witness
@@ -55,8 +57,8 @@ class Oracle(Drafter):
     def __init__(self, answers, most):
         self.answers, self.most, self.random = answers, most, np.random.default_rng(0)
 
-    def guess(self, wishes):
-        return {request: self._guess(request, wish.most) for request, wish in wishes.items()}
+    def guess(self, quotas):
+        return {request: self._guess(request, quota.most) for request, quota in quotas.items()}
 
     def watch(self, running):
         pass
@@ -125,7 +127,7 @@ def test_negative_control_a_state_that_is_not_undone_is_caught(made, cpu, monkey
         request.seat.trail.append(request.seat.slot)
         return seats.advance(request, request.cached + 1)
 
-    monkeypatch.setattr(Seats, "venture", in_place)
+    monkeypatch.setattr(Seats, "advance_tentatively", in_place)
     assert drafts_in(with_oracle(llm, [PROMPT], [want.token_ids]), PROMPT, GREEDY)[0] != want
 
 
@@ -169,7 +171,7 @@ def test_a_crowd_with_drafts_and_preemption_changes_no_bit(cpu, made, case, sour
         if due and random.random() < 0.12:
             prompt, own = due.pop(0)
             submitted.append(submit(llm, prompt, **own)[1])
-        if (running := engine.scheduler.running) and random.random() < 0.05:
+        if (running := engine.scheduler.running) and random.random() < 0.15:
             engine.scheduler.preempt(running[random.integers(len(running))])
         engine.step()
     for answer, got in zip(want, map(Update.joined, submitted), strict=True):
@@ -203,10 +205,10 @@ def spied_guesses(llm):
     drafter, seen = llm._engine.speculator.drafter, []
     guess, take = drafter.guess, drafter._take
 
-    def guessing(wishes):
-        (request,) = wishes
+    def guessing(quotas):
+        (request,) = quotas
         seen.append((list(request.ids), []))
-        return guess(wishes)
+        return guess(quotas)
 
     def taking(shadow):
         seen[-1][1].extend((u.tokens[0], u.scores[0].logprob) for u in shadow.updates)
@@ -255,6 +257,60 @@ def test_auto_takes_a_head_that_is_whole_and_else_the_look_up(made, cpu, tmp_pat
         greta.LLM(tmp_path, cpu, speculate="mtp")
 
 
+def test_auto_goes_on_without_a_head_that_cannot_load_or_run(made, cpu, tmp_path, monkeypatch):
+    folder, reference, _ = made("qwen3.5")
+    reference.save_pretrained(tmp_path)
+    heads.add(tmp_path, reference)
+    models.edit_weights(tmp_path, lambda tensors: tensors["mtp.fc.weight"].fill(np.nan))
+    assert type(greta.LLM(tmp_path, cpu, quantize="q8_0")._engine.speculator.drafter) is Lookup
+
+    def no_memory(*_):
+        raise greta.OutOfMemory("for a step")
+
+    llm = greta.LLM(folder, cpu)
+    monkeypatch.setattr(llm._engine.speculator.drafter._runner, "_build", no_memory)
+    assert llm.generate([PROMPT], **GREEDY) == [plainly(llm, PROMPT, GREEDY)]
+    assert type(llm._engine.speculator.drafter) is Lookup
+
+
+def test_no_mode_changes_the_default_context_or_the_layers(made, cpu, tmp_path, monkeypatch):
+    reference = made("qwen3.5")[1]
+    reference.save_pretrained(tmp_path)
+    heads.add(tmp_path, reference)
+    models.edit_json(tmp_path / "config.json", max_position_embeddings=2**20)
+    monkeypatch.setattr(budget, "room", lambda _: budget.own_room(60_000_000, False, 2**32))
+    for placing in (dict(device=cpu), dict(split=[cpu, twin("cpu")])):
+        llms = [greta.LLM(tmp_path, speculate=mode, **placing) for mode in drafting.MODES]
+        assert len({(llm.context, llm._placement.layers) for llm in llms}) == 1
+        assert type(llms[0]._engine.speculator.drafter) is model_drafter.ModelDrafter
+        assert llms[0].context < 2**20
+
+
+def test_a_newcomer_does_not_make_the_drafter_start_again(tiny, cpu):
+    llm = greta.LLM(tiny, cpu, speculate=tiny)
+    request, _ = submit(llm, PROMPT, **GREEDY | dict(max_tokens=400))
+    shadows = []
+    for i in range(30):
+        llm._engine.step()
+        shadows.append(llm._engine.speculator.drafter._shadows.get(request))
+        if i % 5 == 4:
+            submit(llm, [i], max_tokens=1)
+    assert len({id(shadow) for shadow in shadows if shadow}) == 1
+
+
+@pytest.mark.parametrize("speculate", ["off", "mtp"])
+def test_closing_frees_the_models_at_once(made, cpu, speculate):
+    llm = greta.LLM(made("qwen3.5")[0], cpu, speculate=speculate)
+    llm.generate([PROMPT], **STEERED)
+    held = [weakref.ref(x) for x in (llm._engine.model, llm._engine.speculator)]
+    gc.disable()
+    try:
+        llm.close()
+        assert [each() for each in held] == [None, None]
+    finally:
+        gc.enable()
+
+
 def test_a_draft_model_whose_numbers_overflow_is_only_useless(tiny, tiny_copy, cpu):
     models.edit_weights(tiny_copy, lambda tensors: tensors["model.norm.weight"].fill(np.inf))
     llm = greta.LLM(tiny, cpu, speculate=tiny_copy)
@@ -294,7 +350,7 @@ def test_the_look_up_copies_from_the_latest_of_the_longest_matches(tiny, cpu):
 
     def guesses(ids):
         request, _ = submit(llm, ids, max_tokens=1)
-        return [token for token, _ in Lookup().guess({request: Wish(5, Odds(()))})[request]]
+        return [token for token, _ in Lookup().guess({request: Quota(5, Odds(()))})[request]]
 
     assert guesses([1, 2, 3, 4, 9, 1, 2, 5, 6, 8, 2, 7, 1, 2]) == [5, 6, 8, 2, 7]
     assert guesses([4, 1, 2, 3, 1, 2]) == [3, 1, 2, 3, 1]
@@ -315,14 +371,16 @@ def test_odds_follow_the_outcomes_both_ways():
         assert low < odds.chances(guess)[0] < high
 
 
-@pytest.mark.parametrize(("gained", "least", "most"), [(0, 0.985, 1), (2, 1.45, 1.5)])
-def test_under_auto_drafts_lose_at_most_a_hundredth(gained, least, most):
-    """On a made-up clock, by which a step takes 1, or 2 with drafts."""
+@pytest.mark.parametrize(
+    ("gained", "cost", "least", "most"), [(0, 2, 0.985, 1), (0, 20, 0.985, 1), (2, 2, 1.45, 1.5)]
+)
+def test_under_auto_drafts_lose_at_most_a_hundredth(gained, cost, least, most):
+    """On a made-up clock, by which a step without drafts takes 1."""
     ledger, tokens, seconds = TimedLedger(), 0, 0
-    while tokens < 1000:
+    while tokens < 10_000:
         if ledger.margin(is_free=False) < np.inf:
-            ledger.drafted(1, 4, gained, 0.5, 2)
-            tokens, seconds = tokens + 1 + gained, seconds + 2
+            ledger.drafted(1, 4, gained, cost - 1.5, cost)
+            tokens, seconds = tokens + 1 + gained, seconds + cost
         else:
             ledger.plain_step(1)
             tokens, seconds = tokens + 1, seconds + 1

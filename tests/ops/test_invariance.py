@@ -19,6 +19,18 @@ SAMPLED = dict(max_tokens=12, temperature=1.3, top_p=0.9, seed=7, logprobs=True,
 PHASES = ["prefill", "decode"]
 
 
+@pytest.fixture(scope="module")
+def in_float32(tmp_path_factory):
+    save_random(folder := tmp_path_factory.mktemp("float32"), "float32")
+    return folder
+
+
+@pytest.fixture
+def touchy(dev, tiny, in_float32):
+    """On the CPU, rounding attention's result to bfloat16 can hide another order of its sums."""
+    return in_float32 if dev.kind == "cpu" else tiny
+
+
 def load(tiny, dev, **options):
     """With NaN in every slot of the cache, so that reading an unused one shows."""
     llm = greta.LLM(tiny, dev, **options)
@@ -41,8 +53,8 @@ def same_bits(a, b):
     [{}, dict(prefill_chunk=1), dict(prefill_chunk=7), dict(prefill_chunk=64), dict(context=95)],
     ids=str,
 )
-def test_any_chunk_and_context(dev, tiny, options):
-    base, other = load(tiny, dev), load(tiny, dev, **options)
+def test_any_chunk_and_context(dev, touchy, options):
+    base, other = load(touchy, dev), load(touchy, dev, **options)
     assert answer(other) == answer(base)
     assert same_bits(other.logits(PROMPT), base.logits(PROMPT))
 
@@ -133,7 +145,7 @@ def test_callers_on_several_threads(runtime, tiny):
     assert answers == [answer(load(tiny, runtime))] * 8
 
 
-def test_negative_control_a_phase_chosen_by_row_count_is_caught(dev, tiny, monkeypatch):
+def test_negative_control_a_phase_chosen_by_row_count_is_caught(dev, touchy, monkeypatch):
     """The usual shortcut: decoding kernels for short chunks. The check above must notice it."""
     forward = Model.forward
 
@@ -142,7 +154,7 @@ def test_negative_control_a_phase_chosen_by_row_count_is_caught(dev, tiny, monke
 
     monkeypatch.setattr(Model, "forward", by_rows)
     with pytest.raises(AssertionError):
-        test_any_chunk_and_context(dev, tiny, dict(prefill_chunk=7))
+        test_any_chunk_and_context(dev, touchy, dict(prefill_chunk=7))
 
 
 @pytest.mark.parametrize("phase", PHASES)

@@ -66,7 +66,7 @@ class Needs:
     sequences: int
     layers: tuple[int, ...] | None = None  # those whose state is there, if not all
     stages: int = 1  # Each has activations of its own.
-    drafts: bool = False
+    drafts: bool = False  # There are to be slots for them.
 
     @cached_property
     def _allocations(self) -> Counter[tuple[State, int]]:
@@ -84,7 +84,8 @@ class Needs:
 
     def least(self, tokens: int) -> Capacity:
         """For one sequence of that length."""
-        return Capacity(pages_for(tokens), pages_for(min(tokens, self._windows(1))), _LEAST_SLOTS)
+        slots = _LEAST_SLOTS + _DRAFT_SLOTS * self.drafts
+        return Capacity(pages_for(tokens), pages_for(min(tokens, self._windows(1))), slots)
 
     def ample(self, context: int, tokens: int) -> Capacity:
         """Short sequences need as much of a layer with a window as of any. A long one does not."""

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from greta.llm.layers import Joint, LayerEmbeddings, Sublayer
+from greta.llm.layers import LayerEmbeddings, MTPInput, Sublayer
 from greta.llm.layers.norms import Normalisation, RMSNorm
 from greta.llm.layers.state import Pages, Slots, State
 from greta.llm.layers.tensors import Wanted
@@ -41,8 +41,8 @@ class Config:
     token_types: int = 0  # BERT adds the embedding of a segment. Ours is always the first.
     generates: bool = True  # It has a head.
     pooling: Pooling | None = None  # It embeds.
-    mtp_layer: Layer | None = None  # that of its MTP head, if its files have one
-    joint: Joint | None = None  # It is such a head.
+    mtp_layer: Layer | None = None  # what the layer of its MTP head is, should its files have one
+    mtp_input: MTPInput | None = None  # It is such a head.
 
     @property
     def causal(self) -> bool:
@@ -67,15 +67,15 @@ class Config:
         yield from (norm.tensor(name, self.hidden) for name, norm in named.items() if norm)
         if self.layer_embeddings:
             yield from self.layer_embeddings.tensors(self.hidden)
-        if self.joint:
-            yield from self.joint.tensors(self.hidden)
+        if self.mtp_input:
+            yield from self.mtp_input.tensors(self.hidden)
 
     def mtp_head(self) -> "Config":
         """A model of one layer, with this one's embeddings and output."""
         assert self.mtp_layer
         assert isinstance(self.output_norm, RMSNorm)
-        joint = Joint(self.output_norm)
-        return replace(self, layers=(self.mtp_layer,), mtp_layer=None, joint=joint, pooling=None)
+        changes: dict[str, Any] = dict(layers=(self.mtp_layer,), mtp_layer=None, pooling=None)
+        return replace(self, mtp_input=MTPInput(self.output_norm), **changes)
 
     def sublayers(self) -> Iterator[tuple[str, Sublayer]]:
         """In the order in which they run, each with the prefix of its tensors' names."""

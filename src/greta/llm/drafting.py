@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 from greta.errors import InvalidArgument, ModelError, OutOfMemory
@@ -11,7 +11,7 @@ from greta.llm.checkpoints import Checkpoint, ModelName, open_checkpoint
 from greta.llm.layers.state import PAGE_SIZE, Capacity, pages_for
 from greta.llm.model import Model
 from greta.llm.parameters import Parameters, Part
-from greta.llm.partition import Beside, Fit
+from greta.llm.partition import Fit, Partitioner
 from greta.llm.placement import Placement
 from greta.llm.upload import Upload
 from greta.ops.weight import packed_nbytes
@@ -48,44 +48,51 @@ class DraftSource:
                 f"speculate is {speculate!r:.80}, but must be {', '.join(MODES)} or a model"
             )
         mode = speculate.strip().lower() if isinstance(speculate, str) else None
-        self._is_auto = mode == "auto"
-        self.drafts = mode != "off" and target.config.generates
+        self._mode, self._target = mode if mode in MODES else None, target
+        self._insists = self._mode in ("mtp", None)
         self._candidate: _Candidate | None = None
-        try:
-            if mode in ("auto", "mtp") and self.drafts and (head := target.mtp_head()):
-                self._candidate = _Candidate(head, quantize, sequences)
-        except ModelError:
-            if not self._is_auto:
-                raise
-        if mode == "mtp" and not self._candidate:
+        with nullcontext() if self._insists else suppress(ModelError):
+            if draft := target.mtp_head() if self._mode else _matching(speculate, target):
+                self._candidate = _Candidate(draft, quantize, sequences)
+        if self._insists and not self._candidate:
             raise InvalidArgument(
                 f"{target.name} has no MTP head that greta can run; give speculate lookup, or a "
                 "smaller model"
             )
-        if mode not in MODES:
-            self._candidate = _Candidate(_matching(speculate, target), quantize, sequences)
 
-    def fit(self, fit: Callable[[Beside | None], Fit]) -> Fit:
-        """`fit` places the model. Unasked, a head may take at most half of its context."""
-        alone = fit(None)
-        if not self._candidate:
+    def fit(self, partitioner: Partitioner, wanted: Placement, usual_cache_tokens: int) -> Fit:
+        """Drafts move no layer. A default context leaves room for the model's own head and slots
+        in every mode, so that no mode refuses a prompt that another takes."""
+        alone, config = partitioner.fit(wanted, usual_cache_tokens), self._target.config
+        if not self._candidate and not config.recurrent:
             return alone
-        try:
-            both = fit(self._candidate.nbytes)
-            if not self._is_auto or 2 * both.context >= alone.context:
-                return both
-        except OutOfMemory as error:
-            if not self._is_auto:
-                raise OutOfMemory(
-                    f"speculate asks for {self._candidate.name}, which does not fit beside the "
-                    f"model: with it, {error}. So would --speculate lookup"
-                ) from None
+        beside = self._candidate.nbytes if self._candidate else lambda *_: 0
+        least = 1 if self._insists else alone.context / 2
+        with suppress(OutOfMemory):
+            both = partitioner.fit(alone.placement, usual_cache_tokens, beside)
+            if both.context >= least and config.within(both.context) == config.within(
+                alone.context
+            ):
+                return alone._replace(context=both.context) if self._mode == "off" else both
+        if self._candidate and self._insists:
+            devices = alone.placement.devices
+            raise OutOfMemory(
+                f"speculate asks for {self._candidate.name}, which does not fit beside "
+                f"{self._target.name} on {devices[-1].id}: it needs "
+                f"{beside(devices[-1], len(devices) == 1):,} bytes more; name a shorter context or "
+                "a smaller draft model, or give speculate lookup"
+            )
         self._candidate = None
         return alone
 
     def load(self, target: Model) -> Drafting | None:
-        draft = self._candidate.load(target) if self._candidate else None
-        return Drafting(draft, self._is_auto) if self.drafts else None
+        if self._mode == "off" or not target.config.generates:
+            return None
+        draft = None
+        with nullcontext() if self._insists else suppress(ModelError, OutOfMemory):
+            if self._candidate and self._mode != "lookup":
+                draft = self._candidate.load(target)
+        return Drafting(draft, backs_off=self._mode == "auto")
 
 
 class _Candidate:
@@ -105,7 +112,7 @@ class _Candidate:
     def nbytes(self, device: Device, has_embeddings: bool) -> int:
         p, config = self._parameters, self._checkpoint.config
         tables = p.outer.matrices | p.head.matrices
-        lent = {*p.head.matrices, *["token_embd"] * has_embeddings} if config.joint else set()
+        lent = {*p.head.matrices, *["token_embd"] * has_embeddings} if config.mtp_input else set()
         own = p.footprint - sum((tables[name].footprint for name in lent), Counter[Part]())
         weights = sum(
             count * packed_nbytes(device, part.format_with(self._quantize), part.shape)
@@ -118,10 +125,11 @@ class _Candidate:
         """Drafts decide no bit, so they take the faster numerics."""
         config = self._checkpoint.config.within(self._context)
         placement = Placement((target.device,), (len(config.layers),))
-        lent = target.tables_on(target.device) if config.joint else {}
+        lent = target.tables_on(target.device) if config.mtp_input else {}
         upload = Upload(self._checkpoint, self._parameters, placement, self._quantize, lent)
         outer, head, *weights = upload.groups()
         model = Model(config, placement, outer, head, weights, self._format, "invariant")
+        target.gives_states = model.gives_states
         return Draft(model, self._capacity, self._sequences, self._context)
 
 

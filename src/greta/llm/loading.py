@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Integral
 from pathlib import Path
 
@@ -90,15 +89,13 @@ def load(
     partitioner = Partitioner(
         checkpoint.name,
         parameters,
-        budget.Needs(config, 0, keys, int(prefill_chunk), sequences, drafts=source.drafts),
+        budget.Needs(config, 0, keys, int(prefill_chunk), sequences),
         quantize,
         [] if parameters.is_quantised else list(QUANTISERS),
         None if context is None else int(context),
         cache_tokens,
     )
-    placement, context, capacity = source.fit(
-        partial(partitioner.fit, placement, usual_cache_tokens)
-    )
+    placement, context, capacity = source.fit(partitioner, placement, usual_cache_tokens)
     if tokenizer and tokenizer.can_chat:
         template.prepare()
     outer, head, *weights = Upload(checkpoint, parameters, placement, quantize).groups()

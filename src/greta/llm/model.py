@@ -60,6 +60,7 @@ class Model:
         self.config, self.cache_format, self.numerics = config, cache_format, numerics
         self.placement = placement
         self.device = placement.devices[-1]  # of the head, and so of the logits
+        self.gives_states = bool(config.mtp_input)  # Its decode steps do, for an MTP head.
         self._outer, self._head, self._weights = outer, head, weights
         self._prefixes, self._blocks = zip(*config.sublayers(), strict=True)
         self._stages = [  # of each sublayer
@@ -140,9 +141,9 @@ class Model:
             add(x, self._outer.vectors["token_types"], out=x)
         if c.input_norm:
             x = c.input_norm(x, self._outer, "token_embd_norm", run)
-        if c.joint:
+        if c.mtp_input:
             assert preceding is not None
-            x = c.joint(x, preceding, self._outer, run)
+            x = c.mtp_input(x, preceding, self._outer, run)
         own = [c.layer_embeddings(x, inputs.ids, self._outer, run)] if c.layer_embeddings else []
         sublayers = zip(self._stages, self._blocks, self._weights, cache.states, strict=True)
         for stage, members in groupby(sublayers, key=itemgetter(0)):

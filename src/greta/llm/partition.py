@@ -75,7 +75,8 @@ class Partitioner:
         self._beside: Beside | None = None
 
     def fit(self, wanted: Placement, usual_cache_tokens: int, beside: Beside | None = None) -> Fit:
-        self._beside = beside
+        """With `beside` there is to be room for drafts too: for those bytes, and for slots."""
+        self._beside, self._needs = beside, replace(self._needs, drafts=beside is not None)
         self._check(wanted)
         sites = {device: _site(device) for device in wanted.all_devices}
         members, experts = [sites[d] for d in wanted.devices], sites.get(wanted.experts)  # type: ignore[arg-type]
@@ -91,6 +92,8 @@ class Partitioner:
         )
         if tokens := self._cache_tokens:
             capacity = self._needs.ample(min(context, tokens), tokens)
+            if beside and any(n.total(context, capacity) > room.free for n, room, *_ in claims):
+                raise OutOfMemory(f"a cache of {tokens:,} tokens leaves no room for drafts")
         else:
             each = (budget.capacity(*claim[:2], context, usual_cache_tokens) for claim in claims)
             capacity = Capacity(*map(min, zip(*each, strict=True)))

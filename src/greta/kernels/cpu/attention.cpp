@@ -80,7 +80,7 @@ struct KeyBlock {
 
   // For few, it is less work to transpose their sums.
   __attribute__((noinline)) void score_few(const float (*q)[kStride], size_t rows, size_t dim,
- Sums scores) const {
+                                           Sums scores) const {
     for (size_t r = 0; r < rows; r++) {
       for (int j = 0; j < kPanel; j += kLanes) {
         Floats sum[kLanes];
@@ -222,8 +222,8 @@ void attend(const AttentionArguments& a, const Queries& tile) {
   attend_tile<kDecode, kMaxDim, kWideRows>(a, tile);
 }
 
-// Takes in the next entry of the batch, if that is the same sequence one token on. Its value must be
-// finite, as the queries before it multiply that by zero.
+// Takes in the next entry of the batch, if that is the same sequence one token on. Its value must
+// be finite, as the queries before it multiply that by zero.
 static bool extend(const AttentionArguments& a, Queries& tile) {
   const Range keys{tile.visible(0).begin, tile.visible(tile.rows - 1).end};
   if (keys.end == 0 || tile.visible(tile.rows).end != keys.end + 1) return false;
@@ -231,9 +231,12 @@ static bool extend(const AttentionArguments& a, Queries& tile) {
   const size_t first = keys.begin / a.page_size, end = tiles(keys.end, a.page_size);
   if (!std::equal(table + first, table + end, table + a.table_width + first)) return false;
   tile.last_batch++;
-  const bool finite = screen(a, tile, {keys.end, keys.end + 1}) == keys.end;
-  finite ? tile.rows += tile.group : tile.last_batch--;
-  return finite;
+  if (screen(a, tile, {keys.end, keys.end + 1}) != keys.end) {
+    tile.last_batch--;
+    return false;
+  }
+  tile.rows += tile.group;
+  return true;
 }
 
 KERNEL(attention_prefill, AttentionArguments, task) { attend<false>(a, Queries(a, task)); }

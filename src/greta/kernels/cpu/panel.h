@@ -18,7 +18,7 @@ __attribute__((noinline)) void stream_panel(const float* x, const char* panel, s
   UNROLL for (int v = 0; v < kPanelVectors; v++) store(sums + v * kLanes, sum[v]);
 }
 
-// Up to this many rows are still near the memory's limit, where storing a slice would cost the most.
+// Up to this many rows, storing an unpacked slice would cost more than it saves.
 constexpr size_t kFewRows = 16;
 
 // Each tile of rows widens the weights for itself, and asks for its share of those that come next.

@@ -40,7 +40,8 @@ Strided(const T*, size_t) -> Strided<T>;
 template <int kRows = kRegisterRows, class Tile>
 INLINE void each_tile(size_t rows, Tile tile, size_t row = 0) {
   for (; row + kRows <= rows; row += kRows) tile(row, std::integral_constant<int, kRows>());
-  if constexpr (kRows > 1) each_tile<(kRows > 8 ? 8 : kRows > 4 ? kRows - 2 : kRows - 1)>(rows, tile, row);
+  if constexpr (kRows > 1)
+    each_tile<(kRows > 8 ? 8 : kRows > 4 ? kRows - 2 : kRows - 1)>(rows, tile, row);
 }
 
 template <int kRows, class Inputs>

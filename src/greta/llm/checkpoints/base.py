@@ -39,7 +39,7 @@ class Checkpoint:
 
     def mtp_head(self) -> "Checkpoint | None":
         """It has this model's embeddings and output matrix, and its last norm if it lacks one."""
-        if not self.config.mtp_layer or not (own := self.mtp_tensors()):
+        if not (self.config.mtp_layer and self.config.generates) or not (own := self.mtp_tensors()):
             return None
         tables = {n: self.tensors[n] for n in _TABLES if n in self.tensors}
         name, config = f"the MTP head of {self.name}", self.config.mtp_head()

@@ -123,7 +123,7 @@ class Engine:
         previous, runner, speculator = self._flight, self.runner, self.speculator
         started = time.perf_counter()
         if previous is None:
-            batch = self.scheduler.plan(speculator.drafts())
+            batch = self.scheduler.plan(speculator.drafts)
         elif self._holds_first_token() or speculator.would_draft():
             batch = None
         else:

@@ -27,7 +27,7 @@ class Seat:
     slot: int = -1  # its own, in recurrent layers
     source: int = -1  # where its state is now: there, in a snapshot, or nowhere yet
     stops: set[int] = field(default_factory=set)  # the lengths at which to take a snapshot
-    trail: list[int] = field(default_factory=list)  # the slot before each token that may be undone
+    trail: list[int] = field(default_factory=list)  # for each tentative token, the slot before it
 
 
 class Request:
@@ -53,7 +53,7 @@ class Request:
         self.drawn = len(job.answer)
         # How many tokens are to run. An answer's last does not.
         self.last = self.prompt_length + max(job.limit + self.drawn - 1, 0)
-        self.certain = self.last  # Those after this many may be undone.
+        self.certain = self.last  # Tokens after this many are tentative, and may be undone.
         self.seat: Seat | None = None
         self.cached = 0  # how many of its tokens have their keys in the cache
         self.reused = 0  # how many of them another request had put there

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from greta import telemetry
 from greta.errors import ModelError, OutOfMemory
@@ -38,7 +38,7 @@ class Runner:
         counters: str = "llm",
     ) -> None:
         """`retry` hears of a request whose numbers are not finite, and says if it runs again."""
-        self._retry, self._counters = retry, counters
+        self._fail, self._counters = partial(_fail, retry), counters
         self.eager = False  # Launching op by op gives the same bits, and is easier to debug.
         self.built = 0  # steps. The first launch of one takes far longer than the others.
         stages, experts = model.placement.devices, model.placement.experts
@@ -169,10 +169,11 @@ class Runner:
             step.capture()
         return step
 
-    def _fail(self, request: Request, what: str) -> None:
-        if not request.outcome and not self._retry(request):
-            cause = "its weights are damaged, or overflow their type"
-            request.end(ModelError(f"the model's {what} are not finite; {cause}"))
+
+def _fail(retry: Callable[[Request], bool], request: Request, what: str) -> None:
+    if not request.outcome and not retry(request):
+        cause = "its weights are damaged, or overflow their type"
+        request.end(ModelError(f"the model's {what} are not finite; {cause}"))
 
 
 def _is_confirmed(row: Row) -> bool:

@@ -1,7 +1,7 @@
 """Which tokens run in each step."""
 
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import TypeAlias
 
@@ -38,16 +38,19 @@ class Scheduler:
         if not request.outcome:
             request.outcome, self._cancellations = "cancelled", True
 
-    def plan(self, drafts: Drafts | None = None) -> Batch | None:
-        """The next step, booked as if it had run. After one with drafts, `settle` comes first."""
+    def plan(self, draft: Callable[[], Drafts] = dict) -> Batch | None:
+        """The next step, booked as if it had run. `draft` is called if that is a decode step.
+
+        After a step with drafts, `settle` must come before the next.
+        """
         while self.arrivals:
             self.waiting.add(self.arrivals[0])
             self.arrivals.popleft()
         self.retire()
         if self._prefilled_last:
-            batch = self._decode(drafts or {}) or self._prefill()
+            batch = self._decode(draft) or self._prefill()
         else:
-            batch = self._prefill() or self._decode(drafts or {})
+            batch = self._prefill() or self._decode(draft)
         self._prefilled_last = batch is not None and batch.shape.phase == "prefill"
         self.seats.end_step()
         return batch
@@ -133,11 +136,11 @@ class Scheduler:
             self.preempt(self._victim())
         return request
 
-    def _decode(self, drafts: Drafts) -> Batch | None:
+    def _decode(self, draft: Callable[[], Drafts]) -> Batch | None:
         ready = [r for r in self.running if r.prompt_length <= r.cached < r.last]
         for request in ready:
             self._grow(request, min(request.length, request.cached + self.shapes.decode_rows))
-        rows, spare = [], self.shapes.decode_rows - len(self.running)
+        rows, spare, drafts = [], self.shapes.decode_rows - len(self.running), draft()
         for request in ready:
             if request.seat:  # Otherwise it has been preempted.
                 replayed = min(spare, min(request.length, request.last) - request.cached - 1)
@@ -149,7 +152,11 @@ class Scheduler:
 
     def _book(self, request: Request, stop: int) -> Row:
         draws, seats = stop == request.length and request.job.limit > 0, self.seats
-        slots = seats.venture(request) if stop > request.certain else seats.advance(request, stop)
+        slots = (
+            seats.advance_tentatively(request)
+            if stop > request.certain
+            else seats.advance(request, stop)
+        )
         row = Row(request, request.cached, stop, draws, request.attempt, slots)
         request.cached = stop
         request.drawn += draws
@@ -157,13 +164,13 @@ class Scheduler:
 
     def _seat_drafts(self, request: Request, tokens: Sequence[int]) -> Sequence[int]:
         """Those that the cache has room for. Nobody is preempted for a guess."""
-        count = max(0, int(min(len(tokens), self.seats.most_ventured(len(self.running)))))
+        count = max(0, int(min(len(tokens), self.seats.spare_slots(len(self.running)))))
         while count and not self.seats.grow(request, request.length + count):
             count -= 1
         return tokens[:count]
 
     def _book_draft(self, request: Request, token: int) -> Row:
-        start, slots = request.cached, self.seats.venture(request)
+        start, slots = request.cached, self.seats.advance_tentatively(request)
         request.cached += 1
         return Row(request, start, start + 1, True, request.attempt, slots, token)
 

@@ -94,7 +94,7 @@ class Seats:
                 seat.source = self._snapshots[key] = self._slots.acquire(1)[0]
         return source, seat.source
 
-    def venture(self, request: Request) -> tuple[int, int]:
+    def advance_tentatively(self, request: Request) -> tuple[int, int]:
         """As `advance`, for one token that `rewind` may undo. The old state keeps its slot."""
         seat = request.seated
         seat.trail.append(seat.slot)
@@ -102,8 +102,8 @@ class Seats:
             seat.slot = seat.source = self._slots.acquire(1)[0]
         return seat.trail[-1], seat.slot
 
-    def most_ventured(self, running: int) -> float:
-        """How many tokens may be, over all requests. The latest snapshots are not evicted."""
+    def spare_slots(self, running: int) -> float:
+        """How many more tokens can be tentative. The latest snapshots are not evicted for them."""
         return self._slots.idle - running - 1 if self._recurrent else math.inf
 
     def rewind(self, request: Request, length: int) -> None:

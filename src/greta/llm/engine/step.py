@@ -89,7 +89,7 @@ class Step:
         config, row_states = model.config, ((rows, model.config.hidden), dtypes.float32)
         # An MTP head reads the model's states, and its own. A crowd gets no drafts.
         reads = {"preceding": ((rows, width, config.hidden), dtypes.float32)}
-        gives = (config.mtp_layer or config.joint) and shape.phase == "decode"
+        gives = model.gives_states and shape.phase == "decode"
         self._inputs = Packet(
             streams[0].device,
             {
@@ -103,7 +103,7 @@ class Step:
                 "sources": ((rows,), dtypes.int32),  # the entry of `drawn` that is added to the id
                 "alternatives": ((rows,), dtypes.int32),
                 **{name: ((rows,), setting.dtype) for name, setting in SETTINGS.items()},
-                **(reads if config.joint else {}),
+                **(reads if config.mtp_input else {}),
             },
         )
         self._outputs = Packet(

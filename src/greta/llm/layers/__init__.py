@@ -5,9 +5,9 @@ from greta.llm.layers.base import Inputs, Sublayer
 from greta.llm.layers.delta_net import DeltaNet
 from greta.llm.layers.experts import ClampedExperts, Experts, ExpertsBesideMLP
 from greta.llm.layers.feed_forward import MLP
-from greta.llm.layers.joint import Joint
 from greta.llm.layers.latent import LatentAttention
 from greta.llm.layers.layer_embeddings import EmbeddingGate, LayerEmbeddings
+from greta.llm.layers.mtp import MTPInput
 from greta.llm.layers.norms import LayerNorm, RMSNorm
 
 __all__ = [
@@ -18,10 +18,10 @@ __all__ = [
     "Experts",
     "ExpertsBesideMLP",
     "Inputs",
-    "Joint",
     "LatentAttention",
     "LayerEmbeddings",
     "LayerNorm",
+    "MTPInput",
     "QueryScaling",
     "RMSNorm",
     "SelfAttention",

@@ -29,9 +29,7 @@ class Inputs(NamedTuple):
     page_table: Tensor  # [rows, pages]
     offsets: Tensor  # [rows + 1]
     window_table: Tensor  # the page table of layers with a window
-    slots: (
-        Tensor  # [rows, 2]: where the recurrent state before the row is, or -1, and where it goes
-    )
+    slots: Tensor  # [rows, 2]: where a recurrent state is before the row, or -1, and after it
 
     @classmethod
     def of_rows(cls, device: Device, ids: Array, start: int, pages: int) -> "Inputs":

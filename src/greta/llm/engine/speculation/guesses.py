@@ -51,7 +51,7 @@ class Odds:
         return right / (self._all[kind] + _PRIOR_WEIGHT)
 
 
-class Wish(NamedTuple):
+class Quota(NamedTuple):
     most: int  # guesses
     odds: Odds
 
@@ -60,10 +60,10 @@ class Drafter(ABC):
     sequences: int  # With more running, a step's rows are better spent on them.
     priors: Sequence[float]  # how often each kind of guess is right in ordinary text
     uses_device = False  # Otherwise it is free, and can guess while a step is running.
-    built = 0  # as a runner's
+    built = 0  # how many graphs it has captured
 
     @abstractmethod
-    def guess(self, wishes: Mapping[Request, Wish]) -> dict[Request, list[Guess]]:
+    def guess(self, quotas: Mapping[Request, Quota]) -> dict[Request, list[Guess]]:
         """At the tokens that follow each request's `ids`."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ _MARGIN, _SURE_MARGIN = 1.04, 1.6
 
 # In steps without drafts:
 _ALLOWANCE = 0.01  # what drafts may lose for each such step
-_FIRST_CREDIT, _MOST_CREDIT = 1.5, 8
+_FIRST_CREDIT, _MOST_CREDIT = 1.5, 30
 _WAIT = 0.05  # what it costs that a step overlaps no other
 
 
@@ -19,7 +19,7 @@ class Ledger:
     """For a source that was asked for by name. It reads no clock, so a run's drafts repeat."""
 
     def margin(self, is_free: bool) -> float:
-        """By what factor drafts must be expected to be faster. `is_free` is said of making them."""
+        """By what factor drafts must promise to be faster. Free ones take no time to make."""
         return _MARGIN
 
     def cost(self, base: int, rows: int) -> float:
@@ -32,7 +32,7 @@ class Ledger:
     def changed(self) -> None:
         """Other requests run now, so steps take another time."""
 
-    def drafted(self, base: int, rows: int, gained: float, drafting: float, whole: float) -> None:
+    def drafted(self, base: int, rows: int, gained: float, guessing: float, whole: float) -> None:
         """`gained` is in tokens for each request, and the times are in seconds."""
 
     def drafted_in_vain(self, seconds: float) -> None:
@@ -40,8 +40,9 @@ class Ledger:
 
 
 class TimedLedger(Ledger):
-    """For "auto". Drafts spend a credit: the time that they have saved, and a hundredth of all
-    other time. When that runs out they wait, but for free ones that are all but sure to pay."""
+    """For "auto". Drafts earn a credit by the time that they save, and spend it by the time that
+    they lose. Every other step adds a hundredth of its own. In debt, only free drafts that are
+    all but sure to pay go on."""
 
     def __init__(self) -> None:
         self._credit = _FIRST_CREDIT
@@ -68,10 +69,10 @@ class TimedLedger(Ledger):
     def changed(self) -> None:
         self._plain.clear()
 
-    def drafted(self, base: int, rows: int, gained: float, drafting: float, whole: float) -> None:
+    def drafted(self, base: int, rows: int, gained: float, guessing: float, whole: float) -> None:
         if self._plain:
             plain = median_low(self._plain)
-            self._costs[base, rows].append(max(1, (whole - drafting) / plain))
+            self._costs[base, rows].append(max(1, (whole - guessing) / plain))
             self._earn(1 + gained - whole / plain)
 
     def drafted_in_vain(self, seconds: float) -> None:
@@ -79,5 +80,5 @@ class TimedLedger(Ledger):
             self._earn(-_WAIT - seconds / median_low(self._plain))
 
     def _earn(self, steps: float) -> None:
-        """One stall, as when the process is suspended, costs no more than a step or two."""
-        self._credit = min(self._credit + max(steps, -2), _MOST_CREDIT)
+        """A stall, as when the process is suspended, must not end drafts for good."""
+        self._credit = min(max(self._credit + steps, -_MOST_CREDIT), _MOST_CREDIT)

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 
 from greta.llm.engine.request import Request
-from greta.llm.engine.speculation.guesses import Drafter, Guess, Wish
+from greta.llm.engine.speculation.guesses import Drafter, Guess, Quota
 
 # A guess is of the kind of the longest of these runs of tokens that match before it.
 _MATCHES = (1, 2, 3, 4, 6, 10, 16)
@@ -18,8 +18,8 @@ class Lookup(Drafter):
     def __init__(self) -> None:
         self._texts: dict[Request, str] = {}  # a character a token, for `str.rfind`
 
-    def guess(self, wishes: Mapping[Request, Wish]) -> dict[Request, list[Guess]]:
-        return {request: self._continue(request, wish.most) for request, wish in wishes.items()}
+    def guess(self, quotas: Mapping[Request, Quota]) -> dict[Request, list[Guess]]:
+        return {request: self._continue(request, quota.most) for request, quota in quotas.items()}
 
     def watch(self, running: Sequence[Request]) -> None:
         for request in self._texts.keys() - running:

@@ -12,7 +12,7 @@ from greta.llm.engine.request import Request
 from greta.llm.engine.runner import Runner
 from greta.llm.engine.scheduler import Scheduler
 from greta.llm.engine.seats import Seats
-from greta.llm.engine.speculation.guesses import Drafter, Guess, Wish
+from greta.llm.engine.speculation.guesses import Drafter, Guess, Quota
 from greta.llm.layers.state import pages_for
 from greta.llm.model import Model
 from greta.runtime.stream import Stream
@@ -41,7 +41,7 @@ class ModelDrafter(Drafter):
     def __init__(self, draft: drafting.Draft, target: Model, stream: Stream) -> None:
         model, capacity, self.sequences, self._context = draft
         config, self._vocabulary = model.config, target.config.vocabulary
-        self._reads_states, self._own_vocabulary = bool(config.joint), config.vocabulary
+        self._reads_states, self._own_vocabulary = bool(config.mtp_input), config.vocabulary
         shapes = Shapes(self.sequences, drafting.CHUNK, pages_for(self._context))
         seats = Seats(capacity, config.window, config.recurrent, drafting.CHUNK)
         self._scheduler = Scheduler(seats, shapes, counters="drafter")
@@ -49,15 +49,15 @@ class ModelDrafter(Drafter):
         self._runner = Runner(model, cache, shapes, lambda _: False, [stream], counters="drafter")
         self._shadows: dict[Request, _Shadow] = {}
 
-    def guess(self, wishes: Mapping[Request, Wish]) -> dict[Request, list[Guess]]:
-        shadows = {request: shadow for request in wishes if (shadow := self._follow(request))}
+    def guess(self, quotas: Mapping[Request, Quota]) -> dict[Request, list[Guess]]:
+        shadows = {request: shadow for request in quotas if (shadow := self._follow(request))}
         guesses: dict[Request, list[Guess]] = {request: [] for request in shadows}
         while batch := self._scheduler.plan():
             flight = self._runner.launch(batch)
             self._runner.complete(flight)
             self._runner.collect(flight)
             for request, shadow in shadows.items():
-                own, (most, odds) = guesses[request], wishes[request]
+                own, (most, odds) = guesses[request], quotas[request]
                 if not (guess := self._take(shadow)):
                     continue
                 own.append(guess)
@@ -116,8 +116,8 @@ class ModelDrafter(Drafter):
         job = Job(self._known(request.ids[first:]), _GREEDY, limit=self._context)
         own = Request(job, updates.append, frozenset(), None, None, None)
         own.trusts_cache = not self._reads_states  # Equal tokens may come with other states.
-        self._scheduler.arrivals.append(own)
         shadow = self._shadows[request] = _Shadow(own, first, updates)
+        self._scheduler.arrivals.append(own)
         return shadow
 
     def _catch_up(self, shadow: _Shadow, request: Request) -> bool:

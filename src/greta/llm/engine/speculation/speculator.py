@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from greta import telemetry
+from greta.errors import OutOfMemory
 from greta.llm.drafting import Drafting
 from greta.llm.engine.request import Request
 from greta.llm.engine.runner import Flight, Runner
 from greta.llm.engine.scheduler import Drafts, Scheduler
-from greta.llm.engine.speculation.guesses import Drafter, Guess, Odds, Wish
+from greta.llm.engine.speculation.guesses import Drafter, Guess, Odds, Quota
 from greta.llm.engine.speculation.ledger import Ledger, TimedLedger
 from greta.llm.engine.speculation.lookup import Lookup
 from greta.llm.engine.speculation.model import ModelDrafter
@@ -31,32 +32,33 @@ class Speculator:
             self.drafter = ModelDrafter(drafting.draft, model, stream)
         elif drafting:
             self.drafter = Lookup()
-        self.ledger = TimedLedger() if drafting and drafting.backs_off else Ledger()
+        self._backs_off = bool(drafting and drafting.backs_off)
+        self.ledger = TimedLedger() if self._backs_off else Ledger()
         self._odds: dict[Request, Odds] = {}
-        self._drafting: float | None = None  # the seconds that it took, if this step drafted
+        self._guessing: float | None = None  # the seconds that it took, if this step drafted
         self._built = 0
 
     def would_draft(self) -> bool:
         """Whether to wait for the step that is running, so as to draft from its tokens."""
-        if not self.drafter or not (wishes := self._wishes()):
+        if not self.drafter or not (quotas := self._quotas()):
             return False
         if self.drafter.uses_device:
             return True
         # A request's first guess is then at the token which that step is drawing.
         chances = {
             r: self._odds[r].chances(guesses)[r.length - len(r.ids) :]
-            for r, guesses in self._guess(self.drafter, wishes).items()
+            for r, guesses in self._guess(self.drafter, quotas).items()
         }
         return bool(self._choose(chances))
 
     def drafts(self) -> Drafts:
         """No step may be running."""
-        if not self.drafter or not (wishes := self._wishes()):
+        if not self.drafter or not (quotas := self._quotas()):
             return {}
         started = time.perf_counter()
-        guesses = self._guess(self.drafter, wishes)
+        guesses = self._guess(self.drafter, quotas)
         counts = self._choose({r: self._odds[r].chances(own) for r, own in guesses.items()})
-        self._drafting = time.perf_counter() - started
+        self._guessing = time.perf_counter() - started
         return {r: [guess.token for guess in guesses[r][:count]] for r, count in counts.items()}
 
     def watch(self) -> None:
@@ -70,7 +72,7 @@ class Speculator:
 
     def review(self, previous: Flight | None, flight: Flight | None, seconds: float) -> None:
         """The engine took that long to launch `flight`, and to collect `previous` or the flight."""
-        drafting, self._drafting = self._drafting, None
+        guessing, self._guessing = self._guessing, None
         if not self.drafter or not flight or flight.batch.shape.phase != "decode":
             return
         batch, built = flight.batch, self._runner.built + self.drafter.built
@@ -80,23 +82,23 @@ class Speculator:
             self.accepted += flight.confirmed
             telemetry.count("llm.draft_tokens", drafts)
             telemetry.count("llm.draft_tokens_accepted", flight.confirmed)
-        if drafting is None:
+        if guessing is None:
             is_steady = is_usual and previous and previous.batch.shape == batch.shape
             self.ledger.plain_step(seconds if is_steady else None)
         elif is_usual:
             requests = len(batch.rows) - drafts
             base, gained = self._scheduler.shapes.padded(requests), flight.confirmed / requests
             if drafts:
-                self.ledger.drafted(base, batch.shape.rows, gained, drafting, seconds)
+                self.ledger.drafted(base, batch.shape.rows, gained, guessing, seconds)
             else:
-                self.ledger.drafted_in_vain(drafting)
+                self.ledger.drafted_in_vain(guessing)
 
     def warm_up(self) -> None:
         if self.drafter:
             self.drafter.warm_up()
 
     def reset(self) -> None:
-        self._odds, self._drafting = {}, None
+        self._odds, self._guessing = {}, None
         if self.drafter:
             self.drafter.reset()
 
@@ -105,8 +107,8 @@ class Speculator:
         assert self.drafter
         return self.ledger.margin(is_free=not self.drafter.uses_device)
 
-    def _wishes(self) -> dict[Request, Wish]:
-        """None while a request has tokens to catch up with, as those fill a step's rows."""
+    def _quotas(self) -> dict[Request, Quota]:
+        """Nobody gets drafts while a request has tokens to catch up with, as those fill a step."""
         assert self.drafter
         self.watch()
         running = self._scheduler.running
@@ -114,14 +116,21 @@ class Speculator:
             return {}
         if any(r.cached < r.length - 1 or r.cached < r.prompt_length for r in running):
             return {}
-        spare = min(DECODE_ROWS - len(running), self._scheduler.seats.most_ventured(len(running)))
+        spare = min(DECODE_ROWS - len(running), self._scheduler.seats.spare_slots(len(running)))
         most = {r: int(min(spare, r.job.limit - r.drawn - 1)) for r in running if not r.outcome}
-        return {r: Wish(count, self._odds[r]) for r, count in most.items() if count > 0}
+        return {r: Quota(count, self._odds[r]) for r, count in most.items() if count > 0}
 
-    def _guess(self, drafter: Drafter, wishes: dict[Request, Wish]) -> dict[Request, list[Guess]]:
-        for request, wish in wishes.items():
-            wish.odds.learn(request.ids)
-        guesses = drafter.guess(wishes)
+    def _guess(self, drafter: Drafter, quotas: dict[Request, Quota]) -> dict[Request, list[Guess]]:
+        for request, quota in quotas.items():
+            quota.odds.learn(request.ids)
+        try:
+            guesses = drafter.guess(quotas)
+        except OutOfMemory:
+            if not self._backs_off:
+                raise
+            self.reset()
+            self.drafter = Lookup()
+            return {}
         for request, own in guesses.items():
             self._odds[request].note(request.ids, own)
         return guesses

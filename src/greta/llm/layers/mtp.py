@@ -11,7 +11,7 @@ from greta.runtime.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Joint:
+class MTPInput:
     """Joins a token's embedding with the final state of the token before it."""
 
     norm: RMSNorm
