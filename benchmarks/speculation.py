@@ -60,10 +60,9 @@ def _open(args: argparse.Namespace, speculate: str) -> greta.LLM:
 
 
 def gain(args: argparse.Namespace) -> dict[str, Any]:
-    """The sides take turns answer by answer, after one turn that captures their graphs.
+    """The sides take turns answer by answer, once their graphs are captured.
 
-    An answer's time is that of all its tokens, less that of the first alone. The drafter's own
-    prefill is in it.
+    An answer's time is that of all its tokens, less that of the first alone.
     """
     plain, drafting = _open(args, "off"), _open(args, args.speculate)
     options = dict(temperature=args.temperature, logprobs=True)

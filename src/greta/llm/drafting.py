@@ -70,9 +70,8 @@ class DraftSource:
         least = 1 if self._insists else alone.context / 2
         with suppress(OutOfMemory):
             both = partitioner.fit(alone.placement, usual_cache_tokens, beside)
-            if both.context >= least and config.within(both.context) == config.within(
-                alone.context
-            ):
+            same_bits = config.within(both.context) == config.within(alone.context)
+            if same_bits and both.context >= least:
                 return alone._replace(context=both.context) if self._mode == "off" else both
         if self._candidate and self._insists:
             devices = alone.placement.devices

@@ -151,12 +151,11 @@ class Scheduler:
         return self.shapes.decode(rows) if rows else None
 
     def _book(self, request: Request, stop: int) -> Row:
-        draws, seats = stop == request.length and request.job.limit > 0, self.seats
-        slots = (
-            seats.advance_tentatively(request)
-            if stop > request.certain
-            else seats.advance(request, stop)
-        )
+        draws = stop == request.length and request.job.limit > 0
+        if stop > request.certain:
+            slots = self.seats.advance_tentatively(request)
+        else:
+            slots = self.seats.advance(request, stop)
         row = Row(request, request.cached, stop, draws, request.attempt, slots)
         request.cached = stop
         request.drawn += draws
