@@ -1,7 +1,8 @@
 """Devices for the tests.
 
 GRETA_TEST_DEVICES narrows them to a comma-separated list. GRETA_TEST_VALIDATION=1 turns Khronos'
-validation layer on, and any message of its fails the test that caused it.
+validation layer on, and any message of its fails the test that caused it. GRETA_TEST_PASSED
+names a file to which a run adds the tests that pass, and whose tests a later run leaves out.
 """
 
 import os
@@ -25,6 +26,25 @@ if os.environ.get("GRETA_TEST_VALIDATION"):
 
 # A shell starts its background jobs deaf to Ctrl-C, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# These may pass either way, but take another course where there is a Vulkan driver.
+ALWAYS = ("tests/cli/", "tests/drivers/", "tests/hardware/", "tests/runtime/test_process.py")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (path := os.environ.get("GRETA_TEST_PASSED")) and os.path.exists(path):
+        passed = {
+            id for id in Path(path).read_text("utf-8").splitlines() if not id.startswith(ALWAYS)
+        }
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
+        items[:] = [item for item in items if item.nodeid not in passed]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if path := os.environ.get("GRETA_TEST_PASSED"):
+        with open(path, "a", encoding="utf-8") as file:
+            file.writelines(f"{r.nodeid}\n" for r in terminalreporter.stats.get("passed", []))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

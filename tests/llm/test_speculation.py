@@ -49,13 +49,14 @@ def made(tmp_path_factory):
 
 
 class Oracle(Drafter):
-    """It knows the answers, and spoils one guess in four. Each further size of step would cost a
-    software driver seconds of compiling, so there it makes three at a time."""
+    """It knows the answers, and spoils a share of its guesses. Each further size of step would
+    cost a software driver seconds of compiling, so there it makes three at a time."""
 
     sequences, priors = 8, (0.9,)
 
-    def __init__(self, answers, most):
-        self.answers, self.most, self.random = answers, most, np.random.default_rng(0)
+    def __init__(self, answers, most, spoils):
+        self.answers, self.most, self.spoils = answers, most, spoils
+        self.random = np.random.default_rng(0)
 
     def guess(self, quotas):
         return {request: self._guess(request, quota.most) for request, quota in quotas.items()}
@@ -66,14 +67,14 @@ class Oracle(Drafter):
     def _guess(self, request, most):
         right = self.answers[tuple(request.job.prompt)][len(request.ids) - request.prompt_length :]
         return [
-            Guess(t ^ (self.random.random() < 0.25), 0)
+            Guess(t ^ (self.random.random() < self.spoils), 0)
             for t in [*right, 1, 2][: min(most, self.most)]
         ]
 
 
-def with_oracle(llm, prompts, answers):
+def with_oracle(llm, prompts, answers, spoils=0.25):
     known = {tuple(p): list(a) for p, a in zip(prompts, answers, strict=True)}
-    llm._engine.speculator.drafter = Oracle(known, 3 if llm.device._info.software else 15)
+    llm._engine.speculator.drafter = Oracle(known, 3 if llm.device._info.software else 15, spoils)
     return llm
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import greta
-from benchmarks import reference, report, results, schedule, shapes
+from benchmarks import reference, report, results, schedule, shapes, speculation
 from benchmarks.forward import Forward
 from benchmarks.models import Model
 from benchmarks.rows import NEWER, SUITES
@@ -21,6 +21,7 @@ from benchmarks.sides.greta_model import GretaModel
 from benchmarks.works import Prefill, Trial
 from greta.diagnostics.random_model import random_checkpoint
 from greta.intents.blocks import Blocks
+from tests.support.models import edit_json
 from tests.support.paths import ROOT
 
 # Stands in for llama-bench: every run takes half a second.
@@ -194,3 +195,17 @@ def test_an_unknown_row_is_refused():
     done = benchmark("--only", "decod")
     assert done.returncode == 2
     assert "no row matches decod" in done.stderr
+
+
+def test_speculation_is_measured_on_steps_that_have_drafts(tiny_copy, capsys):
+    def measured(*arguments):
+        common = ["--model", str(tiny_copy), "--device", "cpu", "--repeats", "1", "--depth", "20"]
+        speculation.main([*arguments, *common])
+        return json.loads(capsys.readouterr().out)
+
+    edit_json(tiny_copy / "config.json", max_position_embeddings=2048)
+    gain = measured("gain", "--speculate", str(tiny_copy), "--only", "copy", "--tokens", "20")
+    assert gain["copy"]["accepted"] > 5
+    before = greta.telemetry.counters()["llm.draft_tokens"]
+    counts = map(int, measured("cost")["by_drafts"])
+    assert greta.telemetry.counters()["llm.draft_tokens"] - before == 5 * sum(counts)

@@ -7,6 +7,7 @@ import greta
 from greta.diagnostics.cases.table import random_blocks
 from greta.kernels.triton import tables
 from greta.ops.experts import expert_linear
+from tests.llm.test_speculation import drafts_in, plainly, with_oracle
 from tests.support import models, portable_model
 from tests.support.devices import open_device
 from tests.support.portable_model import DIGESTS
@@ -39,6 +40,16 @@ def test_a_bfloat16_llama_is_close_and_the_same_in_any_batch_or_chunk(gpu, tiny)
     scores = models.log_softmax(models.logits(models.load(tiny), PROMPT + alone.token_ids[:-1]))
     np.testing.assert_allclose(alone.logprobs, scores[range(-4, 0), alone.token_ids], atol=0.05)
     assert sampled(tiny, gpu, others=1, prefill_chunk=8) == alone
+
+
+def test_drafts_and_scores_have_the_bits_of_plain_steps(gpu, tiny):
+    llm = greta.LLM(tiny, gpu, speculate="lookup", max_batch=1)
+    options = dict(max_tokens=5, temperature=1, logprobs=True, ignore_eos=True)
+    want = plainly(llm, PROMPT, options)
+    drafts = [*want.token_ids[:2], want.token_ids[2] ^ 1, *want.token_ids[3:]]
+    with_oracle(llm, [PROMPT], [drafts], spoils=0)
+    assert drafts_in(llm, PROMPT, options) == (want, 2, 2)
+    assert llm.score(PROMPT, want.token_ids) == want.logprobs
 
 
 def test_no_kernel_of_a_model_counts_on_its_waves_keeping_in_step(hip, tiny, monkeypatch):
