@@ -42,6 +42,15 @@ function(greta_library name)
   install(TARGETS greta_${name} DESTINATION greta/lib)
 endfunction()
 
+# An editable install compares these digests with the checkout's, to notice stale libraries.
+file(GLOB sources RELATIVE ${CMAKE_SOURCE_DIR}/src/greta src/greta/*/cpu/*.cpp src/greta/*/cpu/*.h)
+foreach(source ${sources})
+  file(SHA256 ${CMAKE_SOURCE_DIR}/src/greta/${source} digest)
+  string(APPEND digests "${digest} ${source}\n")
+endforeach()
+file(WRITE ${CMAKE_BINARY_DIR}/sources.txt "${digests}")
+install(FILES ${CMAKE_BINARY_DIR}/sources.txt DESTINATION greta/lib)
+
 greta_library(runtime SOURCES src/greta/drivers/cpu/runtime.cpp)
 target_link_libraries(greta_runtime PRIVATE Threads::Threads)
 

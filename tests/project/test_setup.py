@@ -1,9 +1,13 @@
-"""`make` on a machine that lacks something."""
+"""`make` on a machine that lacks something, and an install that is out of date."""
 
 import shutil
 import subprocess
 import sys
 
+import pytest
+
+import greta
+from greta.drivers.cpu import native
 from tests.support.paths import ROOT
 
 
@@ -26,3 +30,15 @@ def test_the_prompt_reaches_greta_as_it_was_written(tmp_path):
     stand_in.chmod(0o755)
     prompt = """-is "$(shell echo 5)" `id` $HOME's?"""
     assert make(tmp_path, "run", f"PROMPT={prompt}").stdout == prompt
+
+
+def test_an_editable_install_notices_that_its_libraries_are_stale(tmp_path):
+    package = tmp_path / "greta"
+    shutil.copytree(ROOT / "src/greta", package, ignore=shutil.ignore_patterns("lib", "*.py*"))
+    digests = native.library_path("runtime").with_name("sources.txt")
+    native.check_sources(package, digests)
+    for name in ("kernels/cpu/simd.h", "drivers/cpu/new.cpp"):
+        with open(package / name, "a") as file:
+            file.write("\n")
+        with pytest.raises(greta.DeviceUnavailable, match=f"{name} has changed .*pip install"):
+            native.check_sources(package, digests)

@@ -1,6 +1,7 @@
 """The ctypes binding of `runtime.cpp`."""
 
 import ctypes
+import hashlib
 import importlib.util
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_uint64, c_void_p
 from functools import cache
@@ -74,9 +75,26 @@ def kernels_path(instruction_set: str) -> Path:
     return library_path(f"kernels_{instruction_set.partition('_')[0]}")
 
 
+def check_sources(package: Path, digests: Path) -> None:
+    """Only an editable install has C++ sources, which may have changed since they were built."""
+    found = {
+        f"{hashlib.sha256(path.read_bytes()).hexdigest()} {path.relative_to(package).as_posix()}"
+        for path in package.glob("*/cpu/*")
+        if path.suffix in (".cpp", ".h")
+    }
+    built = set(digests.read_text("utf-8").splitlines()) if found and digests.exists() else found
+    if changed := sorted(line.partition(" ")[2] for line in found ^ built):
+        raise DeviceUnavailable(
+            f"{package / changed[0]} has changed since the CPU libraries were built; run "
+            "`pip install -e .` in the checkout again"
+        )
+
+
 @cache
 def library() -> ctypes.CDLL:
-    loaded = ctypes.CDLL(str(library_path("runtime")))
+    path = library_path("runtime")
+    check_sources(Path(__file__).parents[2], path.with_name("sources.txt"))
+    loaded = ctypes.CDLL(str(path))
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, parameters
