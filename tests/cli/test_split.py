@@ -99,7 +99,7 @@ def test_the_profile_has_each_device(gpu, three):
     want = llm.generate([[1, 2]], **SAMPLED)
     with greta.profile() as profile:
         assert llm.generate([[1, 2]], **SAMPLED) == want
-    assert {k.device for k in profile.kernels if "mix" in k.name} == {"cpu:0"}
+    assert {k.device for k in profile.kernels if "expert_linear" in k.name} == {"cpu:0"}
     assert {k.device for k in profile.kernels if "attention" in k.name} == {gpu}
 
 

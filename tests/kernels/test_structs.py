@@ -8,6 +8,7 @@ import pytest
 import greta
 from greta.compilers import reflection, slang
 from greta.drivers.vulkan import spill
+from greta.dtypes import CODES
 from greta.kernels import fields, structs
 from greta.kernels.cpu import header
 from greta.kernels.cpu.launch import launch as launch_cpu
@@ -64,8 +65,8 @@ def test_a_cpu_library_that_was_built_from_other_declarations_is_refused(monkeyp
 
 
 def test_a_slang_kernel_does_not_compile_with_another_struct_than_its_own(vulkan):
-    with pytest.raises(greta.CompileError, match="topK"):
-        launch_slang(_Encoder(vulkan.default_stream), "mix", 1, norm(vulkan), THREADS=32)
+    with pytest.raises(greta.CompileError, match="'shares' is not a member"):
+        launch_slang(_Encoder(vulkan.default_stream), "mix", 1, norm(vulkan), THREADS=32, TOP_K=2)
 
 
 @pytest.mark.parametrize("name", STRUCTS)
@@ -111,9 +112,10 @@ def test_arguments_beyond_the_push_constants_reach_a_kernel_and_are_freed(vulkan
 
     struct, taken = norm(vulkan, Padded), []
     assert struct.layout()[30].offset == 120
+    types = dict(X_TYPE=CODES[struct.x.dtype], OUT_TYPE=CODES[struct.out.dtype], ALIGNED=False)
     for eps in (0, 12.5, 37.5):
         work = _Encoder(vulkan.default_stream)
-        launch_slang(work, "norm", 1, replace(struct, eps=eps), THREADS=32)
+        launch_slang(work, "norm", 1, replace(struct, eps=eps), THREADS=32, **types)
         work.submit()
         np.testing.assert_allclose(
             struct.out.numpy(), np.array([[3, 4]]) / (12.5 + eps) ** 0.5, 1e-6

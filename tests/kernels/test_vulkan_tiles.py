@@ -45,7 +45,7 @@ def dev():
     ("format", "phase", "chains", "tiles"),
     [
         ("bf16", "decode", 32, ROWS),
-        ("bf16", "decode", 128, ROWS[:3]),
+        ("bf16", "decode", 128, [*ROWS[:2], StreamTile(2, 4, 1, 0, 256)]),
         ("q4_k", "decode", 32, [*ROWS[:3], StreamTile(1, 4, 1, 1), StreamTile(1, 1, 0, 1, 512)]),
         ("q6_k", "decode", 64, [ROWS[0], StreamTile(8, 2), StreamTile(1, 2, 0, 1, 256)]),
         ("bf16", "prefill", None, MATRICES),

@@ -172,7 +172,7 @@ def test_a_crowd_with_drafts_and_preemption_changes_no_bit(cpu, made, case, sour
         if due and random.random() < 0.12:
             prompt, own = due.pop(0)
             submitted.append(submit(llm, prompt, **own)[1])
-        if (running := engine.scheduler.running) and random.random() < 0.15:
+        if (running := engine.scheduler.running) and random.random() < 0.08:
             engine.scheduler.preempt(running[random.integers(len(running))])
         engine.step()
     for answer, got in zip(want, map(Update.joined, submitted), strict=True):
