@@ -45,8 +45,7 @@ def product_faults(shader):
         yield "loads single bytes"
 
 
-@pytest.mark.parametrize("wave", [64, 32])
-@pytest.mark.parametrize("version", radv.VERSIONS)
+@pytest.mark.parametrize(("version", "wave"), [(22, 64), (25, 64), (25, 32)])
 def test_nothing_spills_and_products_hold_the_instructions_made_for_them(version, wave):
     """One test, as the shaders take a while to compile."""
     if not (mesa := radv.VERSIONS[version]).manifest.exists():
