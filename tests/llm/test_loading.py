@@ -158,7 +158,11 @@ def test_loading_to_a_gpu_does_not_hold_the_file(device, tmp_path):
     ],
 )
 def test_the_random_models_are_as_large_as_llama_3s_files(name, gigabytes):
-    parts = (part for m in Parameters(random_checkpoint(name)).matrices for part in m.parts)
+    checkpoint = random_checkpoint(name)
+    found = Parameters(checkpoint)
+    layers = (found.sublayer(i).matrices for i, _ in enumerate(checkpoint.config.sublayers()))
+    groups = (found.outer.matrices | found.head.matrices, *layers)
+    parts = (part for group in groups for matrix in group.values() for part in matrix.parts)
     total = sum((p.data if isinstance(p, greta.Blocks) else p).nbytes for p in parts)
     assert total / 1e9 == pytest.approx(gigabytes, abs=0.01)
 

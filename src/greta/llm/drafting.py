@@ -1,7 +1,6 @@
 """What `speculate` asks for: finding a draft model or an MTP head, and room for it."""
 
 import os
-from collections import Counter
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from greta.llm.budget import Needs
 from greta.llm.checkpoints import Checkpoint, ModelName, open_checkpoint
 from greta.llm.layers.state import PAGE_SIZE, Capacity, pages_for
 from greta.llm.model import Model
-from greta.llm.parameters import Parameters, Part
+from greta.llm.parameters import Parameters
 from greta.llm.partition import Fit, Partitioner
 from greta.llm.placement import Placement
 from greta.llm.upload import Upload
@@ -110,9 +109,8 @@ class _Candidate:
 
     def nbytes(self, device: Device, has_embeddings: bool) -> int:
         p, config = self._parameters, self._checkpoint.config
-        tables = p.outer.matrices | p.head.matrices
         lent = {*p.head.matrices, *["token_embd"] * has_embeddings} if config.mtp_input else set()
-        own = p.footprint - sum((tables[name].footprint for name in lent), Counter[Part]())
+        own = p.footprint - p.footprint_of(lent)
         weights = sum(
             count * packed_nbytes(device, part.format_with(self._quantize), part.shape)
             for part, count in own.items()

@@ -1,8 +1,9 @@
 """The tensors that a config calls for, found and checked before any goes to the device."""
 
 from collections import ChainMap, Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -98,13 +99,7 @@ class Parameters:
             self._checkpoint.release_pages()
         return group
 
-    @property
-    def matrices(self) -> Iterator[Matrix]:
-        yield from (self.outer.matrices | self.head.matrices).values()
-        for index in range(len(self._sublayers)):
-            yield from self.sublayer(index).matrices.values()
-
-    @property
+    @cached_property
     def is_quantised(self) -> bool:
         return any(FORMATS[part.format].dtype is None for part in self.footprint)
 
@@ -121,7 +116,12 @@ class Parameters:
     def outer_footprint(self, first: bool, last: bool) -> Footprint:
         """What a device has outside its layers, if it has the first stage or the last."""
         matrices = (self.outer.matrices if first else {}) | (self.head.matrices if last else {})
-        return sum((matrix.footprint for matrix in matrices.values()), Counter())
+        return self.footprint_of(matrices)
+
+    def footprint_of(self, names: Iterable[str]) -> Footprint:
+        """Of the named matrices outside the layers."""
+        matrices = self.outer.matrices | self.head.matrices
+        return sum((matrices[name].footprint for name in names), Counter())
 
     def cache_format(self, quantize: str | None) -> Format:
         """That of the first weights which make keys, or float16 if they are quantised."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
@@ -140,10 +140,11 @@ class Partitioner:
             if site is experts:
                 spare -= self._experts_bytes(site, self._quantize)
             spare = spare // sites.count(site) - activations
+            outer_bytes = cache(partial(self._outer_bytes, site, quantize=self._quantize))
             for stop in reversed(cuts):  # Each reads only earlier cuts, which lack this site yet.
                 options = [(best[stop][0], [*best[stop][1], 0])] if stop in best else []
                 for start in (cut for cut in cuts if cut < stop and cut in best):
-                    room = spare - self._outer_bytes(site, not start, stop == total, self._quantize)
+                    room = spare - outer_bytes(not start, stop == total)
                     size, (before, counts) = ends[stop] - ends[start], best[start]
                     overflow, slow = max(0, size - room), site.slowness * (stop - start)
                     cost = overflow**2, slow, size**2 / max(room, 1)

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ from greta.dtypes import Array
 from greta.errors import InvalidArgument, ModelError
 from greta.llm.checkpoints import Checkpoint
 from greta.llm.layers.tensors import Group, Weights
-from greta.llm.parameters import Footprint, Matrix, Parameters, Part
+from greta.llm.parameters import Footprint, Matrix, Parameters
 from greta.llm.placement import Placement
 from greta.ops.weight import Weight
 from greta.runtime.device import Device
@@ -37,25 +36,19 @@ class Upload:
         first, last = placement.devices[0], placement.devices[-1]
         tied = parameters.outer.matrices.keys() & parameters.head.matrices.keys()
         self._shared = tied if first is last else set()  # Two devices need a copy each.
-        twice = (parameters.head.matrices[name].footprint for name in tied - self._shared)
-        tables = parameters.outer.matrices | parameters.head.matrices
-        unread = sum((tables[name].footprint for name in self._lent), Counter[Part]())
-        self._total = _values(sum(twice, parameters.footprint) - unread)
+        twice = parameters.footprint_of(tied - self._shared)
+        self._total = _values(parameters.footprint + twice - parameters.footprint_of(self._lent))
         self._done = self._released = 0
         self._lock = threading.Lock()
 
     def groups(self) -> list[Weights]:
         """What comes before the layers, what comes after them, and then each sublayer."""
-        p, layers, devices = (
-            self._parameters,
-            self._checkpoint.config.layers,
-            self._placement.devices,
-        )
+        p, devices = self._parameters, self._placement.devices
         sublayers = [
             (device, block.expert_tensors)
             for device, stage in zip(devices, self._placement.stages, strict=True)
             for layer in stage
-            for block in layers[layer].blocks
+            for block in self._checkpoint.config.layers[layer].blocks
         ]
         own = {name: m for name, m in p.head.matrices.items() if name not in self._shared}
         with ThreadPoolExecutor(_SUBLAYERS_AT_ONCE) as threads:

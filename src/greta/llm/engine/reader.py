@@ -75,8 +75,8 @@ class Reader:
                 values = request.logits[start:stop] = logits.numpy()
                 finite = bool(np.isfinite(values).all())
             else:
-                given = request.ids[: request.prompt_length + len(request.job.answer)]
-                scores = self._score(logits, request, given[start + 1 : stop + 1])
+                given = request.prompt_length + len(request.job.answer)
+                scores = self._score(logits, request, request.ids[start + 1 : min(stop + 1, given)])
                 if finite := not any(np.isnan(score.logprob) for score in scores):
                     request.deliver(Update(prompt_scores=scores))
         if not finite:

@@ -63,8 +63,8 @@ class Request:
 
         # Given tokens are read from this one on: for their scores, for `logits` or for `states`.
         self.logits: Array | None = None
-        self.first_read = self.prompt_length - bool(job.answer)
-        self.read = self.first_read = 0 if job.sampling.prompt_logprobs else self.first_read
+        first_read = 0 if job.sampling.prompt_logprobs else self.prompt_length - bool(job.answer)
+        self.read = self.first_read = first_read
         self.states: list[Array] = []  # of the prompt's tokens, until they are pooled
         # If an MTP head wants them: for its latest positions, the state of the token before.
         self.preceding: dict[int, Array] | None = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 
 from greta.llm import drafting
@@ -29,7 +29,7 @@ class _Shadow:
 
     request: Request
     first: int
-    updates: list[Update] = field(default_factory=list)
+    updates: list[Update]
 
 
 class ModelDrafter(Drafter):
