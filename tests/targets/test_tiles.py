@@ -13,7 +13,7 @@ from greta.diagnostics.cases.table import random_blocks
 from greta.diagnostics.random_model import small_checkpoint
 from greta.intents.formats import FORMATS
 from greta.kernels import triton, tuning
-from greta.kernels.triton import narrow, tables
+from greta.kernels.triton import multiply, narrow, tables
 from greta.kernels.triton.tuning import SEARCH
 
 
@@ -90,3 +90,79 @@ def test_the_tuner_keeps_the_fastest_tile_that_has_the_same_bits(gpu, monkeypatc
     shape = tuning.Problem("bf16", "decode", 1, 2, 1024, 256)
     assert tuning.tile(SEARCH, gpu._info, shape, slow) == fast
     assert tuning.tile(SEARCH, gpu._info, shape._replace(rows=2), slow) == slow
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q6_k", "iq4_nl", "fp8"])
+@pytest.mark.usefixtures("no_replay")
+def test_weights_that_are_unpacked_first_give_the_same_bits(gpu, format, monkeypatch):
+    random = np.random.default_rng(0)
+    x, gain = (gpu.tensor(random.standard_normal(shape), "float32") for shape in ((70, 512), 512))
+    shapes = (768, 512), (768, 512), (512, 768)
+    weights = [greta.Weight(random_blocks(random, format, *shape), gpu) for shape in shapes]
+
+    def run():
+        with gpu.default_stream.capture() as graph:
+            y = greta.gated_mlp(x, *weights, norm=gain, residual=x)
+        graph.launch()
+        return y.numpy().tobytes(), [command.program.name for command in graph._commands]
+
+    want, names = run()
+    assert "products.unpack" not in names
+    monkeypatch.setattr(multiply, "_UNPACKED_BYTES", 1 << 20)  # The first product takes two turns.
+    eager = replace(tables.table(gpu._info), unpacked_rows=1)
+    monkeypatch.setattr(tables, "table", lambda device: eager)
+    got, names = run()
+    assert names.count("products.unpack") == 5
+    assert got == want
+
+
+def paged(gpu, dtype, dim, lengths):
+    """A cache of random keys in shuffled pages, with NaN in the slots past each length."""
+    random, width = np.random.default_rng(0), -(-max(lengths) // 16)
+    table = random.permutation(len(lengths) * width).reshape(-1, width)
+    cache = greta.KVCache(gpu, layers=1, kv_heads=2, head_dim=dim, pages=table.size, dtype=dtype)
+    for pool in cache.pools:
+        values = random.standard_normal(pool.shape, np.float32)
+        for pages, length in zip(table, lengths, strict=True):
+            unused = np.arange(length, 16 * width)
+            values[pages[unused // 16], :, unused % 16] = np.nan
+        greta.copy(pool, gpu.tensor(values, dtype))
+    return cache, 0, gpu.tensor(table, "int32"), gpu.tensor(np.array(lengths), "int32")
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.usefixtures("no_replay")
+def test_splits_of_the_keys_give_the_same_bits_whoever_joins_them(gpu, window, monkeypatch):
+    state = paged(gpu, "bfloat16", 64, [700, 0, 129])
+    q = gpu.tensor(np.random.default_rng(1).standard_normal((3, 4, 1, 64)), "float32")
+    usual = tables.table(gpu._info)
+
+    def bits(fill):
+        table = replace(usual, decode=usual.decode._replace(splits=4, fill=fill))
+        monkeypatch.setattr(tables, "table", lambda device: table)
+        with gpu.default_stream.capture() as graph:
+            y = greta.paged_attention(q, *state, window=window, phase="decode")
+        graph.launch()
+        assert np.isfinite(y.numpy()).all()
+        return y.numpy().tobytes(), len(graph._commands)
+
+    (alone, one), (merged, two) = bits(0), bits(8)
+    assert (one, two) == (1, 2)
+    assert alone == merged
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 128), ("float16", 64)])
+@pytest.mark.usefixtures("no_replay")
+def test_hoppers_own_attention_has_the_bits_of_the_shared_one(gpu, dtype, dim):
+    if gpu._info.target != "sm_90":
+        pytest.skip("only Hopper has a kernel of its own")
+    state = paged(gpu, dtype, dim, [1000, 75, 20, 0, 512])
+    q = gpu.tensor(np.random.default_rng(1).standard_normal((5, 6, 75, dim)), "float32")
+    with gpu.default_stream.capture() as graph:
+        own = greta.paged_attention(q, *state)
+    graph.launch()
+    assert [command.program.name for command in graph._commands] == ["hopper_attention.specialised"]
+    with tables.shared_only():
+        shared = greta.paged_attention(q, *state).numpy()
+    assert np.isfinite(shared).all()
+    np.testing.assert_array_equal(own.numpy().view(np.uint32), shared.view(np.uint32))

@@ -86,13 +86,14 @@ def build(job: Job, function: Any = None) -> Any:
 
 def _source(job: Job, function: Any) -> Any:
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     names, slots = function.arg_names, dict(job.slots)
     passed = [name for name, slot in job.slots if not isinstance(slot, Constant)]
     if set(names) != set(slots) or passed != [name for name in names if name in passed]:
         raise TypeError(f"it takes ({', '.join(names)}), but was given ({', '.join(slots)})")
     leaves = dict(_leaves((), tuple(slots[name] for name in names)))
-    return ASTSource(
+    return (GluonASTSource if function.is_gluon() else ASTSource)(
         function,
         {name: _type(slots[name]) for name in names},
         {path: _value(leaf.value) for path, leaf in leaves.items() if isinstance(leaf, Constant)},

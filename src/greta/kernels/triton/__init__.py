@@ -86,6 +86,7 @@ def _embedding(work: Encoder, intent: Embedding, out: Tensor, ids: Tensor, table
             vocabulary=Varying(vocabulary),
             dim=dim,
             CODEC=codec,
+            PTX=work.info.backend == "cuda",
             BLOCK=layout.STEP,
         )
 

@@ -1,22 +1,26 @@
 """Attention and RoPE on CUDA and HIP."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from greta import dtypes
 from greta.compilers.triton.job import Constant
 from greta.drivers.protocol import DeviceInfo
-from greta.intents import Attention, RoPE
+from greta.intents import Attention, RoPE, RoPECache
 from greta.intents.forms import Form
 from greta.kernels import arguments, objections, structs
-from greta.kernels.operands import tiles
-from greta.kernels.table import Encoder, Kernel, Operands, with_portable
+from greta.kernels.operands import dense, tiles
+from greta.kernels.table import Encoder, Kernel, Operands, Variant, as_portable, launch_first
 from greta.kernels.triton import tables
 from greta.kernels.triton.launch import Options, Varying, launch, stride
-from greta.kernels.triton.tables import next_power_of_two
+from greta.kernels.triton.tables import AttentionTile, next_power_of_two
+from greta.runtime import internal
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
+_SPECIALISED_ROWS = 128
+RING, MERGED = 320, 32
+_MERGE_REGISTERS = 255  # Without a limit, ptxas keeps to 32, and makes one load at a time.
 _ROPE_ELEMENTS = 512  # that a thread block turns
 
 
@@ -28,36 +32,77 @@ def _mask(struct: structs.Attention) -> tuple[Any, ...] | None:
     return struct.mask, stride(key), batch, *(rows if any(rows) else ())
 
 
-def _attention(work: Encoder, intent: Attention, results: Any, **given: Tensor) -> None:
-    struct = arguments.attention(work, intent, results, **given)
-    out = results[0] if intent.return_lse else results
+class _Call(NamedTuple):
+    work: Encoder
+    intent: Attention
+    struct: structs.Attention
+    tile: AttentionTile
+
+    @property
+    def keys(self) -> int:
+        """The most that a sequence can have."""
+        s = self.struct
+        return min(s.table_width * s.page_size, 2**30) if s.pages else 0
+
+    @property
+    def ending(self) -> tuple[Any, ...]:
+        return self.struct.sinks, None if self.struct.lse is None else Out(self.struct.lse)
+
+    @property
+    def paging(self) -> tuple[Any, ...] | None:
+        s = self.struct
+        table = s.page_table
+        return None if table is None else (table, Varying(s.table_width), Varying(s.pages))
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        """Operations and bytes."""
+        out, intent = self.struct.out, self.intent
+        values = len(out) * intent.kv_heads * self.keys * out.shape[3]
+        return 4 * out.size * self.keys, 2 * values * intent.kv_dtype.itemsize
+
+    def blocks(self, rows: int) -> int:
+        batch, heads, tokens, _ = self.struct.out.shape
+        kv_heads = self.intent.kv_heads
+        return batch * tiles(tokens * heads // kv_heads, rows) * kv_heads
+
+    def sizes(self) -> dict[str, Any]:
+        s, intent = self.struct, self.intent
+        return dict(
+            kv_heads=Varying(intent.kv_heads),
+            tokens=Varying(s.tokens),
+            keys=Varying(self.keys),
+            window=Varying(s.window) if intent.causal else None,
+            scale=float(intent.scale),
+            SHARING=intent.heads // intent.kv_heads,
+            DIM=s.dim,
+            PAGE=None if s.page_table is None else s.page_size,
+            KEYS=self.tile.keys,
+        )
+
+
+def _tiled(call: _Call) -> None:
+    work, intent, struct, tile = call
+    out, page, paged = struct.out, struct.page_size, struct.page_table is not None
     batch, heads, tokens, dim = out.shape
-    tile, width = tables.attention(work.info, intent), next_power_of_two(dim, 16)
     if struct.mask is not None:
         tile = tables.with_mask(work.info, tile)
-    ending = (struct.sinks, None if struct.lse is None else Out(struct.lse))
-    sharing, paged = heads // intent.kv_heads, struct.page_table is not None
-    page = struct.page_size
-    keys = min(struct.table_width * page, 2**30) if struct.pages else 0
-    paging = (struct.page_table, Varying(struct.table_width), Varying(struct.pages))
 
     # Splits beyond the most keys that there can be would only add zeros.
-    span = tile.run * tile.keys
-    splits = min(tile.splits, next_power_of_two(tiles(keys, span), least=2))
+    span, blocks = tile.run * tile.keys, call.blocks(tile.rows)
+    splits = min(tile.splits, next_power_of_two(tiles(call.keys, span), least=2))
+    workers = next_power_of_two(tiles(tile.fill * work.info.sms, blocks), most=splits)
     sums, statistics = out, None
-    if splits > 1:
+    if workers > 1:
         sums = work.empty((batch, tokens, heads, splits, dim), dtypes.float32)
         statistics = work.empty((batch, tokens, heads, splits, 2), dtypes.float32)
-    blocks = batch * tiles(tokens * sharing, tile.rows) * intent.kv_heads
-    workers = next_power_of_two(tiles(tile.fill * work.info.sms, blocks), most=splits)
     stages = 2 * tile.stages - 1 if paged else tile.stages  # The page table's load takes a share.
     launch(
         work,
         "attention.attention",
         blocks * workers,
         Options(tile.warps, stages, tables.attention_mfma(work.info, intent)),
-        4 * out.size * keys,
-        2 * batch * intent.kv_heads * keys * dim * intent.kv_dtype.itemsize,
+        *call.cost,
         q=struct.q,
         k=struct.k,
         v=struct.v,
@@ -65,26 +110,18 @@ def _attention(work: Encoder, intent: Attention, results: Any, **given: Tensor) 
         v_scales=struct.v_scales,
         out=Out(sums),
         statistics=None if statistics is None else Out(statistics),
-        paging=paging if paged else None,
+        paging=call.paging,
         lengths=struct.lengths,
         mask=_mask(struct),
-        ending=ending if splits == 1 else (None, None),
+        ending=call.ending if statistics is None else (None, None),
         q_strides=struct.q_strides,
         k_strides=struct.k_strides,
         v_strides=None if struct.v_strides == struct.k_strides else struct.v_strides,
-        kv_heads=Varying(intent.kv_heads),
-        tokens=Varying(tokens),
-        keys=Varying(keys),
-        window=Varying(struct.window) if intent.causal else None,
-        scale=float(intent.scale),
+        **call.sizes(),
         cap=float(intent.softcap) if intent.softcap else None,
-        workers=Varying(workers) if splits > 1 else Constant(1),
-        SHARING=sharing,
-        DIM=struct.dim,
+        workers=Varying(workers) if workers > 1 else Constant(1),
         V_DIM=dim,
-        PAGE=page if paged else None,
         ROWS=tile.rows,
-        KEYS=tile.keys,
         ENTRIES=tile.keys // page if paged and tile.keys % page == 0 else tile.keys,
         RUN=tile.run,
         SPLITS=splits,
@@ -93,28 +130,76 @@ def _attention(work: Encoder, intent: Attention, results: Any, **given: Tensor) 
         WGMMA=work.info.target == "sm_90" and tile.rows >= 64,
     )
     if statistics is not None:
+        width, crowded = next_power_of_two(dim, 16), batch * tokens * heads > work.info.sms
         launch(
             work,
             "attention.merge",
             batch * tokens * heads,
-            Options(
-                warps=next_power_of_two(
-                    width // (128 if blocks * sharing > work.info.sms else 32), most=4
-                )
-            ),
+            Options(warps=next_power_of_two(width // (128 if crowded else 32), most=4), registers=_MERGE_REGISTERS),
             sums=sums,
             statistics=statistics,
             lengths=struct.lengths,
             out=Out(out),
-            ending=ending,
+            ending=call.ending,
             heads=Varying(heads),
             rows=Varying(tokens * heads),
-            keys=Varying(keys),
+            keys=Varying(call.keys),
             DIM=dim,
             WIDTH=width,
             SPAN=span,
             SPLITS=splits,
+            BATCH=min(splits, MERGED if call.keys > 4096 and width <= 128 and not crowded else 8),
         )
+
+
+def _specialised(call: _Call) -> None:
+    s = call.struct
+    launch(
+        call.work,
+        "hopper_attention.specialised",
+        call.blocks(_SPECIALISED_ROWS),
+        Options(),
+        *call.cost,
+        q=s.q,
+        k=s.k,
+        v=s.v,
+        out=Out(s.out),
+        paging=call.paging,
+        lengths=s.lengths,
+        ending=call.ending,
+        q_strides=s.q_strides,
+        k_strides=s.k_strides,
+        **call.sizes(),
+        STAGES=RING // call.tile.keys,
+    )
+
+
+def _fits_specialised(call: _Call) -> bool:
+    _, intent, s, tile = call
+    plain = s.mask is None and not (intent.window or intent.softcap or intent.quantised)
+    alike = s.dim == s.v_dim in (64, 128) and s.k_strides == s.v_strides
+    aligned = all(internal.is_aligned(x, 16) for x in (s.k, s.v))
+    aligned = aligned and not any(stride % 16 for stride in s.k_strides)
+    tall = tile.rows >= 64 and s.tokens * intent.heads // intent.kv_heads > 64
+    return intent.causal and tile.splits == 1 and plain and alike and aligned and tall and RING > 0
+
+
+_VARIANTS = (
+    Variant(
+        "specialised",
+        "causal prefill with heads of 64 or 128, where some warps only fetch",
+        _specialised,
+        _fits_specialised,
+        lambda format, device: device.target == "sm_90" and tables.hopper_features(device),
+    ),
+    Variant("tiled", "any other attention", _tiled),
+)
+
+
+def _attention(work: Encoder, intent: Attention, results: Any, **given: Tensor) -> None:
+    struct = arguments.attention(work, intent, results, **given)
+    call = _Call(work, intent, struct, tables.attention(work.info, intent))
+    launch_first(_VARIANTS, str(intent.kv_dtype), work.info, call)
 
 
 def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
@@ -122,6 +207,10 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
     batch, heads, tokens, dim = out.shape
     sizes = map(Varying, (s.table_width, s.tokens, s.pages, s.page_size))
     scales = {name: Out(given[name]) for name in ("key_scales", "value_scales") if name in given}
+    norms = None
+    if isinstance(intent, RoPECache) and intent.norm_eps is not None:
+        gains = (dense(work, given[name], dtypes.float32) for name in ("q_norm", "k_norm"))
+        norms = (*gains, float(intent.norm_eps))
     together = max(1, _ROPE_ELEMENTS // next_power_of_two(dim))
     launch(
         work,
@@ -140,6 +229,7 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
         key_scales=scales.get("key_scales"),
         value_scales=scales.get("value_scales"),
         paging=None if s.keys is None else (s.page_table, *sizes),
+        norms=norms,
         heads=Varying(heads),
         kv_heads=Varying(s.kv_heads),
         scale=float(intent.scale),
@@ -176,14 +266,14 @@ _FLASH = Kernel(
     _attention,
     operands=_operands,
     settings=_settings,
+    variants=_VARIANTS,
 )
+
+_ROPE = Kernel(RoPE, "rope", "fused vector", "one pass, in float32", _rope)
 
 KERNELS = [
     replace(_FLASH, path="matrix", objection=_rounds),
     _FLASH,
-    *with_portable(
-        Kernel(
-            RoPE, "rope", "fused vector", "one pass, in float32", _rope, objections.to_plain_rope
-        )
-    ),
+    _ROPE,
+    *as_portable(replace(_ROPE, objection=objections.to_plain_rope)),
 ]

@@ -14,6 +14,7 @@ class Epilogue(NamedTuple):
     out: Tensor
     operands: tuple[Tensor | float, ...]
     scales: Tensor | None = None  # of the rows of x
+    weight_scales: tuple[float, float] | None = None  # for the sums, and for those of `up`
 
     def of(self, columns: slice) -> "Epilogue":
         operands = tuple(x[..., columns] if isinstance(x, Tensor) else x for x in self.operands)
@@ -22,7 +23,7 @@ class Epilogue(NamedTuple):
     def arguments(self, portable: bool = False) -> dict[str, Any]:
         out = Out(self.out), self.out.strides[0]
         return dict(
-            epilogue=(*out, self.scales, tuple(map(_operand, self.operands))),
+            epilogue=(*out, self.scales, self.weight_scales, tuple(map(_operand, self.operands))),
             FUNCTION=generated(self.function, portable),
         )
 

@@ -4,11 +4,12 @@ from greta.intents import Mix, Route
 from greta.kernels import operands, routing
 from greta.kernels.operands import dense, tiles
 from greta.kernels.table import Encoder, Kernel, with_portable
-from greta.kernels.triton.elementwise import BLOCK
 from greta.kernels.triton.launch import Options, Varying, launch
 from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
+
+_MIX_BLOCK = 256
 
 
 def _route(work: Encoder, intent: Route, out: tuple[Tensor, Tensor], **given: Tensor) -> None:
@@ -48,16 +49,17 @@ def _mix(
     launch(
         work,
         "experts.mix",
-        len(x) * tiles(intent.dim, BLOCK),
+        len(x) * tiles(intent.dim, _MIX_BLOCK),
+        Options(warps=2, registers=128),
         x=dense(work, x, x.dtype),
         shares=dense(work, shares, intent.dtype),
         residual=residual,
         residual_stride=None if residual is None else residual.strides[0],
         out=Out(out),
         dim=intent.dim,
-        top_k=Varying(intent.top_k),
+        TOP_K=intent.top_k,
         PORTABLE=intent.numerics == "portable",
-        BLOCK=BLOCK,
+        BLOCK=_MIX_BLOCK,
     )
 
 

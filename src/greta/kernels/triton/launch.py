@@ -109,7 +109,7 @@ def _job(
     settings = dict(num_warps=options.warps, num_stages=options.stages, enable_fp_fusion=False)
     if options.mfma:
         settings["matrix_instr_nonkdim"] = options.mfma
-    if options.registers:
+    if options.registers and device.backend == "cuda":
         settings["maxnreg"] = options.registers
     return Job(
         module=f"{__package__}.source.{module}",

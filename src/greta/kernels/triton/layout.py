@@ -3,12 +3,9 @@
 Floats lie row after row. A quantised weight is panels of 16 rows, and a panel is steps of 256
 values. A step is the low plane, the high plane and the side words of those rows.
 
-A step's values are reordered, and rows of x are staged to match. Place 64s + 32h + 16r + 4g + e
-holds value 32 (4h + g) + 16 (s % 2) + 8r + 2e + s // 2. A thread of a matrix unit has the places of
-one g, so it needs two groups' scales and not all eight, and packing moves whole words.
-
-In a plane of b bits, a row's place p is in its 16-bit word p % 16b, from bit b (p // 16b) on. The
-plane is b chunks, each with 16 words of every row.
+A plane has the step's two turns, of four groups each. Four lanes of a matrix unit share a row, and
+each takes one group of a turn, so it needs one group's scales. A group's words are as `Encoded` has
+them, and lie as [turn, piece, row, group, word]. A piece is the 16 bytes that a lane loads at once.
 
 The side words are each row's factors for its eight groups, if the format has any. Then come each
 row's scales, or pairs of scale and offset, for the blocks of the step, padded to a whole word.
@@ -16,7 +13,6 @@ row's scales, or pairs of scale and offset, for the blocks of the step, padded t
 
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
 
 import numpy as np
 
@@ -25,7 +21,7 @@ from greta.intents import formats
 from greta.intents.formats import GROUP, Encoded
 from greta.kernels import layouts
 
-PANEL, STEP = 16, 256
+PANEL, STEP, TURN = 16, 256, 128
 
 
 @dataclass(frozen=True)
@@ -70,15 +66,9 @@ class Codec:
     def tabled(self) -> bool:
         return bool(self.table)
 
-    def raised(self, place: int) -> int:
-        """The bit of a float16 at which the code of this place is put."""
-        return 4 if self.low == 4 and not self.table and place // 64 % 2 else 0
-
-    def table_bits(self, first: int, count: int) -> int:
-        """So many bits of each entry, from bit `first` on, side by side in one int64."""
-        fields = (entry >> first & (1 << count) - 1 for entry in self.table)
-        packed = sum(field << count * index for index, field in enumerate(fields))
-        return packed - (packed >> 63 << 64)
+    def table_word(self, index: int) -> int:
+        """Four entries, as its bytes."""
+        return int.from_bytes(bytes(self.table[4 * index : 4 * index + 4]), "little")
 
 
 @cache
@@ -123,10 +113,12 @@ def pack(encoded: Encoded) -> Array:
 
     fields = []
     for plane, bits in zip(encoded.planes, encoded.format.planes, strict=True):
-        words = np.ascontiguousarray(plane).view(np.uint16)
+        words = np.ascontiguousarray(plane)
         if bits == 8 and not shape.e4m3_codes:
-            words = words ^ np.uint16(0x8080)  # from signed
-        fields.append(_plane(by_step(words, 16 * bits), bits))
+            words = words ^ np.uint32(0x80808080)  # from signed
+        pieces = max(bits // 4, 1)
+        units = by_step(words, 8 * bits).view(f"V{4 * bits // pieces}")
+        fields.append(units.reshape(*units.shape[:3], 2, 4, pieces).transpose(0, 1, 3, 5, 2, 4))
 
     assert encoded.scales is not None
     if encoded.factors is not None:
@@ -135,20 +127,3 @@ def pack(encoded: Encoded) -> Array:
     fields.append(np.pad(scales, [(0, 0)] * 3 + [(0, scales.shape[3] % 2)]))
     runs = [np.ascontiguousarray(x).reshape(*x.shape[:2], -1).view(np.uint8) for x in fields]
     return np.concatenate(runs, axis=2).reshape(rows // PANEL, -1)
-
-
-def _plane(words: Array, bits: int) -> Array:
-    """From `Encoded`'s groups to chunks. Four words, which are those of one g, move as a unit."""
-    if bits == 1:  # Two words serve all four.
-        words = words.reshape(*words.shape[:3], -1, 2)
-        words = np.concatenate([words, words >> 1], axis=4)
-    units = words.view(np.uint64).reshape(*words.shape[:3], 2, 4, -1)  # [..., row, h, g, unit]
-    if bits >= 4:
-        return units.reshape(*units.shape[:5], -1, 2).transpose(0, 1, 5, 3, 6, 2, 4)
-    # Each four bits of a word belong to one s already. Within them, h and r change places.
-    mask = np.uint64(0x1111_1111_1111_1111 * ((1 << bits) - 1))
-    chunks = np.zeros((*units.shape[:2], bits, PANEL, 4), np.uint64)
-    for h, r in product(range(2), range(2)):
-        field, chunk = divmod(2 * h + r, bits)
-        chunks[:, :, chunk] |= (units[:, :, :, h, :, 0] >> 2 * r & mask) << bits * field
-    return chunks

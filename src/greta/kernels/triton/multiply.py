@@ -1,6 +1,7 @@
 """One segment's product: its tile, and the variants that can launch it."""
 
 import math
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from greta.intents.formats import Segment
 from greta.intents.forms import Form, Staged
 from greta.kernels import arguments, operands, structs, tuning
 from greta.kernels.operands import tiles
-from greta.kernels.table import Encoder, Variant
+from greta.kernels.table import Encoder, Variant, launch_first
 from greta.kernels.triton import hopper, layout, staging, tables
 from greta.kernels.triton.epilogue import Epilogue
 from greta.kernels.triton.launch import Options, Varying, launch
@@ -24,7 +25,8 @@ from greta.runtime.work import Out
 _FINISH_BLOCK = 512
 _GATHER_BLOCK = 1024
 _ROOMY_ROWS = 64  # In a taller tile, empty rows cost more than decoding again.
-_STREAM_ROWS = 8
+_UNPACKED_BYTES = 256 << 20
+PREFETCH, STREAM_AHEAD = 16 << 20, 2
 _STREAM_REGISTERS = 128  # so that an SM holds 16 warps, and a layer runs in one wave
 _LONGEST_LONE_NORM = 8192  # The row waits in registers.
 
@@ -105,13 +107,16 @@ class Call:
             product.struct.rows,
             product.struct.columns,
         )
-        self.epilogue = Epilogue(product.epilogue, product.struct.out, product.struct.operands)
-        self.form, self.codec = staging.form_for(intent, self.format), layout.codec(self.format)
+        self.form = staging.form_for(intent, self.format, work.info)
+        self.codec = layout.codec(self.format)
         self.weights = tuple(map(matrix, product.sides))
         # The powers of two that bring the largest weights just under 2^15.
         self.fits = tuple(2.0 ** min(100, 15 - math.frexp(s.peak)[1]) for s in product.sides)
+        undone = (1 / self.fits[0], 1 / self.fits[-1]) if self.codec else None
+        out, terms = product.struct.out, product.struct.operands
+        self.epilogue = Epilogue(product.epilogue, out, terms, weight_scales=undone)
         self.splits = split_k(work.info, intent, self.format, self.columns)
-        self.tile = self._tile()
+        self.tile = self.chosen_tile()
 
     @property
     def as_given(self) -> Tensor | None:
@@ -119,16 +124,27 @@ class Call:
         x = self.source.x
         return x.data if isinstance(x, Staged) else x if self.form == Form(x.dtype) else None
 
-    @property
-    def follows_its_like(self) -> bool:
-        return self.source.latest is not None and self.source.latest.form == self.form
+    def follows_its_like(self, form: Form) -> bool:
+        return self.source.latest is not None and self.source.latest.form == form
 
-    def staged(self) -> tuple[Tensor, Epilogue]:
-        source = self.source
-        if source.latest is None or not self.follows_its_like:
+    def staged(self, form: Form | None = None) -> tuple[Tensor, Epilogue]:
+        source, form = self.source, form or self.form
+        if source.latest is None or not self.follows_its_like(form):
             eps = self.intent.norm_eps
-            source.latest = operands.staged(self.work, source.x, self.form, source.gain, eps)
+            source.latest = operands.staged(self.work, source.x, form, source.gain, eps)
         return source.latest.data, self.epilogue._replace(scales=source.latest.scales)
+
+    @property
+    def decoder(self) -> dict[str, Any]:
+        """What a kernel needs to know of the weights' format, and of the device that reads it."""
+        device = self.work.info
+        return dict(CODEC=self.codec, LANES=device.subgroup_size, PTX=device.backend == "cuda")
+
+    def ahead(self, step_bytes: int, splits: int) -> int:
+        """The steps of each split that are prefetched while the kernel before is still running."""
+        if not tables.hopper_features(self.work.info) or self.experts > 1 or self.rows > 256:
+            return 0
+        return next_power_of_two(PREFETCH // (step_bytes * splits) + 1, 2, 64) // 2 if PREFETCH else 0
 
     @property
     def experts(self) -> int:
@@ -143,7 +159,7 @@ class Call:
         flops = 2 * self.rows * sides * self.columns * self.intent.in_features
         return flops, x.nbytes + sides * down.experts * self.weights[0].nbytes // self.experts
 
-    def _tile(self) -> Tile:
+    def chosen_tile(self) -> Tile:
         device, sides, intent = self.work.info, len(self.weights), self.intent
         # Each row of the result may have an expert of its own.
         busy = min(self.experts, self.rows)
@@ -157,18 +173,17 @@ class Call:
         )
         tile = tuning.tile(SEARCH, device, problem, usual)
         tile = tile._replace(columns=max(tile.columns, PANEL * sides))
-        if self.codec:
-            # A dot within one field of the narrowest plane is decoded in registers, and warps that
-            # shared a panel would each decode it.
-            depth = min(tile.depth, 16 * (self.codec.high or self.codec.low))
-            tile = tile._replace(depth=depth, warps=min(tile.warps, tile.columns // sides // PANEL))
+        if self.codec:  # Warps that shared a panel would each decode it.
+            tile = tile._replace(warps=min(tile.warps, tile.columns // sides // PANEL))
         return tile
 
 
 def _tiled(call: Call, lone: Tensor | None = None) -> None:
     work, intent, splits, tile = call.work, call.intent, call.splits, call.tile
     x, epilogue = call.staged() if lone is None else (lone, call.epilogue)
-    sides, columns, depth = len(call.weights), call.columns, intent.in_features
+    sides, columns = len(call.weights), call.columns
+    # Weights that are unpacked, and rows that are staged for them, end in zeros.
+    depth = x.shape[1] if call.form.layout else intent.in_features
     down, gain = call.down(), None if lone is None else call.source.gain
     mfma = tables.product_mfma(work.info, call.form.dtype, intent.phase, intent.out_features)
     partial = (
@@ -192,13 +207,15 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
         columns=columns,
         depth=depth,
         norm=None if gain is None else (gain, float(intent.norm_eps or 0)),
-        CODEC=call.codec,
+        **call.decoder,
         ROWS=tile.rows,
+        PART=tile.part or next_power_of_two(tile.rows + 1) // 2,
         COLUMNS=tile.columns // sides,
         DEPTH=tile.depth,
-        RAGGED=call.codec is None and depth % tile.depth != 0,
+        RAGGED=depth % tile.depth != 0,
         SPLITS=splits,
         LONE=lone is not None if gain is None else staging.block_for(depth),
+        AHEAD=call.ahead(sides * call.weights[0].nbytes // tiles(depth, STEP), splits),
         DIES=tables.table(work.info).dies,
     )
     if partial is not None:
@@ -214,6 +231,40 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
             SPLITS=splits,
             BLOCK=_FINISH_BLOCK,
         )
+
+
+def _unpacked(call: Call) -> None:
+    """As a product of float16 weights. A large weight takes several turns, to bound the memory."""
+    work, steps = call.work, tiles(call.intent.in_features, STEP)
+    call.staged()
+    most = max(1, _UNPACKED_BYTES // (2 * len(call.weights) * steps * STEP * 256)) * 256
+    width = min(most, len(call.weights[0]))
+    room = [work.empty((width, steps * STEP), dtypes.float16) for _ in call.weights]
+    for first in range(0, call.columns, most):
+        part = copy(call)
+        part.columns = min(most, call.columns - first)
+        part.epilogue = call.epilogue.of(slice(first, first + most))
+        part.weights = tuple(out[: tiles(part.columns, PANEL) * PANEL] for out in room)
+        for weight, fit, out in zip(call.weights, call.fits, part.weights, strict=True):
+            launch(
+                work,
+                "products.unpack",
+                len(out) // PANEL * steps,
+                Options(warps=2),
+                weight=weight[first : first + most],
+                row_stride=Varying(weight.strides[0]),
+                fit=fit,
+                out=Out(out),
+                steps=Varying(steps),
+                **call.decoder,
+            )
+        part.format, part.codec = "f16", None
+        part.tile = part.chosen_tile()
+        launch_first((_PERSISTENT, _TILED), part.format, work.info, part)
+
+
+def _fits_unpacked(call: Call) -> bool:
+    return call.splits == 1 and call.rows >= tables.table(call.work.info).unpacked_rows
 
 
 def _lone_row(call: Call) -> None:
@@ -235,18 +286,20 @@ def _persistent(call: Call) -> None:
 
 def _fits_persistent(call: Call) -> bool:
     x = call.as_given
-    aligned = call.intent.in_features % 8 == 0 if x is None else hopper.tma_reads(x)
+    aligned = call.form.width(call.intent.in_features) % 8 == 0 if x is None else hopper.tma_reads(x)
     return call.splits == 1 and call.tile.persistent > 0 and aligned
 
 
 def _streaming(call: Call) -> None:
-    beside = call.follows_its_like
-    (x, epilogue), down = call.staged(), call.down()
+    work, beside = call.work, call.follows_its_like(staging.STREAMED)
+    (x, epilogue), down = call.staged(staging.STREAMED), call.down()
+    overlaps, steps = tables.hopper_features(work.info), x.shape[1] // STEP
+    mfma = tables.product_mfma(work.info, x.dtype, call.intent.phase, call.columns)
     launch(
-        call.work,
+        work,
         "streaming.stream",
         down.tiles * tiles(call.columns, PANEL),
-        Options(warps=call.splits * len(call.weights), registers=_STREAM_REGISTERS),
+        Options(call.splits * len(call.weights), mfma=mfma, registers=_STREAM_REGISTERS),
         *call.cost(x, down),
         x=x,
         x_stride=x.strides[0],
@@ -257,20 +310,31 @@ def _streaming(call: Call) -> None:
         **epilogue.arguments(),
         rows=Varying(len(x)),
         columns=Varying(call.columns),
-        steps=Varying(x.shape[1] // STEP),
-        CODEC=call.codec,
+        steps=Varying(steps),
+        **call.decoder,
+        ROWS=call.tile.rows,
         SPLITS=call.splits,
-        BESIDE=beside and down.routing is None,
+        AHEAD=STREAM_AHEAD if overlaps else 0,
+        BESIDE=overlaps and beside and down.routing is None,
     )
+
+
+def _fits_streaming(call: Call) -> bool:
+    return call.tile.streamed and not isinstance(call.source.x, Staged)
+
+
+def _is_quantised(format: str, device: DeviceInfo) -> bool:
+    return tables.kind(format) == "quantised"
 
 
 _STREAMING = Variant(
     "streaming",
-    f"up to {_STREAM_ROWS} rows, with weights going straight to registers",
+    "a few rows, with weights going straight to registers",
     _streaming,
-    lambda call: call.tile.rows == _STREAM_ROWS >= call.rows,
-    lambda format, device: formats.resolve(format).integral and tables.hopper_features(device),
+    _fits_streaming,
+    _is_quantised,
 )
+_PERSISTENT = Variant("persistent", hopper.WHEN, _persistent, _fits_persistent, hopper.offered)
 _TILED = Variant("tiled", "any other rows", _tiled)
 VARIANTS = (
     Variant(
@@ -280,14 +344,18 @@ VARIANTS = (
         _fits_lone_row,
         lambda format, device: format == "bf16",
     ),
-    Variant("persistent", hopper.WHEN, _persistent, _fits_persistent, hopper.offered),
+    _PERSISTENT,
     _STREAMING,
+    Variant(
+        "unpacked",
+        "so many rows that it pays to decode the weights once, into float16",
+        _unpacked,
+        _fits_unpacked,
+        _is_quantised,
+    ),
     _TILED,
 )
 EXPERT_VARIANTS = (
-    _STREAMING._replace(
-        when="a few rows for each expert, with weights going straight to registers",
-        fits=lambda call: call.tile.rows == _STREAM_ROWS,
-    ),
+    _STREAMING._replace(when="a few rows for each expert, with weights going straight to registers"),
     _TILED._replace(when="any other rows, in tiles of one expert each"),
 )

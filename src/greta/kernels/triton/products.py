@@ -93,7 +93,7 @@ def _linear(
 def _operands(intent: _Product, device: DeviceInfo) -> dict[str, Operands]:
     if isinstance(intent, GEMM):
         return {str(intent.dtype): Operands(Form(intent.dtype), intent.dtype)}
-    forms = {format: staging.form_for(intent, format) for format in intent.format}
+    forms = {format: staging.form_for(intent, format, device) for format in intent.format}
     return {format: Operands(form, form.dtype) for format, form in forms.items()}
 
 

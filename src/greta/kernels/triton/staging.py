@@ -3,6 +3,7 @@
 from typing import Any
 
 from greta import dtypes
+from greta.drivers.protocol import DeviceInfo
 from greta.intents import ExpertLinear, Linear, Stage
 from greta.intents.formats import FORMATS
 from greta.intents.forms import Form
@@ -14,13 +15,15 @@ from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
-_PACKED = Form(dtypes.float16, "row", "steps", STEP)  # in the order of quantised weights
+# The orders in which quantised weights take their rows, as source/fragments.py knows them.
+_ORDERS = {None: 0, "lanes": 1, "tiles of 32 lanes": 32, "tiles of 64 lanes": 64}
+STREAMED = Form(dtypes.float16, "row", "lanes", STEP)
 
 
-def form_for(intent: Linear | ExpertLinear, format: str) -> Form:
+def form_for(intent: Linear | ExpertLinear, format: str, device: DeviceInfo) -> Form:
     """A row's scale completes the norm, and brings wider values into float16's range."""
     if (dtype := FORMATS[format].dtype) is None:
-        return _PACKED
+        return Form(dtypes.float16, "row", f"tiles of {device.subgroup_size} lanes", STEP)
     narrowed = dtype == dtypes.float16 and intent.dtype != dtype
     return Form(dtype, "row" if narrowed or intent.norm_eps is not None else None)
 
@@ -46,8 +49,9 @@ def _stage(work: Encoder, intent: Stage, out: Any, x: Tensor, norm: Tensor | Non
         depth=intent.depth,
         width=width,
         eps=float(intent.norm_eps or 0),
-        PACKED=intent.form == _PACKED,
+        ORDER=_ORDERS[intent.form.layout],
         BLOCK=block,
+        BLOCKS=operands.tiles(width, block),
     )
 
 

@@ -27,9 +27,9 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    persistent: int = (
-        0  # if set, that many thread blocks for each SM walk through the tiles, fed by TMA
-    )
+    persistent: int = 0  # If set, so many thread blocks an SM walk through the tiles, fed by TMA.
+    part: int = 0  # If set, the most rows that one dot takes.
+    streamed: bool = False  # Its warps share out the depth of one panel of quantised weights.
 
 
 class AttentionTile(NamedTuple):
@@ -53,6 +53,7 @@ class Table:
     wide: AttentionTile  # the largest that heads of over 256 leave room for
     masked: AttentionTile | None = None  # in the place of `prefill`, with its keys and its bits
     dies: int = 1
+    unpacked_rows: int = 768  # From here on, a quantised weight is decoded once for all tiles.
 
 
 _FLOAT32 = (Tile(64, 64, 16, 4, 2), Tile(16, 32, 32, 2, 2))
@@ -79,7 +80,7 @@ _HOPPER = Table(
             Tile(64, 128, 64, 4, 2),
             Tile(32, 128, 64, 4, 3),
             Tile(16, 64, 64, 4, 3),
-            Tile(8, 16, 64, 1, 3),
+            Tile(8, 16, 64, 1, 1, streamed=True),
         ),
     },
     fill={"quantised": 11},
@@ -100,9 +101,15 @@ _CDNA = Table(
             Tile(64, 64, 128, 4, 2),
             Tile(16, 64, 256, 4, 2),
         ),
-        "quantised": (Tile(64, 128, 64, 4, 2), Tile(16, 64, 64, 4, 2)),
+        "quantised": (
+            # Triton would set waves side by side along more rows, and each would need all weights.
+            Tile(128, 128, 64, 4, 2, part=16),
+            Tile(64, 128, 64, 4, 2, part=16),
+            Tile(32, 128, 64, 4, 2, part=16),
+            Tile(16, 16, 64, 1, 1, streamed=True),
+        ),
     },
-    fill={"16-bit": 2, "quantised": 3},
+    fill={"16-bit": 2, "quantised": 8},
     prefill=AttentionTile(128, 64, 4, 1),
     decode=AttentionTile(16, 64, 4, 1, splits=64, run=2, fill=2),
     wide=AttentionTile(64, 32, 4, 1),
@@ -181,7 +188,7 @@ def split_k(
     wanted = chosen.fill[weights] * device.sms
     blocks = tiles(sides * columns, chosen.products[weights][-1].columns)
     return min(
-        next_power_of_two(tiles(wanted, blocks), 2 // sides, 8),
+        next_power_of_two(tiles(wanted, blocks), most=8),
         next_power_of_two(depth // STEP + 1, least=2) // 2,
     )
 
@@ -197,6 +204,9 @@ def product_mfma(device: DeviceInfo, operand: DType, phase: Phase, columns: int)
 def attention(device: DeviceInfo, intent: Attention) -> AttentionTile:
     chosen = table(device)
     tile = chosen.decode if intent.phase == "decode" else chosen.prefill
+    if intent.window:  # More splits than it has runs would be empty.
+        runs = tiles(intent.window, tile.run * tile.keys) + 1
+        tile = tile._replace(splits=next_power_of_two(runs, most=tile.splits))
     if intent.kv_dtype == dtypes.float32:
         return tile._replace(rows=16, keys=16, warps=4, stages=1)
     if intent.wider_dim > NARROW:

@@ -25,7 +25,6 @@ from greta.kernels.triton.source.common import (
     wide,
 )
 
-BATCH = tl.constexpr(16)
 SLICE = tl.constexpr(256)
 HIDDEN = tl.constexpr(-1e30)  # as in intents/attention.py
 
@@ -68,17 +67,15 @@ def attention(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A `window` makes it causal. With several SPLITS (split-KV), run i of RUN blocks of keys goes
-    to split i mod SPLITS, and `workers` thread blocks share out the splits. `out` then gets each
-    split's sums, and `statistics` its peak and total, for `merge`. Without `v_strides`, v has
-    those of k. With scales, k and v hold codes, which are multiplied as float16. SCREENED
-    says that keys before a row's window may be NaN, as `PagedAttention` allows."""
-    begin(OVERLAP)
-    down = tl.cdiv(tokens * SHARING, ROWS)
-    index = tl.program_id(0)
-    worker, index = index % workers, index // workers
-    kv_head, index = index % kv_heads, index // kv_heads
-    top, batch = (down - 1 - index % down) * ROWS, wide(index // down)  # the longest rows first
+    to split i mod SPLITS. A thread block that has all splits joins them itself. If `workers` share
+    them out, `out` gets each split's sums, and `statistics` its peak and total, for `merge`.
 
+    Without `v_strides`, v has those of k. With scales, k and v hold codes, which are multiplied as
+    float16. SCREENED says that keys before a row's window may be NaN, as `PagedAttention` allows.
+    """
+    begin(OVERLAP)
+    worker = tl.program_id(0) % workers
+    batch, kv_head, top = tile_of(workers, kv_heads, tokens * SHARING, ROWS)
     r = top + tl.arange(0, ROWS)
     token, head = r // SHARING, kv_head * SHARING + r % SHARING
     at = batch * q_strides[0] + (wide(head) * q_strides[1] + wide(token) * q_strides[2])[:, None]
@@ -99,14 +96,7 @@ def attention(
     if lengths is not None:
         keys = tl.minimum(tl.maximum(tl.load(lengths + batch), 0), keys)
 
-    # Some row sees each key from `start` to `stop`, and every row those from `low` to `high`.
-    start, low, high, stop = 0, 0, keys, keys
-    if window is not None:
-        earliest, latest = top // SHARING, (top + ROWS - 1) // SHARING
-        start = tl.maximum(keys - tokens + earliest - window + 1, 0)
-        low = tl.maximum(keys - tokens + latest - window + 1, 0)
-        high = tl.maximum(keys - tokens + earliest + 1, 0)
-        stop = tl.minimum(keys - tokens + latest + 1, keys)
+    start, low, high, stop = seen_by(top // SHARING, (top + ROWS - 1) // SHARING, tokens, keys, window)
     total = tl.zeros((ROWS,), tl.float32)
     if SCREENED:
         start = _screen(pool, start, tl.minimum(low, keys - window), V_DIM, PAGE)
@@ -130,35 +120,34 @@ def attention(
         if high < stop:
             count = tl.cdiv(stop - high, KEYS)
             state = _blocks(state, view, pool, high, count, KEYS, DIM, V_DIM, PAGE, WGMMA, True)
-        share = _finish(state[0], _total(state), ending, slots, head, token < tokens)
-        _store(out + slots[:, None] * V_DIM, state[2], share[:, None], token < tokens, V_DIM)
+        joined = state[0], _total(state), state[2]
     else:
-        SPAN: tl.constexpr = RUN * KEYS
-        for split in range(worker, tl.minimum(tl.cdiv(keys, SPAN), SPLITS), workers):
-            state = _empty(total, V_DIM, ENTRIES)
-            first = (start // SPAN + (split - start // SPAN % SPLITS + SPLITS) % SPLITS) * SPAN
-            if first < stop:
-                whole, rest = (stop - first) // (SPLITS * SPAN), (stop - first) % (SPLITS * SPAN)
-                count = whole * RUN + tl.minimum(tl.cdiv(rest, KEYS), RUN)
-                state = _blocks(
-                    state,
-                    view,
-                    pool,
-                    first,
-                    count,
-                    KEYS,
-                    DIM,
-                    V_DIM,
-                    PAGE,
-                    WGMMA,
-                    True,
-                    RUN,
-                    SPLITS,
-                )
-            slot = slots * SPLITS + split
-            tl.store(statistics + 2 * slot, state[0], token < tokens)
-            tl.store(statistics + 2 * slot + 1, _total(state), token < tokens)
-            _store(out + slot[:, None] * V_DIM, state[2], 1.0, token < tokens, V_DIM)
+        work = worker, workers, tl.minimum(tl.cdiv(keys, RUN * KEYS), SPLITS)
+        outputs = out, statistics, slots * SPLITS, token < tokens
+        empty = _empty(total, V_DIM, ENTRIES)
+        joined = _splits(empty, view, pool, work, outputs, KEYS, DIM, V_DIM, PAGE, RUN, SPLITS)
+    if statistics is None:
+        share = finish(joined[0], joined[1], ending, slots, head, token < tokens)
+        _store(out + slots[:, None] * V_DIM, joined[2], share[:, None], token < tokens, V_DIM)
+
+
+@triton.jit
+def tile_of(workers: Scalar, kv_heads: Scalar, rows: Scalar, ROWS: tl.constexpr) -> Several:
+    """This thread block's sequence, key head and first row. Later rows see more, and go first."""
+    index, down = (tl.num_programs(0) - 1 - tl.program_id(0)) // workers, tl.cdiv(rows, ROWS)
+    return wide(index // kv_heads // down), index % kv_heads, index // kv_heads % down * ROWS
+
+
+@triton.jit
+def seen_by(first: Scalar, last: Scalar, tokens: Scalar, keys: Scalar, window: Scalar) -> Several:
+    """Some of those tokens sees each key from `start` to `stop`, and all see `low` to `high`."""
+    start, low, high, stop = 0, 0, keys, keys
+    if window is not None:
+        start = tl.maximum(keys - tokens + first - window + 1, 0)
+        low = tl.maximum(keys - tokens + last - window + 1, 0)
+        high = tl.maximum(keys - tokens + first + 1, 0)
+        stop = tl.minimum(keys - tokens + last + 1, keys)
+    return start, low, high, stop
 
 
 @triton.constexpr_function
@@ -189,15 +178,20 @@ def _store(rows: Tile, sums: Several, factor: Tile, wanted: Tile, DIM: tl.conste
 def _queries(
     q: Pointer, at: Tile, wanted: Tile, scale: Scalar, DIM: tl.constexpr, TYPE: tl.constexpr
 ) -> tuple[Several, Tile]:
-    """Their slices in that type, and the factor that turns a row's products into scores in bits."""
     slices: Several = ()
     for first in tl.static_range(0, DIM, SLICE):
-        x = _slice((q, None), at, wanted, DIM, first)
-        # With a positive scale, the largest score is that of the largest product.
-        slices += (tl.where(scale < 0, -x, x),)
-    scale = tl.full(wanted.shape, tl.maximum(tl.abs(scale) * LOG2_E, 1e-30), tl.float32)
+        slices += (_slice((q, None), at, wanted, DIM, first),)
+    return rounded(slices, tl.full(wanted.shape, scale, tl.float32), TYPE)
+
+
+@triton.jit
+def rounded(slices: Several, scale: Tile, TYPE: tl.constexpr) -> tuple[Several, Tile]:
+    """The queries' slices in that type, and what turns a row's products into scores in bits."""
+    # With a positive scale, the largest score is that of the largest product.
+    slices = [tl.where(scale[:, None] < 0, -each, each) for each in slices]
+    scale = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
     if tl.float16 == TYPE and slices[0].dtype != tl.float16:
-        exponent = tl.full(wanted.shape, -20, tl.int32)
+        exponent = -20
         for i in tl.static_range(len(slices)):
             exponent = tl.maximum(excess(tl.max(tl.abs(slices[i].to(tl.float32)), 1)), exponent)
         slices = [each * power_of_two(-exponent)[:, None] for each in slices]
@@ -212,8 +206,8 @@ def _screen(
     """Where a tile is to start: after the last of these keys whose value is not finite."""
     _, v, strides, table, pages = pool
     after = start
-    for block in tl.range(start, stop, BATCH, num_stages=1):
-        key = block + tl.arange(0, BATCH)
+    for block in tl.range(start, stop, 16, num_stages=1):
+        key = block + tl.arange(0, 16)
         page = tl.load(table + key // PAGE, key < stop, 0).to(tl.uint32)
         at = (wide(page) * strides[1][0] + wide(key % PAGE) * strides[1][2])[:, None]
         spoilt = page >= pages
@@ -249,7 +243,7 @@ def _adjusted(scores: Tile, cap: Scalar, given: Tile) -> Tile:
 
 
 @triton.jit
-def _finish(peak: Tile, total: Tile, ending: Several, place: Tile, head: Tile, there: Tile) -> Tile:
+def finish(peak: Tile, total: Tile, ending: Several, place: Tile, head: Tile, there: Tile) -> Tile:
     """What the sums are to be multiplied by. `ending` has any sinks and log-sum-exps."""
     sinks, lse = ending
     shrink = 1.0
@@ -290,75 +284,162 @@ def _blocks(
     PAGE: tl.constexpr,
     WGMMA: tl.constexpr,
     MASKED: tl.constexpr,
-    RUN: tl.constexpr = 1,
-    SPLITS: tl.constexpr = 1,
-) -> tuple[Tile, Tile, Several, Tile]:
-    """Take in `count` blocks of a split, from key `first` on."""
+) -> Several:
+    """Take in `count` blocks, from key `first` on."""
+    tl.assume(count > 0)  # With a way round the loop, the assembler makes each wgmma wait.
+    for index in range(count):
+        state = _block(state, view, pool, first + index * KEYS, KEYS, DIM, V_DIM, PAGE, WGMMA, MASKED)
+    return state
+
+
+@triton.jit
+def _splits(
+    empty: Several,
+    view: Several,
+    pool: Several,
+    work: Several,
+    outputs: Several,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    RUN: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> Several:
+    """Take in a worker's splits in one loop, so that the loads never stop between them."""
+    SPAN: tl.constexpr = RUN * KEYS
+    start, stop = view[2], view[3]
+    split, workers, used = work
+    out, statistics, slots, there = outputs
+    each = split + tl.arange(0, SPLITS) * workers
+    left = tl.maximum(stop - _first_key(each, start, SPAN, SPLITS), 1)  # An empty one takes a block.
+    rest = tl.minimum(tl.cdiv(left % (SPLITS * SPAN), KEYS), RUN)
+    count = tl.sum(tl.where(each < used, left // (SPLITS * SPAN) * RUN + rest, 0), 0)
+
+    state, joined, block = empty, empty[:3], _first_key(split, start, SPAN, SPLITS)
+    for _ in range(count):
+        state = _block(state, view, pool, block, KEYS, DIM, V_DIM, PAGE, False, True)
+        block += tl.where((block + KEYS) % SPAN == 0, KEYS + (SPLITS - 1) * SPAN, KEYS)
+        ended = block >= stop
+        if ended:
+            if statistics is None:
+                joined = _join(joined, state[0], _total(state), state[2])
+            else:
+                tl.store(statistics + 2 * (slots + split), state[0], there)
+                tl.store(statistics + 2 * (slots + split) + 1, _total(state), there)
+                _store(out + (slots + split)[:, None] * V_DIM, state[2], 1.0, there, V_DIM)
+            state = empty
+        split += tl.where(ended, workers, 0)
+        block = tl.where(ended, _first_key(split, start, SPAN, SPLITS), block)
+    return joined
+
+
+@triton.jit
+def _first_key(split: Tile, start: Scalar, SPAN: tl.constexpr, SPLITS: tl.constexpr) -> Tile:
+    """Of the split's first run that does not end before `start`."""
+    return (start // SPAN + (split - start // SPAN & SPLITS - 1)) * SPAN
+
+
+@triton.jit
+def _join(joined: Several, peak: Tile, total: Tile, sums: Several) -> Several:
+    """The peak, the total and the sums of the splits so far, with those of the next."""
+    higher = tl.maximum(joined[0], peak)
+    base = tl.where(higher == -INFINITY, 0.0, higher)
+    old, new = tl.exp2(joined[0] - base), tl.exp2(peak - base)
+    both: Several = ()
+    for i in tl.static_range(len(sums)):
+        summed = tl.fma(joined[2][i], tl.expand_dims(old, -1), sums[i] * tl.expand_dims(new, -1))
+        both += (summed + 0.0,)  # An empty split would turn -0 into 0, so none is left.
+    return higher, tl.fma(joined[1], old, total * new), both
+
+
+@triton.jit
+def _block(
+    state: Several,
+    view: Several,
+    pool: Several,
+    block: Scalar,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    WGMMA: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> Several:
+    """Take in the keys from `block` on."""
     peak, total, sums, unmapped = state
     queries, scale, start, stop, positions, window, cap, mask = view
     k, v, strides, table, pages = pool
     within = tl.arange(0, KEYS)
-    tl.assume(count > 0)  # With a way round the loop, the assembler makes each wgmma wait.
-    for index in range(count):
-        block = first + (index // RUN * (SPLITS * RUN) + index % RUN) * KEYS
-        key = block + within
-        wanted = (key >= start) & (key < stop) if MASKED else within >= 0  # Others may be NaN.
-        if table is None:
-            at = wide(block) * strides[0][2] + (wide(within) * strides[0][2])[:, None]
-            value_at = wide(block) * strides[1][2] + (wide(within) * strides[1][2])[:, None]
-        else:
-            # One entry of the table for each page where blocks are whole pages, else for each key.
-            firsts = block + tl.arange(0, unmapped.shape[0]) * (KEYS // unmapped.shape[0])
-            listed = (
-                (firsts + KEYS // unmapped.shape[0] > start) & (firsts < stop) if MASKED else True
-            )
-            page = tl.load(table + firsts // PAGE, listed, 0).to(tl.uint32)
-            unmapped = tl.maximum(unmapped, (page >= pages).to(tl.int32))
-            page = tl.minimum(page, pages - 1)[:, None]
-            page = tl.reshape(
-                tl.broadcast_to(page, (page.shape[0], KEYS // page.shape[0])), (KEYS,)
-            )
-            slot = key % PAGE if unmapped.shape[0] == KEYS else within % PAGE
-            at = (wide(page) * strides[0][0] + wide(slot) * strides[0][2])[:, None]
-            value_at = (wide(page) * strides[1][0] + wide(slot) * strides[1][2])[:, None]
+    key = block + within
+    wanted = (key >= start) & (key < stop) if MASKED else within >= 0  # Others may be NaN.
+    if table is None:
+        at = wide(block) * strides[0][2] + (wide(within) * strides[0][2])[:, None]
+        value_at = wide(block) * strides[1][2] + (wide(within) * strides[1][2])[:, None]
+    else:
+        # One entry of the table for each page where blocks are whole pages, else for each key.
+        firsts = block + tl.arange(0, unmapped.shape[0]) * (KEYS // unmapped.shape[0])
+        listed = (
+            (firsts + KEYS // unmapped.shape[0] > start) & (firsts < stop) if MASKED else True
+        )
+        page = tl.load(table + firsts // PAGE, listed, 0).to(tl.uint32)
+        unmapped = tl.maximum(unmapped, (page >= pages).to(tl.int32))
+        page = tl.minimum(page, pages - 1)[:, None]
+        page = tl.reshape(
+            tl.broadcast_to(page, (page.shape[0], KEYS // page.shape[0])), (KEYS,)
+        )
+        slot = key % PAGE if unmapped.shape[0] == KEYS else within % PAGE
+        at = (wide(page) * strides[0][0] + wide(slot) * strides[0][2])[:, None]
+        value_at = (wide(page) * strides[1][0] + wide(slot) * strides[1][2])[:, None]
 
-        # Triton lays out the row sums by the last load or dot before them. Were that the mask's
-        # load, the order of their terms would differ between the loops.
-        given = None
-        if mask is not None:
-            given = tl.load(mask[0] + wide(key[None, :]) * mask[1], wanted[None, :], 0)
-        # Values that came after the first dot would take over the keys' shared memory. ptxas 12.8
-        # can miscompile the wgmma descriptors of two unlike tiles that have one address.
-        if WGMMA:
-            values = _slice(v, value_at, wanted, V_DIM, 0)
-        scores = tl.zeros((scale.shape[0], KEYS), tl.float32)
-        for i in tl.static_range(len(queries)):
-            keys = _slice(k, at, wanted, DIM, i * SLICE)
-            scores = tl.dot(queries[i], keys.T, scores, input_precision="ieee")
-        factor = scale
-        if cap is not None or mask is not None:
-            scores = _adjusted(scores * scale[:, None], cap, given)
-            factor = tl.full(scale.shape, 1.0, tl.float32)
-        if MASKED:
-            if window is None:
-                visible = key[None, :] < stop
-            else:
-                visible = (positions[:, None] - key[None, :]).to(tl.uint32) < window
-            scores = tl.where(visible, scores, -INFINITY)
+    # Triton lays out the row sums by the last load or dot before them. Were that the mask's
+    # load, the order of their terms would differ between the loops.
+    given = None
+    if mask is not None:
+        given = tl.load(mask[0] + wide(key[None, :]) * mask[1], wanted[None, :], 0)
+    # Values that came after the first dot would take over the keys' shared memory. ptxas 12.8
+    # can miscompile the wgmma descriptors of two unlike tiles that have one address.
+    if WGMMA:
+        values = _slice(v, value_at, wanted, V_DIM, 0)
+    scores = tl.zeros((scale.shape[0], KEYS), tl.float32)
+    for i in tl.static_range(len(queries)):
+        keys = _slice(k, at, wanted, DIM, i * SLICE)
+        scores = tl.dot(queries[i], keys.T, scores, input_precision="ieee")
+    factor = scale
+    if cap is not None or mask is not None:
+        scores = _adjusted(scores * scale[:, None], cap, given)
+        factor = tl.full(scale.shape, 1.0, tl.float32)
+    if MASKED:
+        scores = hidden(scores, key, positions, stop, window)
 
-        higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-        base = tl.where(higher == -INFINITY, 0.0, higher)
-        weights = tl.exp2(tl.fma(scores, factor[:, None], -base[:, None]))
-        fade = tl.exp2(peak - base)
-        peak, total = higher, total * fade + tl.sum(weights, 1)
-        mixed: Several = ()
-        for i in tl.static_range(len(sums)):
-            if i > 0 or not WGMMA:
-                values = _slice(v, value_at, wanted, V_DIM, i * SLICE)
-            faded = sums[i] * fade[:, None]
-            mixed += (tl.dot(weights.to(values.dtype), values, faded, input_precision="ieee"),)
-        sums = mixed
-    return peak, total, sums, unmapped
+    weights, fade, peak, total = softmax(scores, factor, peak, total)
+    mixed: Several = ()
+    for i in tl.static_range(len(sums)):
+        if i > 0 or not WGMMA:
+            values = _slice(v, value_at, wanted, V_DIM, i * SLICE)
+        faded = sums[i] * fade[:, None]
+        mixed += (tl.dot(weights.to(values.dtype), values, faded, input_precision="ieee"),)
+    return peak, total, mixed, unmapped
+
+
+@triton.jit
+def hidden(scores: Tile, key: Tile, positions: Tile, stop: Scalar, window: Scalar) -> Tile:
+    """With -inf for the keys that a row does not see."""
+    if window is None:
+        visible = key[None, :] < stop
+    else:
+        visible = (positions[:, None] - key[None, :]).to(tl.uint32) < window
+    return tl.where(visible, scores, -INFINITY)
+
+
+@triton.jit
+def softmax(scores: Tile, factor: Tile, peak: Tile, total: Tile) -> Several:
+    """A block's weights, the factor for the sums before it, and the new peak and total."""
+    higher = tl.maximum(peak, tl.max(scores, 1) * factor)
+    base = tl.where(higher == -INFINITY, 0.0, higher)
+    weights = tl.exp2(tl.fma(scores, factor[:, None], -base[:, None]))
+    fade = tl.exp2(peak - base)
+    return weights, fade, higher, total * fade + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -375,31 +456,26 @@ def merge(
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     SPLITS: tl.constexpr,
+    BATCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Join one head's splits in ascending order. The loads of a batch of them fly together."""
+    """Join one head's splits in ascending order. The loads of a BATCH of them fly together."""
     begin(OVERLAP)
     head, d = wide(tl.program_id(0)), tl.arange(0, WIDTH)
     if lengths is not None:
         keys = tl.minimum(tl.load(lengths + head // rows), keys)
     used = tl.minimum(tl.cdiv(keys, SPAN), SPLITS)
 
-    peak, total, mixed = -INFINITY, 0.0, tl.zeros((WIDTH,), tl.float32)
+    nothing = tl.full((), -INFINITY, tl.float32)
+    joined = nothing, tl.zeros((), tl.float32), (tl.zeros((WIDTH,), tl.float32),)
     for first in range(0, used, BATCH):
-        higher = peak
         splits: Several = ()
         for index in tl.static_range(BATCH):
             slot, there = head * SPLITS + first + index, first + index < used
-            own = tl.load(statistics + 2 * slot, there, -INFINITY)
-            weight = tl.load(statistics + 2 * slot + 1, there, 0.0)
-            splits += ((own, weight, tl.load(sums + slot * DIM + d, there & (d < DIM), 0.0)),)
-            higher = tl.maximum(higher, own)
-        base = tl.where(higher == -INFINITY, 0.0, higher)
-        fade = tl.exp2(peak - base)
-        peak, total, mixed = higher, total * fade, mixed * fade
+            peak = tl.load(statistics + 2 * slot, there, -INFINITY)
+            total = tl.load(statistics + 2 * slot + 1, there, 0.0)
+            splits += ((peak, total, tl.load(sums + slot * DIM + d, there & (d < DIM), 0.0)),)
         for index in tl.static_range(BATCH):
-            fade = tl.exp2(splits[index][0] - base)
-            total += fade * splits[index][1]
-            mixed += fade * splits[index][2]
-    share = _finish(peak, total, ending, head, head % heads, True)
-    tl.store(out + head * DIM + d, mixed * share, d < DIM)
+            joined = _join(joined, splits[index][0], splits[index][1], splits[index][2:])
+    share = finish(joined[0], joined[1], ending, head, head % heads, True)
+    tl.store(out + head * DIM + d, joined[2][0] * share, d < DIM)

@@ -23,6 +23,22 @@ def begin(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(start: Tile, size: Tile) -> None:
+    """Have Hopper bring that many bytes, a multiple of 16, into its L2 cache.
+
+    It changes no result, so a kernel may ask while it still waits for the one before.
+    """
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r",
+        [start.to(tl.int64) & -16, size],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def wide(x: Tile) -> Tile:
     return tl.cast(x, tl.int64)
 
@@ -45,13 +61,55 @@ def excess(peak: Tile) -> Tile:
 
 
 @triton.jit
+def joined(parts: Several) -> Tile:
+    """Tensors of one shape, side by side along a new last axis. Their count is a power of two."""
+    COUNT: tl.constexpr = len(parts)
+    first = parts[0]
+    for _ in tl.static_range(6):
+        if len(parts) > 1:
+            halved: Several = ()
+            for i in tl.static_range(len(parts) // 2):
+                halved += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+            parts = halved
+    return tl.reshape(parts[0], first.shape + (COUNT,))  # noqa: RUF005
+
+
+@triton.jit
+def parted(x: Tile) -> Several:
+    """The inverse of `joined`."""
+    parts: Several = (x,)
+    for _ in tl.static_range(6):
+        if parts[0].shape[-1] > 1:
+            even: Several = ()
+            odd: Several = ()
+            for i in tl.static_range(len(parts)):
+                two = tl.split(tl.reshape(parts[i], x.shape[:-1] + (parts[0].shape[-1] // 2, 2)))  # noqa: RUF005
+                even, odd = even + (two[0],), odd + (two[1],)  # noqa: RUF005
+            parts = even + odd
+    return [tl.reshape(part, x.shape[:-1]) for part in parts]
+
+
+@triton.jit
+def tree_of(terms: Several) -> Tile:
+    """The sum of neighbours in pairs, then of pairs in pairs."""
+    for _ in tl.static_range(6):
+        if len(terms) > 1:
+            halved: Several = ()
+            for i in tl.static_range(0, len(terms), 2):
+                halved += (terms[i] + terms[i + 1],)
+            terms = halved
+    return terms[0]
+
+
+@triton.jit
 def tree_sum(x: Tile) -> Scalar:
     """Neighbours in pairs, then pairs in pairs. The order of tl.sum follows the tile's layout,
     which the compiler picks by a tensor's alignment."""
     for _ in tl.static_range(16):
-        if x.shape[0] > 2:
+        if x.shape[0] > 16:
             x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2)), 1)
-    return tl.sum(x, 0)
+    # What is left lies in several warps, and changes hands once.
+    return tl.sum(tree_of(parted(x[None, :])), 0)
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """From a product's sums to its result.
 
-An epilogue is `out`, its row stride, the scales of x's rows, and the operands of its function. Each
-of those is a tuple: of a matrix and its row stride, or of a vector or a number alone. A matrix
-with one value a row has its column stride of 0 as well.
+An epilogue is `out`, its row stride, the scales of x's rows, those of the weights, and the operands
+of its function. Each operand is a tuple: of a matrix and its row stride, or of a vector or a number
+alone. A matrix with one value a row has its column stride of 0 as well.
 """
 
 import triton
@@ -19,7 +19,7 @@ def fetch(
 
     A short kernel asks before its loop.
     """
-    _, _, scales, operands = epilogue
+    _, _, scales, _, operands = epilogue
     scale = 1.0
     if scales is not None:
         scale = tl.load(scales + source, inside)
@@ -53,5 +53,7 @@ def apply(
     FUNCTION: tl.constexpr,
 ) -> None:
     scale, values = fetched
+    if epilogue[3] is not None:
+        sums, ups = sums * epilogue[3][0], ups * epilogue[3][1]
     result = FUNCTION((sums * scale, ups * scale) + values, 0)  # noqa: RUF005
     tl.store(epilogue[0] + wide(m) * epilogue[1] + n, result, inside)

@@ -163,7 +163,7 @@ def mix(
     residual_stride: Scalar,
     out: Pointer,
     dim: Scalar,
-    top_k: Scalar,
+    TOP_K: tl.constexpr,
     PORTABLE: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -173,8 +173,8 @@ def mix(
     row = wide(tl.program_id(0) // across)
     d = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros((BLOCK,), tl.float32)
-    for rank in range(top_k):
-        at = row * top_k + rank
+    for rank in tl.range(TOP_K, loop_unroll_factor=8):
+        at = row * TOP_K + rank
         term = _tidy(tl.load(x + at * dim + d, d < dim), PORTABLE)
         if shares is not None:
             term *= _tidy(tl.load(shares + at), PORTABLE)

@@ -48,6 +48,11 @@ def _rank(x: Tile) -> Tile:
 
 
 @triton.jit
+def _of_rank(rank: Scalar) -> Scalar:
+    return tl.where(rank < 0, -rank | LOWEST_RANK, rank).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _best(
     row: Several, ceiling: Scalar, after: Scalar, BLOCK: tl.constexpr
 ) -> tuple[Scalar, Scalar]:
@@ -90,10 +95,14 @@ def _kept(x: Tile, rules: Several, least: Scalar, portable: Scalar) -> Tile:
 
 
 @triton.jit
+def _zeros(row: Several, rules: Several, COUNT: tl.constexpr) -> Tile:
+    """Of the type of `_kept`."""
+    return tl.zeros((COUNT,), tl.int64 if row[2] is not None and rules is not None else tl.float32)
+
+
+@triton.jit
 def _above(row: Several, rules: Several, least: Scalar, BLOCK: tl.constexpr) -> Scalar:
-    sums = tl.zeros((BLOCK,), tl.float32)
-    if row[2] is not None and rules is not None:
-        sums = tl.zeros((BLOCK,), tl.int64)
+    sums = _zeros(row, rules, BLOCK)
     for done in range(0, row[1], BLOCK):
         sums += _kept(_read(row, done, BLOCK)[1], rules, least, row[2])
     return tl.sum(sums, 0)
@@ -103,13 +112,51 @@ def _above(row: Several, rules: Several, least: Scalar, BLOCK: tl.constexpr) -> 
 def _threshold(
     row: Several, rules: Several, peak: Scalar, wanted: Scalar, BLOCK: tl.constexpr
 ) -> Scalar:
-    """The highest rank from which up there is that much, found a bit at a time."""
-    least = tl.full((), LOWEST_RANK, tl.int32)
-    for bit in range(32):
-        trial = least ^ (1 << 31 - bit)
-        if trial <= _rank(peak):
-            least = tl.where(_above(row, rules, trial, BLOCK) >= wanted, trial, least)
-    return least
+    """The highest rank from which up there is that much.
+
+    Each pass tries several ranks between `low` and `high`, and draws those two in to the logits
+    that lie between them. One trial halves the ranks, so 32 passes are the most. The others cut
+    the values evenly, from no further below the peak than weights matter.
+    """
+    low, high = tl.full((), LOWEST_RANK, tl.int32), _rank(peak)
+    reach = 24.0 if rules is None else 24 / rules[1]
+    while low < high:
+        most = _of_rank(high)
+        span = tl.minimum(most - _of_rank(tl.maximum(low, _rank(most - reach))), reach)
+        trials: Several = (((wide(low) + high) >> 1).to(tl.int32),)
+        for part in tl.static_range(1, 8):
+            trials += (_rank(most - span * (part / 8)),)
+        trials = [tl.minimum(tl.maximum(trial, low + 1), high) for trial in trials]
+        sums, low, high = _survey(row, rules, trials, low, high, BLOCK)
+        top = high
+        for i in tl.static_range(len(trials)):
+            low = tl.where(sums[i] >= wanted, tl.maximum(low, tl.minimum(trials[i], top)), low)
+            high = tl.where(sums[i] >= wanted, high, tl.minimum(high, trials[i] - 1))
+    return low
+
+
+@triton.jit
+def _survey(
+    row: Several, rules: Several, trials: Several, low: Scalar, high: Scalar, BLOCK: tl.constexpr
+) -> Several:
+    """How much there is from each trial up, and the two extreme ranks from `low` to `high`."""
+    ABREAST: tl.constexpr = min(BLOCK // 8, 1024)
+    sums = [_zeros(row, rules, ABREAST) for _ in trials]
+    # As distances from those two, ranks outside them wrap round to the largest.
+    over = tl.full((ABREAST,), high - low, tl.int32).to(tl.uint32)
+    under = over
+    for done in range(0, row[1], 8 * ABREAST):
+        for part in tl.static_range(8):
+            x = _read(row, done + part * ABREAST, ABREAST)[1]
+            rank, weights = _rank(x), _kept(x, rules, LOWEST_RANK, row[2])
+            further: Several = ()
+            for i in tl.static_range(len(trials)):
+                further += (tl.where(rank >= trials[i], sums[i] + weights, sums[i]),)
+            sums = further
+            over = tl.minimum(over, (rank - low).to(tl.uint32))
+            under = tl.minimum(under, (high - rank).to(tl.uint32))
+    low, high = low + tl.min(over, 0).to(tl.int32), high - tl.min(under, 0).to(tl.int32)
+    return [tl.sum(each, 0) for each in sums], low, high
 
 
 @triton.jit
@@ -164,7 +211,7 @@ def sample(
         if top_p < 1:
             mass = _above(row, (peak, coldness, 0.0), least, BLOCK)
             wanted = arithmetic.part_of(mass, top_p) if PORTABLE else top_p * mass
-            least = _threshold(row, (peak, coldness, 0.0), peak, wanted, BLOCK)
+            least = tl.maximum(least, _threshold(row, (peak, coldness, 0.0), peak, wanted, BLOCK))
         zero = tl.zeros((), tl.uint32)
         bits = tl.philox(seed, position.to(tl.uint32), choice.to(tl.uint32), zero, zero)[0]
         uniform = (bits >> 8).to(tl.float32)

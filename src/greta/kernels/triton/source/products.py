@@ -7,19 +7,20 @@ The weights are the first operand of every dot, where the matrix units want many
 import triton
 import triton.language as tl
 
-from greta.kernels.triton.source import formats
+from greta.kernels.triton.source import formats, fragments
 from greta.kernels.triton.source.common import (
     Pointer,
     Scalar,
     Several,
     Tile,
     begin,
+    prefetch,
     tree_sums,
     wide,
 )
 from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.experts import members_of
-from greta.kernels.triton.source.formats import STEP
+from greta.kernels.triton.source.formats import PANEL, STEP, TURN
 from greta.kernels.triton.source.staging import rms_factor
 
 BAND = tl.constexpr(8)  # row tiles that walk the columns together, to share the weights in cache
@@ -106,120 +107,145 @@ def linear(
     CODEC: tl.constexpr,
     FUNCTION: tl.constexpr,
     ROWS: tl.constexpr,
+    PART: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     SPLITS: tl.constexpr,
     LONE: tl.constexpr,
+    AHEAD: tl.constexpr,
     DIES: tl.constexpr,
+    LANES: tl.constexpr,
+    PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Staged rows times one weight, or a gate and an up weight.
 
+    A tile's ROWS go through the dots in parts of up to PART, so they need not be a power of two.
     With several SPLITS of the depth, each one's sums go to `partial`, and `finish` ends the job.
     With `routing`, the tiles down the rows are those of `experts.members_of`.
     A lone row may come as it is, to save a launch. LONE is then a power of two that holds it, and
-    `norm` its gain and epsilon, if any.
+    `norm` its gain and epsilon, if any. The first AHEAD steps of the weights are prefetched.
     """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     split, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     row, column = place(tile, down, across, DIES)
-    m = row * ROWS + tl.arange(0, ROWS)
     n = column * COLUMNS + tl.arange(0, COLUMNS)
     whole = tl.cdiv(depth, STEP)
-    TURN: tl.constexpr = DEPTH if CODEC is None else STEP  # the depth of one turn of the loop
-    first = split * whole // SPLITS * STEP // TURN
-    last = tl.cdiv(tl.minimum((split + 1) * whole // SPLITS * STEP, depth), TURN)
+    first, last = split * whole // SPLITS, (split + 1) * whole // SPLITS
 
     # Columns past the end are not stored, so any weights will do for them.
-    held = tl.minimum(n, columns - 1)
     if CODEC is None:
-        starts = wide(held) * row_stride
+        starts = wide(tl.minimum(n, columns - 1)) * row_stride + first * STEP
+        size = tl.minimum(tl.minimum(last - first, AHEAD) * STEP, row_stride - first * STEP)
+        size *= weights[0].dtype.element_ty.primitive_bitwidth // 8
     else:
+        warp, own, group = fragments.threads(COLUMNS // PANEL, LANES)
+        held = tl.minimum(column * COLUMNS + warp * PANEL, columns - 1)
         starts = formats.panels(first * CODEC.panel_words, held, row_stride)
+        size = tl.where(own + group == 0, tl.minimum(last - first, AHEAD) * 4 * CODEC.panel_words, 0)
+    if AHEAD:
+        for side in tl.static_range(len(weights)):
+            prefetch(weights[side] + starts, tl.where(row == 0, size, 0))
+        if norm is not None:
+            prefetch(norm[0], tl.where(tile == 0, depth // 4 * 16, 0))
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
 
-    source, inside = m, m < rows
     if routing is not None:
-        m, source, inside = members_of(routing, row, tl.arange(0, ROWS), ROWS)
         expert = tl.load(routing[0] + row)
         if expert < 0:
             return
         starts += wide(expert) * routing[1]
+    parts: Several = ()  # Each has the rows of the result, those of x, and which of them exist.
+    for top in tl.static_range(0, ROWS, PART):
+        slots = top + tl.arange(0, min(PART, ROWS - top))[None, :]
+        if routing is None:
+            parts += ((row * ROWS + slots, row * ROWS + slots, row * ROWS + slots < rows),)
+        else:
+            parts += (members_of(routing, row, slots, ROWS),)
 
-    m, source, n, inside = m[None, :], source[None, :], n[:, None], inside[None, :]
+    n = n[:, None]
     EARLY: tl.constexpr = SPLITS == 1 and ROWS <= 16
     if EARLY:
-        fetched = fetch(epilogue, m, source, n, inside, columns)
+        fetched = fetch(epilogue, parts[0][0], parts[0][1], n, parts[0][2], columns)
     if norm is not None:
         whole_row = tl.arange(0, LONE)
         values = tl.load(x + whole_row, whole_row < depth, 0.0).to(tl.float32)
 
-    if not LONE:
-        x += wide(source) * x_stride
+    x += first * STEP
+    inputs = [(x if LONE else x + wide(part[1]) * x_stride, part[2]) for part in parts]
     if CODEC is None:
         gain = None if norm is None else norm[0]
-        sums, ups = _plain(
-            x, gain, inside, weights, starts, first, last, depth, DEPTH, RAGGED, LONE
-        )
+        length = tl.minimum(last * STEP, depth) - first * STEP
+        sums = _plain(inputs, gain, weights, starts, length, DEPTH, RAGGED, LONE)
     else:
-        x += first * STEP
-        sums, ups = _quantised(
-            x, inside, weights, fits, starts, held, last - first, CODEC, DEPTH, OVERLAP
-        )
+        share = starts, own, group
+        sums = _quantised(inputs, weights, fits, share, last - first, CODEC, LANES, PTX)
     if OVERLAP:  # Any sooner, and the next product's blocks would settle unevenly on the SMs.
         tl.extra.cuda.gdc_launch_dependents()
 
-    if SPLITS == 1:
-        if not EARLY:
-            fetched = fetch(epilogue, m, source, n, inside, columns)
-        if norm is not None:
-            fetched = (rms_factor(values * values, depth, norm[1]), fetched[1])
-        apply(sums, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)
-    else:
-        partial += ((wide(m) * SPLITS + split) * len(weights)) * columns + n
-        tl.store(partial, sums, inside & (n < columns))
-        if len(weights) > 1:
-            tl.store(partial + columns, ups, inside & (n < columns))
+    for i in tl.static_range(len(parts)):
+        m, source, inside = parts[i]
+        gates, ups = sums[0][i], sums[len(sums) - 1][i]
+        if SPLITS == 1:
+            if not EARLY:
+                fetched = fetch(epilogue, m, source, n, inside, columns)
+            if norm is not None:
+                fetched = (rms_factor(values * values, depth, norm[1]), fetched[1])
+            apply(gates, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)
+        else:
+            at = partial + ((wide(m) * SPLITS + split) * len(weights)) * columns + n
+            tl.store(at, gates, inside & (n < columns))
+            if len(weights) > 1:
+                tl.store(at + columns, ups, inside & (n < columns))
+
+
+@triton.jit
+def _zeros(inputs: Several, COLUMNS: tl.constexpr) -> Several:
+    return [tl.zeros((COLUMNS, part[1].shape[1]), tl.float32) for part in inputs]
+
+
+@triton.jit
+def _dots(tile: Tile, rows: Several, sums: Several) -> Several:
+    further: Several = ()
+    for i in tl.static_range(len(rows)):
+        further += (tl.dot(tile, rows[i], sums[i], input_precision="ieee"),)
+    return further
 
 
 @triton.jit
 def _plain(
-    x: Tile,
+    inputs: Several,
     gain: Pointer,
-    inside: Tile,
     weights: Several,
     starts: Tile,
-    first: Scalar,
-    last: Scalar,
-    depth: Scalar,
+    length: Scalar,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     LONE: tl.constexpr,
-) -> tuple[Tile, Tile]:
+) -> Several:
+    """The sums of each weight with each part of the rows."""
     k = tl.arange(0, DEPTH)
-    sums = tl.zeros((starts.shape[0], inside.shape[1]), tl.float32)
-    ups = tl.zeros_like(sums)
+    sums = [_zeros(inputs, starts.shape[0]) for _ in weights]
     at = starts[:, None] + k[None, :]
-    tl.assume(first < last)
-    for done in range(first * DEPTH, last * DEPTH, DEPTH):
-        left = depth - done
+    tl.assume(length > 0)
+    for done in range(0, length, DEPTH):
+        left = length - done
         if LONE:
-            row = _load(x + done + k, True, k, left, RAGGED).to(tl.float32)
+            row = _load(inputs[0][0] + done + k, True, k, left, RAGGED).to(tl.float32)
             if gain is not None:
                 row *= _load(gain + done + k, True, k, left, RAGGED)
-            rows = tl.broadcast_to(
-                row.to(weights[0].dtype.element_ty)[:, None], (DEPTH, sums.shape[1])
-            )
+            row = row.to(weights[0].dtype.element_ty)
+            rows = (tl.broadcast_to(row[:, None], (DEPTH, sums[0][0].shape[1])),)
         else:
-            rows = _load(x + done + k[:, None], inside, k[:, None], left, RAGGED)
-        tile = _load(weights[0] + done + at, True, k[None, :], _padded(left), RAGGED)
-        sums = tl.dot(tile, rows, sums, input_precision="ieee")
-        if len(weights) > 1:
-            tile = _load(weights[1] + done + at, True, k[None, :], _padded(left), RAGGED)
-            ups = tl.dot(tile, rows, ups, input_precision="ieee")
-    return sums, ups
+            rows = [_load(x[0] + done + k[:, None], x[1], k[:, None], left, RAGGED) for x in inputs]
+        further: Several = ()
+        for side in tl.static_range(len(weights)):
+            tile = _load(weights[side] + done + at, True, k[None, :], _padded(left), RAGGED)
+            further += (_dots(tile, rows, sums[side]),)
+        sums = further
+    return sums
 
 
 @triton.jit
@@ -230,31 +256,57 @@ def _padded(count: Scalar) -> Scalar:
 
 @triton.jit
 def _quantised(
-    x: Tile,
-    inside: Tile,
+    inputs: Several,
     weights: Several,
     fits: Several,
-    starts: Tile,
-    n: Tile,
+    share: Several,
     steps: Scalar,
     CODEC: tl.constexpr,
-    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
     PTX: tl.constexpr,
-) -> tuple[Tile, Tile]:
-    sums = tl.zeros((starts.shape[0], inside.shape[1]), tl.float32)
-    ups = tl.zeros_like(sums)
-    x += tl.arange(0, DEPTH)[:, None]
+) -> Several:
+    """As `_plain`."""
+    starts, row, group = share
+    COLUMNS: tl.constexpr = starts.shape[0] // LANES * PANEL
+    k = tl.arange(0, TURN // 2)[:, None]
+    sums = [_zeros(inputs, COLUMNS) for _ in weights]
     tl.assume(steps > 0)  # With a way round the loop, the assembler makes each wgmma wait.
-    for step in range(steps):
-        at = starts + step * CODEC.panel_words
-        for first in tl.static_range(0, STEP, DEPTH):
-            rows = tl.load(x + step * STEP + first, inside, 0.0)
-            tile = formats.halves(weights[0] + at, n, fits[0], CODEC, first, DEPTH, PTX)
-            sums = tl.dot(tile, rows, sums)
-            if len(weights) > 1:
-                tile = formats.halves(weights[1] + at, n, fits[1], CODEC, first, DEPTH, PTX)
-                ups = tl.dot(tile, rows, ups)
-    return sums * (1 / fits[0]), ups * (1 / fits[len(weights) - 1])
+    for turn in range(2 * steps):
+        at, own = starts + turn // 2 * CODEC.panel_words, group + turn % 2 * 4
+        held = [fragments.fetch(weight + at, row, own, True, CODEC, LANES) for weight in weights]
+        for half in tl.static_range(2):
+            rows = [tl.load(x[0] + (2 * turn + half) * (TURN // 2) + k, x[1], 0.0) for x in inputs]
+            further: Several = ()
+            for side in tl.static_range(len(weights)):
+                tile = fragments.decoded(held[side], fits[side], half, CODEC, PTX)
+                further += (_dots(tl.reshape(tile, (COLUMNS, TURN // 2)), rows, sums[side]),)
+            sums = further
+    return sums
+
+
+@triton.jit
+def unpack(
+    weight: Pointer,
+    row_stride: Scalar,
+    fit: Scalar,
+    out: Pointer,
+    steps: Scalar,
+    CODEC: tl.constexpr,
+    LANES: tl.constexpr,
+    PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A quantised weight as the float16 matrix that `linear` would multiply. Each of a thread
+    block's two warps takes a turn of one panel."""
+    panel, step = tl.program_id(0) // steps, tl.program_id(0) % steps
+    turn, row, group = fragments.threads(2, LANES)
+    start = formats.panels(weight + step * CODEC.panel_words, panel * PANEL + 0 * row, row_stride)
+    share = fragments.fetch(start, row, 4 * turn + group, True, CODEC, LANES)
+    begin(OVERLAP)
+    out += wide(panel * PANEL + tl.arange(0, PANEL)[None, :, None]) * steps * STEP + step * STEP
+    out += tl.arange(0, 2)[:, None, None] * TURN + tl.arange(0, TURN // 2)[None, None, :]
+    for half in tl.static_range(2):
+        tl.store(out + half * (TURN // 2), fragments.decoded(share, fit, half, CODEC, PTX))
 
 
 @triton.jit

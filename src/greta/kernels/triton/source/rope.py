@@ -5,7 +5,7 @@ import triton.language as tl
 
 from greta.kernels.triton.source.arithmetic import tidy
 from greta.kernels.triton.source.cache_codes import quantised
-from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, begin, wide
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, begin, tree_sums, wide
 
 
 @triton.jit
@@ -20,6 +20,7 @@ def rope(
     key_scales: Pointer,
     value_scales: Pointer,
     paging: Several,
+    norms: Several,
     heads: Scalar,
     kv_heads: Scalar,
     scale: Scalar,
@@ -32,7 +33,7 @@ def rope(
     OVERLAP: tl.constexpr,
 ) -> None:
     """A thread block takes HEADS heads of one token's q, or of its k and v. Each of those two
-    is an address, its stride and its pool.
+    is an address, its stride and its pool. `norms` is the gains for q's heads and k's, and epsilon.
 
     `turns` holds each pair's frequency in 2^-64 of a turn, so an integer product reduces the angle.
     """
@@ -59,12 +60,12 @@ def rope(
     if part < of_q:
         h += part * HEADS
         inside = (h < heads) & (d < DIM)
-        turned = _turn(q + token * q_stride + h * DIM, d, inside, by, ROTARY, PORTABLE)
+        turned = _turn(q + token * q_stride + h * DIM, d, inside, by, norms, 0, DIM, ROTARY, PORTABLE)
         tl.store(out + (token * heads + h) * DIM + d, turned, inside)
     elif k is not None:
         h += (part - of_q) * HEADS
         inside = (h < kv_heads) & (d < DIM)
-        turned = _turn(k[0] + token * k[1] + h * DIM, d, inside, by, ROTARY, PORTABLE)
+        turned = _turn(k[0] + token * k[1] + h * DIM, d, inside, by, norms, 1, DIM, ROTARY, PORTABLE)
         if v is not None:
             plain = _kept(tl.load(v[0] + token * v[1] + h * DIM + d, inside), PORTABLE)
 
@@ -91,11 +92,23 @@ def _store(
 
 @triton.jit
 def _turn(
-    head: Tile, d: Tile, inside: Tile, by: Several, ROTARY: tl.constexpr, PORTABLE: tl.constexpr
+    head: Tile,
+    d: Tile,
+    inside: Tile,
+    by: Several,
+    norms: Several,
+    WHICH: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    PORTABLE: tl.constexpr,
 ) -> Tile:
     partner, cos, sin = by
-    x = _kept(tl.load(head + d, inside), PORTABLE)
+    x = _kept(tl.load(head + d, inside, 0.0), PORTABLE)
     other = _kept(tl.load(head + partner, inside & (d < ROTARY)), PORTABLE)
+    if norms is not None:
+        gains = tl.load(norms[WHICH] + d, d < DIM), tl.load(norms[WHICH] + partner, d < ROTARY)
+        factor = tl.rsqrt(tree_sums(x * x) / DIM + norms[2])[:, None]
+        x, other = x * factor * gains[0], other * factor * gains[1]
     return _kept(tl.where(d < ROTARY, x * cos + other * sin, x), PORTABLE)
 
 

@@ -13,7 +13,7 @@ from greta.kernels.triton.source.common import (
     tree_sum,
     wide,
 )
-from greta.kernels.triton.source.formats import STEP
+from greta.kernels.triton.source.formats import PANEL, STEP
 
 
 @triton.jit
@@ -70,6 +70,7 @@ def embedding(
     vocabulary: Scalar,
     dim: Scalar,
     CODEC: tl.constexpr,
+    PTX: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -87,20 +88,10 @@ def embedding(
         if CODEC is None:
             tl.store(out + k, _read(table + (id - start) * row_stride, k, dim, 0.0), k < dim)
         else:
-            row = tl.full((1,), id - start, tl.int32)
+            row = tl.full((STEP // 32,), id - start, tl.int32)
             step = formats.panels(table, row, row_stride) + block * CODEC.panel_words
-            for first in tl.static_range(0, STEP, 64):
-                scale, offset = formats.scales_at(step, row, first, CODEC, 64)
-                levels = formats.levels(step, row, CODEC, first, 64, False).to(tl.float32)
-                if CODEC.e2m1_codes:  # Its levels are integers, so none is -0.
-                    levels += 0.0
-                scale = formats.spread(scale, 64)
-                if CODEC.offsets:
-                    values = (levels + CODEC.middle) * scale + formats.spread(offset, 64)
-                else:
-                    values = levels * scale
-                at = formats.value_at(block * STEP + first + tl.arange(0, 64))[None, :]
-                tl.store(out + at, values, at < dim)
+            values = formats.values(step, row % PANEL, tl.arange(0, STEP // 32), CODEC, PTX)
+            tl.store(out + k, tl.reshape(values, (STEP,)), k < dim)
 
 
 @triton.jit

@@ -10,10 +10,11 @@ from greta.kernels.triton.source.common import (
     begin,
     excess,
     power_of_two,
+    prefetch,
     tree_sum,
     wide,
 )
-from greta.kernels.triton.source.formats import STEP
+from greta.kernels.triton.source.fragments import arranged
 
 
 @triton.jit
@@ -26,36 +27,41 @@ def stage(
     depth: Scalar,
     width: Scalar,
     eps: Scalar,
-    PACKED: tl.constexpr,
+    ORDER: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Rows in a product's operand type, times `gain`, and a scale a row for the product's sums.
 
     The scale completes RMSNorm. In float16, which real activations exceed, it also undoes a power
-    of two. PACKED rows take the order of quantised weights, and are padded to `width`.
+    of two. With an ORDER, rows are `arranged` for quantised weights, and padded to `width`.
     """
+    if OVERLAP and gain is not None:
+        prefetch(gain, tl.where(tl.program_id(0) == 0, depth // 4 * 16, 0))
     begin(OVERLAP)
     row = wide(tl.program_id(0))
     x += row * stride
     k = tl.arange(0, BLOCK)
 
+    # Nearly every row is one block, which stays in registers.
+    value, gained = _gained(x, gain, k, depth)
+    squares, peaks = value * value, tl.abs(gained)
+    for done in tl.static_range(BLOCK, BLOCKS * BLOCK, BLOCK):
+        value, further = _gained(x, gain, done + k, depth)
+        squares, peaks = tl.fma(value, value, squares), tl.maximum(peaks, tl.abs(further))
     scale, fit = 1.0, 1.0
     if out.dtype.element_ty == tl.float16:
-        peaks = tl.zeros((BLOCK,), tl.float32)
-        for done in range(0, depth, BLOCK):
-            peaks = tl.maximum(peaks, tl.abs(_gained(x, gain, done + k, depth)[1]))
         exponent = excess(tl.max(peaks, 0))
         scale, fit = power_of_two(exponent), power_of_two(-exponent)
 
-    squares = tl.zeros((BLOCK,), tl.float32)
-    for done in range(0, width, BLOCK):
-        value, gained = _gained(x, gain, done + k, depth)
-        squares = tl.fma(value, value, squares)
-        if PACKED:  # as formats.value_at has it
-            gained = tl.reshape(gained, (BLOCK // STEP, 2, 4, 2, 2, 4, 2))
-            gained = tl.reshape(tl.permute(gained, (0, 6, 3, 1, 4, 2, 5)), (BLOCK,))
-        tl.store(out + row * width + done + k, gained * fit, done + k < width)
+    for done in tl.static_range(0, BLOCKS * BLOCK, BLOCK):
+        if done:
+            gained = _gained(x, gain, done + k, depth)[1]
+        stored = (gained * fit).to(out.dtype.element_ty)
+        if ORDER:
+            stored = arranged(stored, ORDER)
+        tl.store(out + row * width + done + k, stored, done + k < width)
     if gain is not None:
         scale *= rms_factor(squares, depth, eps)
     if scales is not None:

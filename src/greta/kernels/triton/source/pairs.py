@@ -1,0 +1,105 @@
+"""Arithmetic on words that hold two float16 each. All that differs between the vendors is here.
+
+NVIDIA's compiler would take one value at a time, so it gets PTX. AMD's pairs them by itself, and is
+given no assembly, as it could not then keep the distances that its matrix units need.
+"""
+
+import triton
+import triton.language as tl
+
+from greta.kernels.triton.source.common import Scalar, Tile
+
+
+@triton.jit
+def _ptx(CODE: tl.constexpr, a: Tile, b: Tile, c: Tile) -> Tile:
+    return tl.inline_asm_elementwise(CODE, "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
+
+
+@triton.jit
+def unpacked(word: Tile) -> tuple[Tile, Tile]:
+    low, high = word.to(tl.uint16), (word >> 16).to(tl.uint16)
+    return low.to(tl.float16, bitcast=True), high.to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _packed(low: Tile, high: Tile) -> Tile:
+    first, second = low.to(tl.uint16, bitcast=True), high.to(tl.uint16, bitcast=True)
+    return first.to(tl.uint32) | second.to(tl.uint32) << 16
+
+
+@triton.jit
+def of_bits(BITS: tl.constexpr) -> Scalar:
+    return tl.full((), BITS * 0x10001, tl.uint32)
+
+
+@triton.jit
+def of_float(x: Tile, PTX: tl.constexpr) -> Tile:
+    if PTX:
+        return _ptx("cvt.rn.f16x2.f32 $0, $1, $1;", x.to(tl.uint32, bitcast=True), 0, 0)
+    else:
+        return _packed(x.to(tl.float16), x.to(tl.float16))
+
+
+@triton.jit
+def masked(word: Tile, mask: Scalar, others: Tile, PTX: tl.constexpr) -> Tile:
+    """`word & mask | others`, in one instruction."""
+    if PTX:
+        return _ptx("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, others)
+    else:
+        if len(others.shape) == 0:  # The instruction takes one constant, so this hides the other.
+            others = tl.inline_asm_elementwise("", "=v,0", [others], tl.uint32, True, 1)
+        return word & mask | others
+
+
+@triton.jit
+def add(x: Tile, y: Tile, PTX: tl.constexpr) -> Tile:
+    if PTX:
+        return _ptx("add.rn.f16x2 $0, $1, $2;", x, y, 0)
+    else:
+        a, b = unpacked(x), unpacked(y)
+        return _packed(a[0] + b[0], a[1] + b[1])
+
+
+@triton.jit
+def multiply(x: Tile, y: Tile, PTX: tl.constexpr) -> Tile:
+    if PTX:
+        return _ptx("mul.rn.f16x2 $0, $1, $2;", x, y, 0)
+    else:
+        a, b = unpacked(x), unpacked(y)
+        return _packed(a[0] * b[0], a[1] * b[1])
+
+
+@triton.jit
+def multiply_add(x: Tile, y: Tile, z: Tile, PTX: tl.constexpr) -> Tile:
+    if PTX:
+        return _ptx("fma.rn.f16x2 $0, $1, $2, $3;", x, y, z)
+    else:
+        a, b, c = unpacked(x), unpacked(y), unpacked(z)
+        return _packed(tl.fma(a[0], b[0], c[0]), tl.fma(a[1], b[1], c[1]))
+
+
+@triton.jit
+def look_up(codes: Tile, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
+    """From two codes to their entries of the table, as float16 under an exponent of 2^10.
+
+    A permute picks among eight bytes, so the code's fourth bit picks between two permutes.
+    """
+    table = [tl.full((), CODEC.table_word(i), tl.uint32) for i in tl.tuple((0, 1, 2, 3))]
+    if PTX:  # Its selectors have four bits, and AMD's eight.
+        PERMUTE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+        both = _ptx(PERMUTE, codes, codes, 0x1120)
+        low = _ptx(PERMUTE, table[0], table[1], both & 0x707)
+        high = _ptx(PERMUTE, table[2], table[3], both & 0x707)
+        entries = _ptx(PERMUTE, low, high, masked(both >> 1, 0x404, 0x3210, PTX))
+    else:
+        low = _permute(table[0], table[1], codes & 0x70007)
+        high = _permute(table[2], table[3], codes & 0x70007)
+        entries = _permute(low, high, codes >> 1 & 0x40004 | 0x3020100)
+    return masked(entries, of_bits(0xFF), of_bits(25 << 10), PTX)
+
+
+@tl.core.extern
+def _permute(low: Tile, high: Tile, selectors: Tile, _semantic: object = None) -> Tile:
+    symbols = {(tl.uint32,) * 3: ("llvm.amdgcn.perm", tl.uint32)}
+    operands = [high, low, selectors]
+    return tl.core.extern_elementwise("", "", operands, symbols, True, _semantic=_semantic)
