@@ -8,7 +8,7 @@ import math
 import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -53,10 +53,16 @@ class Matrix(NamedTuple):
 class Model:
     shape: Shape
     format: str  # "bf16", "f16", "q8_0", "q4_k_m" or "mxfp4"
+    quantize: str | None = None  # "fp8" or "q8_0": what a 16-bit file becomes as it loads
 
     @property
     def name(self) -> str:
-        return f"{self.shape.name}-{self.format}"
+        return f"{self.shape.name}-{self.quantize or self.format}"
+
+    @property
+    def stored(self) -> "Model":
+        """The model in the file, which is the one that `matrices` and `nbytes` describe."""
+        return replace(self, quantize=None)
 
     @property
     def matrices(self) -> dict[str, Matrix]:
@@ -80,6 +86,11 @@ class Model:
         return sum(matrix.nbytes for matrix in self.matrices.values())
 
     @property
+    def loaded_bytes(self) -> int:
+        """About. Nine bits a weight allow for scales, and for a matrix that stays as it is."""
+        return self.nbytes * 9 // 16 if self.quantize else self.nbytes
+
+    @property
     def step_bytes(self) -> int:
         """The weights that a decode step reads."""
         s = self.shape
@@ -90,7 +101,7 @@ class Model:
         )
 
     def tiny(self) -> "Model":
-        return Model(self.shape.tiny(), self.format)
+        return replace(self, shape=self.shape.tiny())
 
     def file(self, folder: Path) -> Path:
         """The first process to ask writes it, and the others wait."""

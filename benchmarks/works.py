@@ -27,15 +27,29 @@ class Trial(NamedTuple):
     work: Work
 
 
+class Generation(Work):
+    """What an engine does in one call: it answers each of some prompts with as many tokens."""
+
+    model: Model
+    prompt_lengths: list[int]
+    answer_tokens: int
+
+    unit = "tokens/s"
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """Empty for greedy answers."""
+        return {}
+
+
 @dataclass(frozen=True)
-class Prefill(Work):
+class Prefill(Generation):
     """From a new prompt to its first token."""
 
     model: Model
     tokens: int
 
-    unit = "tokens/s"
-    sequences, depth = 1, 0
+    sequences, depth, answer_tokens = 1, 0, 1
 
     @property
     def name(self) -> str:
@@ -45,20 +59,28 @@ class Prefill(Work):
     def amount(self) -> float:
         return self.tokens
 
+    @property
+    def traffic(self) -> int:
+        """Each weight once, as a prompt of some hundred tokens reaches every expert."""
+        unread = 0 if self.model.shape.tied else self.model.matrices["token_embd.weight"].nbytes
+        return self.model.nbytes - unread
+
+    @property
+    def prompt_lengths(self) -> list[int]:
+        return [self.tokens]
+
     def tiny(self) -> "Prefill":
         return Prefill(self.model.tiny(), self.tokens // 64)
 
 
 @dataclass(frozen=True)
-class Decode(Work):
+class Decode(Generation):
     """`tokens` steps of sequences that have `depth` tokens in the cache already."""
 
     model: Model
     tokens: int = 128
     sequences: int = 1
     depth: int = 0
-
-    unit = "tokens/s"
 
     @property
     def name(self) -> str:
@@ -74,8 +96,47 @@ class Decode(Work):
         cached = self.sequences * (self.depth + self.tokens // 2)
         return self.tokens * (self.model.step_bytes + cached * self.model.shape.token_bytes)
 
+    @property
+    def prompt_lengths(self) -> list[int]:
+        return [max(self.depth, 1)] * self.sequences
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.tokens + 1  # The first comes from the prefill.
+
     def tiny(self) -> "Decode":
         return Decode(self.model.tiny(), 16, min(self.sequences, 3), self.depth // 32)
+
+
+@dataclass(frozen=True)
+class Requests(Generation):
+    """New prompts that arrive at once. The rate is of sampled tokens, with prefill in the time."""
+
+    model: Model
+    count: int = 192
+    answer_tokens: int = 128
+    shortest: int = 64
+    longest: int = 512
+
+    @property
+    def name(self) -> str:
+        return f"{self.model.name}, {self.count} requests"
+
+    @property
+    def amount(self) -> float:
+        return self.count * self.answer_tokens
+
+    @property
+    def prompt_lengths(self) -> list[int]:
+        """The same in every run, and for every side."""
+        return np.random.default_rng(1).integers(self.shortest, self.longest, self.count).tolist()
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        return {"temperature": 0.8, "top_p": 0.9}
+
+    def tiny(self) -> "Requests":
+        return Requests(self.model.tiny(), count=6, answer_tokens=16, shortest=4, longest=32)
 
 
 @dataclass(frozen=True)
