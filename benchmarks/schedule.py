@@ -24,15 +24,17 @@ from benchmarks.sides.greta_model import GretaModel
 from benchmarks.sides.llama_cpp import LlamaCpp
 from benchmarks.sides.single_ops import SingleOps
 from benchmarks.sides.torch_model import TorchModel
+from benchmarks.sides.vllm import Vllm
 from benchmarks.works import Embed, Trial, Work
 from greta.kernels.triton import tables
 
 # Forking saves every process the import of PyTorch. This one must never touch a GPU.
 FORK = multiprocessing.get_context("fork")
 
-# The order of turns. greta's models leave first, which makes room for the peers' copies.
-_TURNS = GretaModel, Bandwidth, SingleOps, Embedders, TorchModel, LlamaCpp
+# The order of turns. The loaded models leave first, which makes room for the other peers' copies.
+_TURNS = GretaModel, Vllm, Bandwidth, SingleOps, Embedders, TorchModel, LlamaCpp
 _WAITING_SHARE = 0.7  # of the device's memory. The rest is for checks and for the peers' models.
+_EXIT_SECONDS = 10  # that a killed process may take to give its memory back
 
 
 class Outcome(NamedTuple):
@@ -82,7 +84,8 @@ def waves(
         grouped[_assignment(trial)].append(trial)
     jobs = [Job(team, members) for (team, _), members in grouped.items()]
     packed: list[list[Job]] = []
-    for job in jobs:
+    # vLLM is the slowest to start, so its engines go first and share as few waves as they can.
+    for job in sorted(jobs, key=lambda job: job.team is not Vllm):
         for wave in packed:
             held = sum(member.team.memory(member.trials) for member in (*wave, job))
             rivals = any(member.works & job.works for member in wave)
@@ -106,6 +109,8 @@ def _assignment(trial: Trial) -> tuple[type[Team], Hashable]:
         return Embedders, None
     if side in base.OURS:
         return GretaModel, (side, work.model)
+    if side == base.VLLM:
+        return Vllm, work.model
     if side in (base.COMPILED, base.FLOAT32):
         return TorchModel, trial
     return LlamaCpp, (side, work.model, work.depth)
@@ -142,7 +147,7 @@ def _time(sides: dict[Trial, "_Worker"], repeats: int, deadline: float) -> Itera
 
 class _Worker:
     def __init__(self, job: Job, setup: Setup) -> None:
-        self.job, self._failure = job, ""
+        self.job, self._failure, self._closed = job, "", False
         self._pipe, far_end = FORK.Pipe()
         self._process = FORK.Process(target=_work, args=(job, setup, far_end))
         self._process.start()
@@ -169,14 +174,19 @@ class _Worker:
         return self.receive(deadline) or Outcome(trial, [], self._failure)
 
     def close(self) -> None:
-        if self._process.is_alive():
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        """Ends the process's children too, even if it has died before them."""
+        if self._closed:
+            return
+        self._closed = True
+        with suppress(ProcessLookupError, PermissionError):  # macOS's answer for a dead group
+            os.killpg(self._process.pid, signal.SIGKILL)
+        wait([self._process.sentinel], _EXIT_SECONDS)  # Forked children hold this open as well.
         self._process.join()
 
 
 def _work(job: Job, setup: Setup, pipe: Connection) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other processes fill the cores.
+    os.register_at_fork(after_in_child=pipe.close)  # Else a child would hide this process's death.
     shared = job.trials[0].side == base.GRETA_SHARED
     with tables.shared_only() if shared else nullcontext():
         start = time.monotonic()
@@ -189,11 +199,12 @@ def _work(job: Job, setup: Setup, pipe: Connection) -> None:
             runs = {other: run for other, run in runs.items() if other.work == trial.work}
             failed = trial in errors
             pipe.send(Outcome(trial, [], errors[trial]) if failed else _once(team, trial, runs))
+    os.killpg(os.getpid(), signal.SIGKILL)  # The parent is gone, and nobody else ends the children.
 
 
 def _prepare(job: Job, setup: Setup) -> tuple[Any, dict[Trial, str]]:
     try:
-        if setup.has_graphs and job.team is not LlamaCpp:
+        if setup.has_graphs and job.team.opens_gpu:
             torch.cuda.set_device(setup.torch_device)
         team = job.team(setup, job.trials)
     except Exception as error:

@@ -23,6 +23,7 @@ LLAMA_CPP = "llama.cpp"
 LLAMA_CPP_KHR = "llama.cpp, with KHR cooperative matrices only"
 LLAMA_CPP_PLAIN = "llama.cpp, without cooperative matrices"
 LLAMA_CPP_HOST_EXPERTS = "llama.cpp, with its experts on the CPU"
+VLLM = "vLLM"
 COMPILED = "compiled PyTorch"
 FLOAT32 = "PyTorch in fp32"
 CUBLAS = "cuBLAS"
@@ -90,6 +91,8 @@ class Setup:
 class Team(ABC):
     """Trials that share a process. Making it and `prepare` are slow, and overlap with other teams'.
     `seconds` has the machine to itself."""
+
+    opens_gpu = True  # through PyTorch, before the team is made
 
     def __init__(self, setup: Setup, trials: Sequence[Trial]) -> None:
         self.setup, self.trials = setup, trials

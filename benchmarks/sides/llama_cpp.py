@@ -27,6 +27,8 @@ _VARIABLES = {
 class LlamaCpp(Team):
     """Trials of one model and depth, through `llama-bench`, else the llama-cpp-python package."""
 
+    opens_gpu = False
+
     def __init__(self, setup: Setup, trials: Sequence[Trial]) -> None:
         super().__init__(setup, trials)
         self._version = ""
