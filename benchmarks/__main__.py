@@ -18,8 +18,8 @@ import torch
 import greta
 from benchmarks import report, results, schedule
 from benchmarks.rows import SUITES, Row
-from benchmarks.sides.base import BANDWIDTH, OURS, Setup
-from benchmarks.works import Decode, Prefill, Trial
+from benchmarks.sides.base import BANDWIDTH, OURS, VLLM, Setup
+from benchmarks.works import Generation, Trial
 from greta.hardware.cpu import usable_cores
 
 _MEMORY_FOLDER = Path("/dev/shm")
@@ -70,7 +70,8 @@ def _versions() -> dict[str, str]:
 
 def _scratch(trials: list[Trial]) -> Path | None:
     """A model in bf16 has a second file, in F16, for llama.cpp. A little is left for the rest."""
-    models = {work.model for _, work in trials if isinstance(work, Prefill | Decode)}
+    works = (work for side, work in trials if side != VLLM and isinstance(work, Generation))
+    models = {work.model.stored for work in works}
     needed = 1.02 * sum(model.nbytes * (1 + (model.format == "bf16")) for model in models)
     roomy = _MEMORY_FOLDER.is_dir() and shutil.disk_usage(_MEMORY_FOLDER).free >= needed
     return _MEMORY_FOLDER if roomy else None
@@ -93,7 +94,11 @@ def main() -> int:
     for folder in options.scratch, options.out and options.out.parent:
         if folder and not folder.is_dir():
             parser.error(f"there is no folder {folder}")
-    rows = [row for row in suite if _matches(row, options.only) and not _matches(row, options.skip)]
+    rows = [
+        row.on(device["name"])
+        for row in suite
+        if _matches(row, options.only) and not _matches(row, options.skip)
+    ]
     if options.list:
         print(*(row.name for row in rows), sep="\n")
         return 0

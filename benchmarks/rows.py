@@ -1,16 +1,18 @@
 """What is compared with what, and the ratio that greta aims for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from benchmarks import ops, shapes
 from benchmarks.models import Model
+from benchmarks.shapes import Experts
 from benchmarks.sides import base
-from benchmarks.sides.base import BANDWIDTH, COMPILED, GRETA, LLAMA_CPP
-from benchmarks.works import Decode, Embed, Prefill, Trial, Work
+from benchmarks.sides.base import BANDWIDTH, COMPILED, GRETA, LLAMA_CPP, VLLM
+from benchmarks.works import Decode, Embed, Prefill, Requests, Trial, Work
 
 LARGE, SMALL = Model(shapes.LLAMA_8B, "bf16"), Model(shapes.LLAMA_1B, "bf16")
 LARGE_Q4, SMALL_Q4 = Model(shapes.LLAMA_8B, "q4_k_m"), Model(shapes.LLAMA_1B, "q4_k_m")
+LARGE_FP8 = Model(shapes.LLAMA_8B, "bf16", quantize="fp8")
 EXPERTS_Q4 = Model(shapes.QWEN_30B, "q4_k_m")
 NEWER = (
     Model(shapes.QWEN_9B, "q4_k_m"),
@@ -36,10 +38,16 @@ class Row(NamedTuple):
     name: str
     target: float
     cases: tuple[Case, ...]
+    h100_target: float | None = None  # where its slower memory makes another share the aim
 
     @property
     def trials(self) -> list[Trial]:
         return [trial for case in self.cases for trial in (case.ours, *case.peers)]
+
+    def on(self, device_name: str) -> "Row":
+        """With the target for that device."""
+        applies = self.h100_target and "H100" in device_name
+        return self._replace(target=self.h100_target) if applies else self
 
     def tiny(self) -> "Row":
         def shrink(trial: Trial) -> Trial:
@@ -59,27 +67,47 @@ def _split() -> Row:
     return Row(f"split/{LARGE.name}", 0.9, (case,))
 
 
-def _cuda() -> Iterator[Row]:
-    batch = Decode(LARGE, tokens=32, sequences=64, depth=1024)
-    decoding = [
-        _row("decode/8b-bf16/bandwidth", 0.85, [Decode(LARGE)], BANDWIDTH),
-        _row("decode/8b-bf16/peers", 1.05, [Decode(LARGE)], COMPILED, LLAMA_CPP),
-        _row("decode/1b-bf16", 1.2, [Decode(SMALL)], COMPILED, LLAMA_CPP),
-        _row("decode/8b-q4_k_m", 1.5, [Decode(LARGE_Q4)], LLAMA_CPP),
-        _row("decode/1b-q4_k_m", 1.3, [Decode(SMALL_Q4)], LLAMA_CPP),
-        _row("batch/8b-bf16", 1.05, [batch], COMPILED),
-        _row("attention/decode", 0.75, [ops.DecodeAttention(32768)], BANDWIDTH),
-    ]
-    yield from decoding
+def _share(name: str, work: Work, target: float, on_h100: float) -> Row:
+    return _row(f"{name}/bandwidth", target, [work], BANDWIDTH)._replace(h100_target=on_h100)
+
+
+def _engine() -> Iterator[Row]:
+    """Whole models and their attention on CUDA. The last part of a name stands for the peers."""
+    for model, target in (LARGE, 1.1), (LARGE_Q4, 1.0), (LARGE_FP8, 1.0):
+        yield _row(f"requests/{model.name}/vllm", target, [Requests(model)], VLLM)
+    for model, target in (LARGE, 1.1), (LARGE_Q4, 1.15):
+        batch = Decode(model, tokens=64, sequences=64, depth=1024)
+        yield _row(f"batch/{model.name}/vllm", target, [batch], VLLM)
+    for model, tokens, target in (
+        (LARGE, 4096, 1.0),
+        (LARGE, 16384, 1.0),
+        (LARGE_Q4, 4096, 0.95),
+        (LARGE_FP8, 4096, 1.0),
+    ):
+        yield _row(f"prefill/{model.name}/{tokens}/vllm", target, [Prefill(model, tokens)], VLLM)
+    yield _share(f"decode/{LARGE.name}", Decode(LARGE), 0.85, on_h100=0.89)
+    yield _share(f"decode/{LARGE_Q4.name}", Decode(LARGE_Q4), 0.52, on_h100=0.65)
+    # These stand for rates, on an H200 that reads 4,710 GB/s and an H100 that reads 3,240:
+    # 1,250 and 1,030 tokens a second for the 1B, and on both cards 400 and 18,000 for the experts.
+    yield _share(f"decode/{SMALL.name}", Decode(SMALL), 0.657, on_h100=0.787)
+    yield _share(f"decode/{EXPERTS_Q4.name}", Decode(EXPERTS_Q4), 0.164, on_h100=0.238)
+    yield _share(f"prefill/{EXPERTS_Q4.name}/512", Prefill(EXPERTS_Q4, 512), 0.137, on_h100=0.199)
+    for model, target in (LARGE, 1.05), (SMALL, 1.2):
+        yield _row(f"decode/{model.name}/peers", target, [Decode(model)], COMPILED, LLAMA_CPP)
+    for model, target in (LARGE_Q4, 1.5), (SMALL_Q4, 1.3), *((model, 1.25) for model in NEWER):
+        yield _row(f"decode/{model.name}/llama.cpp", target, [Decode(model)], LLAMA_CPP)
+    yield _row(f"prefill/{LARGE.name}/512/pytorch", 1.0, [Prefill(LARGE, 512)], COMPILED)
+    for model, target in (LARGE_Q4, 2.0), *((model, 1.2) for model in NEWER):
+        yield _row(f"prefill/{model.name}/512/llama.cpp", target, [Prefill(model, 512)], LLAMA_CPP)
+    yield _row("attention/decode/bandwidth", 0.8, [ops.DecodeAttention(32768)], BANDWIDTH)
     attention = [ops.CausalAttention(tokens) for tokens in (2048, 4096, 8192, 16384)]
     yield _row("attention/prefill/flash", 1.4, attention, base.FLASH)
-    yield _row("attention/prefill/cudnn", 0.85, attention, base.CUDNN)
-    for model, target, peer in (LARGE, 1.0, COMPILED), (LARGE_Q4, 2.0, LLAMA_CPP):
-        for tokens in PROMPTS:
-            yield _row(f"prefill/{model.name}/{tokens}", target, [Prefill(model, tokens)], peer)
-    for model in NEWER:
-        yield _row(f"decode/{model.name}", 1.25, [Decode(model)], LLAMA_CPP)
-        yield _row(f"prefill/{model.name}/512", 1.2, [Prefill(model, 512)], LLAMA_CPP)
+    yield _row("attention/prefill/cudnn", 0.95, attention, base.CUDNN)
+
+
+def _cuda() -> Iterator[Row]:
+    engine = list(_engine())
+    yield from engine
     for name, op, sizes, targets, peer in (
         ("gemm", ops.Product, PROJECTIONS, (1.1, 0.95), base.CUBLAS),
         ("fused/linear", ops.FusedLinear, [(4096, 4096)], (1.1, 1.0), base.EPILOGUE),
@@ -101,9 +129,17 @@ def _cuda() -> Iterator[Row]:
     yield _row("attention/masked", 1.0, [ops.MaskedAttention(n) for n in (2048, 4096)], base.SDPA)
     yield _row("host", 0.8, [ops.EagerCall(1, 256, 256)], base.EAGER)
     yield _split()
-    for name, target, (case,) in decoding:
-        shared = case._replace(ours=Trial(base.GRETA_SHARED, case.ours.work))
-        yield Row(f"shared/{name}", round(0.9 * target, 3), (shared,))
+    yield from _shared(engine)
+
+
+def _shared(rows: Iterable[Row]) -> Iterator[Row]:
+    """Each of their works once, over greta with all of its kernels."""
+    named = {row.name.rpartition("/")[0]: [case.ours.work for case in row.cases] for row in rows}
+    for name, works in named.items():
+        work = works[0]
+        dense = isinstance(work, Prefill) and not isinstance(work.model.shape.feed_forward, Experts)
+        target = 0.75 if dense or isinstance(work, ops.CausalAttention) else 0.85
+        yield _row(f"shared/{name}", target, works, GRETA, ours=base.GRETA_SHARED)
 
 
 def _vulkan() -> Iterator[Row]:

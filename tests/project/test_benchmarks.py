@@ -2,10 +2,12 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -15,10 +17,11 @@ import greta
 from benchmarks import reference, report, results, schedule, shapes, speculation
 from benchmarks.forward import Forward
 from benchmarks.models import Model
-from benchmarks.rows import NEWER, SUITES
+from benchmarks.rows import LARGE, LARGE_FP8, LARGE_Q4, NEWER, SUITES
 from benchmarks.sides import base
 from benchmarks.sides.greta_model import GretaModel
-from benchmarks.works import Prefill, Trial
+from benchmarks.sides.vllm import Vllm
+from benchmarks.works import Decode, Prefill, Requests, Trial
 from greta.diagnostics.random_model import random_checkpoint
 from greta.intents.blocks import Blocks
 from tests.support.models import edit_json
@@ -35,38 +38,105 @@ facts = dict(build_number=1, backends="CPU", samples_ns=[5e8] * int(options["-r"
 print(json.dumps([dict(facts, n_prompt=p, n_gen=n) for p, n in sizes if p or n]))
 """
 
+# Stands in for vLLM. Like the real one, it quantises only the modules that a GPTQ config lists.
+VLLM = """
+import json, os, pkgutil
+from pathlib import Path
+from types import SimpleNamespace as Fields
+import torch
 
-def benchmark(*arguments):
+__version__ = "0.26.0"
+SamplingParams = dict
+print("a line of its log", flush=True)
+
+class LLM:
+    def __init__(self, model, *, quantization, worker_extension_cls, **options):
+        config = json.loads(Path(model, "config.json").read_text())
+        self.calls, self.options = Path(model, "calls"), options
+        self.calls.write_text("")
+        d, width, layers = (
+            config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers")
+        )
+        kv = config["num_key_value_heads"] * config["head_dim"]
+        self.cache_tokens = options["kv_cache_memory_bytes"] // (4 * kv * layers)
+        listed = config.get("quantization_config", {}).get("modules_in_block_to_quantize", [])
+        bits = 8 if quantization == "fp8" else 4 if len(listed) == 7 else 16
+        bits = 16 if os.environ.get("IGNORES_QUANTISATION") else bits
+        sizes = 4 * config["vocab_size"] * d, layers * d * (2 * d + 2 * kv + 3 * width) * bits // 8
+        model = Fields(parameters=lambda: [torch.empty(n, dtype=torch.uint8) for n in sizes])
+        self.worker = pkgutil.resolve_name(worker_extension_cls)()
+        self.worker.get_model = lambda: model
+
+    def collective_rpc(self, method):
+        return [getattr(self.worker, method)()]
+
+    def generate(self, requests, sampling, use_tqdm):
+        prompts, count = [each["prompt_token_ids"] for each in requests], sampling["max_tokens"]
+        lengths = [len(prompt) + count for prompt in prompts]
+        assert max(lengths) <= self.options["max_model_len"] and sum(lengths) < self.cache_tokens
+        with self.calls.open("a") as calls:
+            print(json.dumps([prompts, sampling]), file=calls)
+        return [Fields(outputs=[Fields(token_ids=[0] * count)]) for _ in prompts]
+"""
+ROWS = {row.name: row for row in SUITES["cuda"]}
+ON_THE_CPU = [name for name in ROWS if "fp8" not in name]
+
+
+def benchmark(*arguments, **environment):
     return subprocess.run(
         [sys.executable, "-m", "benchmarks", "--device", "cpu", *map(str, arguments)],
         cwd=ROOT,
-        env=os.environ | {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"} | environment,
         capture_output=True,
         text=True,
     )
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def with_vllm(tmp_path_factory):
+    """The environment in which the stand-in is installed."""
+    site = tmp_path_factory.mktemp("site")
+    (site / "vllm.py").write_text(VLLM)
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "GRETA_CACHE_DIR": str(site / "cache")}
+
+
+@pytest.fixture
+def time_vllm(with_vllm, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(with_vllm["PYTHONPATH"].split(os.pathsep)[0])
+    monkeypatch.setenv("GRETA_CACHE_DIR", str(tmp_path))
+
+    def outcome(work):
+        setup = base.Setup("cpu:0", tmp_path, repeats=2, llama_bench=None, tiny=True)
+        (outcome,) = schedule.run([schedule.Job(Vllm, [Trial(base.VLLM, work)])], setup, 60)
+        return outcome
+
+    return outcome
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, with_vllm):
     folder = tmp_path_factory.mktemp("benchmark")
     (program := folder / "llama-bench").write_text(f"#!{sys.executable}{LLAMA_BENCH}")
     program.chmod(0o755)
     options = "--suite", "cuda", "--tiny", "--repeats", 3, "--llama-bench", program
-    return benchmark(*options, "--scratch", folder, "--out", folder / "out.json"), folder
+    options += "--skip", "*fp8*", "--scratch", folder, "--out", folder / "out.json"
+    return benchmark(*options, **with_vllm), folder
 
 
 def test_every_row_is_run_and_a_missing_peer_spoils_only_its_own(finished):
     done, folder = finished
     rows = {row["name"]: row for row in json.loads((folder / "out.json").read_text())["rows"]}
-    assert list(rows) == [row.name for row in SUITES["cuda"]]
+    assert list(rows) == ON_THE_CPU
     sides = [s for row in rows.values() for c in row["cases"] for s in (c["ours"], *c["peers"])]
     failed = {side["side"] for side in sides if side.get("error") not in (None, results.TOO_BUSY)}
     assert failed == {base.CUDNN}, done.stderr
     assert done.returncode == 1
     assert rows["attention/prefill/cudnn"]["met"] is None
-    (case,) = rows["prefill/8b-q4_k_m/4096"]["cases"]
-    assert case["peers"][0]["median"] == 64 / 0.5
+    (case,) = rows["prefill/8b-q4_k_m/512/llama.cpp"]["cases"]
+    assert case["peers"][0]["median"] == 8 / 0.5
     assert case["ratio"] == case["ours"]["median"] / case["peers"][0]["median"]
+    assert not done.stdout
     assert sorted(path.name for path in folder.iterdir()) == ["llama-bench", "out.json"]
 
 
@@ -75,13 +145,14 @@ def test_the_report_has_every_row_in_its_table_and_the_measured_in_its_chart(fin
     chart = folder.parent / "chart.svg"
     report.main([str(folder / "out.json"), "--chart", str(chart)])
     table, labels = capsys.readouterr().out, set(ElementTree.parse(chart).getroot().itertext())
-    assert all(f"| `{row.name}` |" in table for row in SUITES["cuda"])
+    assert all(f"| `{name}` |" in table for name in ON_THE_CPU)
+    assert "vLLM 0.26.0" in table
     assert "gemm/1-16" in labels
     assert "attention/prefill/cudnn" not in labels
 
 
 def test_a_ratio_is_against_the_fastest_peer_and_is_not_judged_without_all_of_them():
-    row = next(row for row in SUITES["cuda"] if row.name == "decode/1b-bf16")
+    row = ROWS["decode/1b-bf16/peers"]
     times = [0.9, 1.0, 9.0], [2.0], [1.1]
     outcomes = {t: schedule.Outcome(t, s) for t, s in zip(row.trials, times, strict=True)}
     whole = results.summary(row, outcomes)
@@ -89,6 +160,87 @@ def test_a_ratio_is_against_the_fastest_peer_and_is_not_judged_without_all_of_th
     outcomes.popitem()
     partial = results.summary(row, outcomes)
     assert (partial["ratio"], partial["met"]) == (pytest.approx(2), None)
+
+
+def test_a_share_of_the_bandwidth_has_the_target_of_its_card():
+    row = ROWS["decode/8b-q4_k_m/bandwidth"]
+    assert [row.on(name).target for name in ("NVIDIA H200", "NVIDIA H100 80GB")] == [0.52, 0.65]
+    assert ROWS["norm"].on("NVIDIA H100 80GB") == ROWS["norm"]
+
+
+def test_a_shared_row_is_over_greta_on_the_same_work():
+    shared = {name: row for name, row in ROWS.items() if name.startswith("shared/")}
+    for ours, peers in (case for row in shared.values() for case in row.cases):
+        assert (ours.side, peers) == (base.GRETA_SHARED, (Trial(base.GRETA, ours.work),))
+    assert shared["shared/requests/8b-q4_k_m"].target == 0.85
+    assert shared["shared/prefill/8b-bf16/4096"].target == 0.75
+
+
+def test_vllm_gets_new_prompts_of_the_same_lengths_in_each_run(time_vllm, tmp_path):
+    work = Requests(LARGE.tiny())
+    assert len(time_vllm(work).seconds) == 2
+    (log,) = tmp_path.rglob("calls")
+    calls = [json.loads(line) for line in log.read_text().splitlines()]
+    assert len({tuple(prompt) for prompts, _ in calls for prompt in prompts}) == 3 * 192
+    for prompts, sampling in calls:
+        assert list(map(len, prompts)) == work.prompt_lengths
+        assert sampling.items() >= {"max_tokens": 128, "temperature": 0.8, "top_p": 0.9}.items()
+
+
+@pytest.mark.parametrize("work", [Prefill(LARGE.tiny(), 32768), Decode(LARGE.tiny(), 64, 64, 1024)])
+def test_vllm_has_room_for_its_work(time_vllm, work):
+    assert time_vllm(work).error is None
+
+
+@pytest.mark.parametrize("model", [LARGE_Q4, LARGE_FP8], ids=lambda model: model.name)
+def test_vllm_is_not_timed_with_weights_that_it_left_unquantised(time_vllm, monkeypatch, model):
+    work = Prefill(model, 512).tiny()
+    assert time_vllm(work).error is None
+    monkeypatch.setenv("IGNORES_QUANTISATION", "1")
+    assert "left weights unquantised" in time_vllm(work).error
+
+
+def test_without_vllm_its_side_says_so(time_vllm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    assert "vLLM is not installed" in time_vllm(Requests(LARGE).tiny()).error
+
+
+def test_the_engines_of_vllm_start_together_as_far_as_the_card_holds_them(tmp_path):
+    setup = base.Setup("cuda:0", tmp_path, repeats=2, llama_bench=None, tiny=False)
+    trials = [trial for row in SUITES["cuda"] for trial in row.trials]
+    for gib, expected in (139, [3, 0]), (79, [2, 1]):
+        waves = schedule.waves(trials, setup, gib << 30, processes=32)
+        assert [sum(job.team is Vllm for job in wave) for wave in waves[:2]] == expected
+
+
+def test_a_model_that_is_quantised_as_it_loads_takes_the_16_bit_file(tmp_path):
+    model = replace(LARGE_FP8, quantize="q8_0").tiny()
+    trials = [Trial(base.GRETA, work) for work in (Prefill(model, 64), Requests(model).tiny())]
+    team = GretaModel(base.Setup("cpu:0", tmp_path, 1, llama_bench=None, tiny=True), trials)
+    for trial in trials:
+        team.prepare(trial)
+        assert next(team.seconds(trial)) > 0
+    assert team._llm._engine.model.formats[0] == "q8_0"
+    assert [path.stem for path in tmp_path.glob("*.gguf")] == [LARGE.tiny().name]
+
+
+def test_requests_are_not_timed_if_they_are_sampled_wrongly(tmp_path, monkeypatch):
+    trial = Trial(base.GRETA, Requests(LARGE.tiny(), count=4, shortest=4, longest=32))
+    team = GretaModel(base.Setup("cpu:0", tmp_path, 1, llama_bench=None, tiny=True), [trial])
+    team.prepare(trial)
+    right = team.generate
+
+    def sampled_at(other, prompts, tokens, **sampling):
+        return right(prompts, tokens, **sampling | {"temperature": other})
+
+    def one_astray(*arguments, **sampling):
+        answers = right(*arguments, **sampling)
+        return [*answers[:-1], answers[0]]
+
+    for wrong in partial(sampled_at, 0), partial(sampled_at, 1.5), one_astray:
+        monkeypatch.setattr(team, "generate", wrong)
+        with pytest.raises(reference.WrongResult):
+            team.prepare(trial)
 
 
 def _checked_models():
@@ -155,7 +307,7 @@ def test_a_process_that_hangs_or_dies_loses_only_its_own_trials(tmp_path):
         def seconds(self, trial):
             os._exit(3)
 
-    trials = SUITES["cuda"][1].trials
+    trials = ROWS["decode/8b-bf16/peers"].trials
     wave = [
         schedule.Job(team, [t]) for team, t in zip((Hanging, Dying, Sound), trials, strict=True)
     ]
@@ -164,6 +316,25 @@ def test_a_process_that_hangs_or_dies_loses_only_its_own_trials(tmp_path):
     assert "--patience" in hung.error
     assert "status 3" in dead.error
     assert (sound.seconds, sound.error) == ([1.0, 2.0], None)
+
+
+def test_a_process_that_dies_is_noticed_at_once_and_its_engine_is_ended(tmp_path):
+    ended, running = os.pipe()
+
+    class Forking(base.Team):
+        def prepare(self, trial):
+            if not os.fork():
+                time.sleep(60)
+            os._exit(3)
+
+        seconds = None
+
+    setup = base.Setup("cpu:0", tmp_path, repeats=1, llama_bench=None, tiny=True)
+    (outcome,) = schedule.run([schedule.Job(Forking, ROWS["host"].trials[:1])], setup, patience=30)
+    os.close(running)
+    assert "status 3" in outcome.error
+    assert select.select([ended], [], [], 5)[0]
+    os.close(ended)
 
 
 @pytest.mark.parametrize(("device", "order"), [("cpu:0", [0, 1, 0, 1]), ("vulkan:0", [0, 0, 1, 1])])
