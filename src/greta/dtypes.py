@@ -23,6 +23,10 @@ uint32: DType = np.dtype(np.uint32)
 uint64: DType = np.dtype(np.uint64)
 bool_: DType = np.dtype(np.bool_)
 
+# Only matrix units take these, and tensors hold them as uint8. The second is the MI300X's.
+float8: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_fnuz: DType = np.dtype(ml_dtypes.float8_e4m3fnuz)
+
 FLOATS = (float32, float16, bfloat16)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 

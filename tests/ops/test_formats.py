@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import greta
+from greta import dtypes
 from greta.diagnostics.cases.table import CLASSIC, QUANTISED, random_blocks
 from greta.intents import blocks
 from greta.intents.formats import FORMATS
@@ -33,7 +34,7 @@ def test_blocks_decode_to_ggufs_values(format):
 
 
 @pytest.mark.parametrize(
-    ("format", "field"), [("nvfp4", "scales"), ("nvfp4_scaled", "factors"), ("fp8", "low")]
+    ("format", "field"), [("nvfp4", "scales"), ("nvfp4_scaled", "factors"), ("fp8_64", "low")]
 )
 def test_every_byte_as_fp8(runtime, format, field):
     """Random blocks have few of the smallest numbers, or none of the largest."""
@@ -62,7 +63,7 @@ def test_picking_rows_copies_nothing(cpu):
     np.testing.assert_array_equal(given[2][order][3].decode(), want[2, order[3]])
 
 
-@pytest.mark.parametrize("format", blocks.QUANTISERS)
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
 def test_quantising_gives_ggufs_bytes(format):
     matrix = np.random.default_rng(0).standard_normal((520, 256)).astype(np.float32)
     matrix[0], matrix[1, :32] = 0, [127, *np.arange(31) - 15.5]
@@ -71,12 +72,44 @@ def test_quantising_gives_ggufs_bytes(format):
     np.testing.assert_array_equal(blocks.encode(FORMATS[format], matrix), want)
 
 
+def test_fp8_has_the_nearest_numbers_to_each_rows_scaled_values():
+    matrix = np.random.default_rng(0).standard_normal((70, 4096)).astype(np.float32)
+    numbers = np.arange(127, dtype=np.uint8).view(dtypes.float8).astype(np.float32)
+    ties = (numbers[1:] + numbers[:-1]) / 2
+    edges = np.concatenate([ties, -np.nextafter(ties, 0), np.nextafter(ties, 999), [448]])
+    matrix[0], matrix[1, : len(edges)] = 0, edges
+    got = greta.Blocks("fp8", blocks.encode(FORMATS["fp8"], matrix), matrix.shape).decode()
+    scales = np.abs(matrix[1:]).max(axis=1, keepdims=True) / np.float32(448)
+    want = (matrix[1:] * (1 / scales)).astype(dtypes.float8).astype(np.float32) * scales
+    np.testing.assert_array_equal(got[1:], want)
+    assert not got[0].any()
+
+
+@pytest.mark.parametrize(("at", "byte"), [(2, 7), (4, 255)], ids=["two scales", "NaN"])
+def test_a_row_of_fp8_that_matrix_units_could_not_take_is_refused(runtime, at, byte):
+    given = random_blocks(np.random.default_rng(0), "fp8", 2, 128)
+    given.data[1, at] = byte
+    with pytest.raises(greta.InvalidArgument, match="one scale, and no NaN"):
+        greta.Weight(given, runtime)
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_fp8_does_not_hide_an_input_that_is_not_finite(dev, bad):
+    x = np.ones((2, 128), np.float32)
+    x[1, 5] = bad
+    y = greta.linear(dev.tensor(x), greta.Weight(np.ones((16, 128)), dev, "fp8")).numpy()
+    np.testing.assert_allclose(y[0], 128, rtol=1e-6)
+    assert not np.isfinite(y[1]).any()
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_weight_takes_about_the_files_size(runtime, format):
     size = 64 * 2048 * FORMATS[format].bits / 8
     packed = greta.Weight(greta.Blocks(format, bytes(int(size)), (64, 2048)), runtime)
     if format in REPACKED:  # Triton has a byte for a lone factor, and the others have two.
         assert 0 <= REPACKED[format] - 8 * packed.nbytes / (64 * 2048) <= 0.25
+    elif FORMATS[format].by_row:  # A device need not repeat the row's scale as often.
+        assert 64 * 2048 < packed.nbytes <= size
     else:
         assert size <= packed.nbytes <= 1.08 * size
     assert weight.packed_nbytes(runtime, format, packed.shape) == packed.nbytes
@@ -131,7 +164,7 @@ def test_packing_takes_a_few_megabytes_a_thread(cpu, monkeypatch, format):
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-@pytest.mark.parametrize("format", [*CLASSIC, "fp8"])
+@pytest.mark.parametrize("format", [*CLASSIC, "fp8", "fp8_64"])
 def test_a_rows_bits_do_not_depend_on_the_others(dev, format, phase):
     random = np.random.default_rng(0)
     packed = greta.Weight(random_blocks(random, format, 35, 768), dev)

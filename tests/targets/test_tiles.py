@@ -13,7 +13,7 @@ from greta.diagnostics.cases.table import random_blocks
 from greta.diagnostics.random_model import small_checkpoint
 from greta.intents.formats import FORMATS
 from greta.kernels import triton, tuning
-from greta.kernels.triton import multiply, narrow, tables
+from greta.kernels.triton import narrow, tables
 from greta.kernels.triton.tuning import SEARCH
 
 
@@ -90,30 +90,6 @@ def test_the_tuner_keeps_the_fastest_tile_that_has_the_same_bits(gpu, monkeypatc
     shape = tuning.Problem("bf16", "decode", 1, 2, 1024, 256)
     assert tuning.tile(SEARCH, gpu._info, shape, slow) == fast
     assert tuning.tile(SEARCH, gpu._info, shape._replace(rows=2), slow) == slow
-
-
-@pytest.mark.parametrize("format", ["q4_k", "q6_k", "iq4_nl", "fp8"])
-@pytest.mark.usefixtures("no_replay")
-def test_weights_that_are_unpacked_first_give_the_same_bits(gpu, format, monkeypatch):
-    random = np.random.default_rng(0)
-    x, gain = (gpu.tensor(random.standard_normal(shape), "float32") for shape in ((70, 512), 512))
-    shapes = (768, 512), (768, 512), (512, 768)
-    weights = [greta.Weight(random_blocks(random, format, *shape), gpu) for shape in shapes]
-
-    def run():
-        with gpu.default_stream.capture() as graph:
-            y = greta.gated_mlp(x, *weights, norm=gain, residual=x)
-        graph.launch()
-        return y.numpy().tobytes(), [command.program.name for command in graph._commands]
-
-    want, names = run()
-    assert "products.unpack" not in names
-    monkeypatch.setattr(multiply, "_UNPACKED_BYTES", 1 << 20)  # The first product takes two turns.
-    eager = replace(tables.table(gpu._info), unpacked_rows=1)
-    monkeypatch.setattr(tables, "table", lambda device: eager)
-    got, names = run()
-    assert names.count("products.unpack") == 5
-    assert got == want
 
 
 def paged(gpu, dtype, dim, lengths):

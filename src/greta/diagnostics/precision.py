@@ -26,6 +26,8 @@ def of_product(device: DeviceInfo, formats: Sequence[str], own: str, phase: Phas
     dtype, integral = FORMATS[own].dtype, all(FORMATS[name].integral for name in formats)
     if device.backend in _VENDORS:
         half = dtypes.float16
+        if FORMATS[own].by_row and device.target in ("sm_90", "gfx942"):
+            return Precision(dtypes.float8)
         return Precision(half, weight=half, decoded=True) if dtype is None else Precision(dtype)
     if device.backend == "cpu":
         if FORMATS[own].integral:

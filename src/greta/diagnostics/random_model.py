@@ -198,6 +198,8 @@ def _sequence(format: Format) -> Array:
         blocks = random.normal(0, _DEVIATION, (period, format.block)).astype(format.dtype)
     else:
         blocks = random.integers(256, size=(period, format.block_bytes), dtype=np.uint8)
+        if format.by_row:
+            blocks -= blocks | 128 == 255  # It takes no NaN.
         fields = list(format.stored)
         at = sum(format.stored[field] for field in fields[: fields.index("scales")])
         scales = blocks[:, at : at + format.stored["scales"]]
@@ -212,7 +214,7 @@ def _sequence(format: Format) -> Array:
         factors: Any = 1
         if format.scale_type in (E8M0, ONLY_FACTORS):  # A mix of coarse scales has the right size.
             factors = np.exp2(random.uniform(-0.5, 0.5, (period, 1)))
-        elif not offsets:  # The levels reach one further below zero than above.
+        elif not offsets and not format.by_row:  # The levels reach one further below zero than above.
             factors = np.resize([-1, 1], (period, 1))
         values(scale, scale * offset, factors)
     return np.resize(blocks.view(np.uint8), (_BLOCKS, format.block_bytes))

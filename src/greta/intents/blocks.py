@@ -118,19 +118,23 @@ def rows_of(array: Array, numbers: Array) -> Array:
 
 
 def encode(format: Format, matrix: Array) -> Array:
-    """The bytes of each row of floats, padded with zeros to whole groups."""
-    if spare := -matrix.shape[1] % GROUP:
+    """The bytes of each row of floats, padded with zeros to whole blocks."""
+    if spare := -matrix.shape[1] % format.block:
         matrix = np.pad(matrix, ((0, 0), (0, spare)))
     if format.dtype is not None:
         return np.ascontiguousarray(_narrow(matrix, format.dtype, format)).view(np.uint8)
+    return QUANTISERS[format.name](format, matrix)
+
+
+def _by_group(
+    quantise: Callable[[Array], tuple[Array, Array]], format: Format, matrix: Array
+) -> Array:
     groups = matrix.reshape(-1, GROUP)
     blocks = np.empty((len(groups), format.block_bytes), np.uint8)
     for first in range(0, len(groups), _GROUPS):
         some = slice(first, first + _GROUPS)
         # With a group's values along the first axis, every pass runs over long rows.
-        scales, codes = QUANTISERS[format.name](
-            _narrow(groups[some], dtypes.float32, format).T.copy()
-        )
+        scales, codes = quantise(_narrow(groups[some], dtypes.float32, format).T.copy())
         blocks[some, :2].view(np.float16)[:, 0] = _narrow(scales, dtypes.float16, format)
         blocks[some, 2:] = codes.T
     return blocks.reshape(len(matrix), -1)
@@ -157,8 +161,34 @@ def _q4_0(groups: Array) -> tuple[Array, Array]:
     return scales, codes[:16] | codes[16:] << 4
 
 
-# The formats that floats can be turned into. Both give the bytes that llama.cpp does.
-QUANTISERS: dict[str, Callable[[Array], tuple[Array, Array]]] = {"q8_0": _q8_0, "q4_0": _q4_0}
+def _fp8(format: Format, matrix: Array) -> Array:
+    """The largest magnitude of each row becomes 448, and every value the nearest FP8 number."""
+    blocks = np.empty((len(matrix), matrix.shape[1] // format.block, format.block_bytes), np.uint8)
+    step = max(1, _GROUPS * GROUP // matrix.shape[1])
+    for first in range(0, len(matrix), step):
+        rows, out = _narrow(matrix[first : first + step], dtypes.float32, format), blocks[first:][:step]
+        scales = np.maximum(rows.max(axis=1), -rows.min(axis=1))[:, None] / np.float32(448)
+        bits = np.ascontiguousarray(rows * _inverse(scales)).view(np.uint32)
+        bits |= (bits & 0xFFFF) + 0xFFFF  # Whatever is cut off still breaks a tie.
+        out[..., :4].view(np.float32)[..., 0] = scales
+        out[..., 4:] = _fp8_of_bfloat16().take(bits >> 16).reshape(len(rows), -1, format.block)
+    return blocks.reshape(len(matrix), -1)
+
+
+@lru_cache(1)
+def _fp8_of_bfloat16() -> Array:
+    """Looking a number up is several times as fast as converting it."""
+    with np.errstate(invalid="ignore"):
+        numbers = np.arange(1 << 16, dtype=np.uint16).view(dtypes.bfloat16)
+        return numbers.astype(dtypes.float8).view(np.uint8)
+
+
+# The formats that floats can be turned into. The first two give the bytes that llama.cpp does.
+QUANTISERS: dict[str, Callable[[Format, Array], Array]] = {
+    "q8_0": partial(_by_group, _q8_0),
+    "q4_0": partial(_by_group, _q4_0),
+    "fp8": _fp8,
+}
 
 
 def _inverse(scales: Array) -> Array:
@@ -206,6 +236,8 @@ def split(format: Format, data: Array) -> Encoded:
     ends = np.cumsum(list(format.stored.values()))
     stored = dict(zip(format.stored, np.split(blocks, ends[:-1], axis=2), strict=True))
     scales = format.scale_type.read(stored["scales"])
+    if format.by_row and ((scales != scales[:, :1]).any() or (stored["low"] | 128).max() == 255):
+        raise InvalidArgument(f"a row of {format.name} must have one scale, and no NaN; use fp8_64")
     if not format.spans:
         codes, factors = grids.expand(format, stored)
         return Encoded(format, _planes(format, codes), factors, scales)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from greta import dtypes
@@ -18,7 +17,7 @@ from greta.runtime.tensor import Tensor
 GROUP = 32  # The values of a row that are packed together. Rows are padded to a multiple.
 
 # The value of each byte as FP8. The kernels have no NaN, and read its two codes as ±480.
-E4M3: Array = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+E4M3: Array = np.arange(256, dtype=np.uint8).view(dtypes.float8).astype(np.float32)
 E4M3[[0x7F, 0xFF]] = 480, -480
 
 
@@ -49,7 +48,7 @@ def _read_float32(data: Array) -> Array:
 
 
 def _write_e4m3(scales: Array) -> Array:
-    return np.asarray(np.minimum(abs(scales), 448), ml_dtypes.float8_e4m3fn).view(np.uint8)
+    return np.asarray(np.minimum(abs(scales), 448), dtypes.float8).view(np.uint8)
 
 
 FLOAT16 = ScaleType(
@@ -103,6 +102,7 @@ class Format:
     factor_bits: int = 0
     e4m3_codes: bool = False  # Levels are FP8 numbers, and not integers.
     e4m3_factors: bool = False
+    by_row: bool = False  # All blocks of a row have one scale, so it can be applied after the sum.
     # The block in `Blocks`: its fields with their bytes, and for each plane how far apart the codes
     # are that share a byte. A format with no spans has a grid (grids.py).
     stored: Mapping[str, int] = field(default_factory=dict, compare=False)
@@ -173,6 +173,7 @@ _IQ3: dict[str, Any] = dict(planes=(4,), block=256, factor_bits=5)
 _NVFP4: dict[str, Any] = dict(
     planes=(4,), table=_FP4, block=64, share=16, factor_bits=8, e4m3_factors=True, spans=(8,)
 )
+_FP8: dict[str, Any] = dict(planes=(8,), scale_type=FLOAT32, block=64, e4m3_codes=True, spans=(32,))
 _INT4: dict[str, Any] = dict(planes=(4,), scale_type=FLOAT32, offsets=True, spans=(16,))
 
 # fmt: off
@@ -222,8 +223,10 @@ FORMATS = {entry.name: entry for entry in (
     # The blocks above are GGUF's. These are greta's own, for what safetensors files hold.
     Format("nvfp4_scaled", **_NVFP4, scale_type=FLOAT32,
            stored=dict(scales=4, factors=4, low=32)),
-    Format("fp8", planes=(8,), scale_type=FLOAT32, block=64, e4m3_codes=True,
-           stored=dict(scales=4, low=64), spans=(32,)),
+    Format("fp8", **_FP8, by_row=True,
+           stored=dict(scales=4, low=64)),
+    Format("fp8_64", **_FP8,
+           stored=dict(scales=4, low=64)),
     Format("int4_32", **_INT4,
            stored=dict(scales=4, low=16, zero=1)),
     Format("int4_128", **_INT4, block=128,

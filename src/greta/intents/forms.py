@@ -28,6 +28,10 @@ class Form:
         """Whether it is an ordinary tensor, which any op can write."""
         return self == Form(self.dtype)
 
+    @property
+    def stored(self) -> DType:
+        return self.dtype if self.dtype in dtypes.CODES else dtypes.uint8
+
     def width(self, depth: int) -> int:
         """Of a stored row, in elements of `dtype`."""
         return -(-depth // self.unit) * (self.unit + self.spare)
@@ -76,6 +80,6 @@ class Stage(Intent):
 def results(form: Form, shape: Shape) -> tuple[Result, ...]:
     """The tensors that hold rows of that shape."""
     rows = math.prod(shape[:-1])
-    data = Result((rows, form.width(shape[-1])), form.dtype, [form.dtype])
+    data = Result((rows, form.width(shape[-1])), form.stored, [form.stored])
     scales = Result((rows,), dtypes.float32, [dtypes.float32])
     return (data, scales) if form.scales == "row" else (data,)

@@ -33,7 +33,7 @@ _PREFILL_CHUNK = 512, 2048
 class LLM(Client, Closing):
     """A language model on a device, from a GGUF file, a folder or a name on the Hugging Face hub.
 
-    `quantize`, "q8_0" or "q4_0", shrinks float weights as they load, and `cache_format="q8_0"`
+    `quantize`, "q8_0", "q4_0" or "fp8", shrinks float weights as they load, and `cache_format="q8_0"`
     halves the KV cache. `numerics="portable"` gives the same bits on every device. No other option
     changes a bit:
 

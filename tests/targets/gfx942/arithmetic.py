@@ -296,6 +296,7 @@ for n in range(4):
 define("f16 = i16", v_cvt_f16_i16=same)
 define("f16 = u16", v_cvt_f16_u16=same)
 define("u32 = f16", v_pack_b32_f16=pack)
+define("u16 = f32", v_cvt_pk_fp8_f32=floats.to_two_fp8)
 define("f64 = f64", v_rcp_f64=np.reciprocal)
 define(
     "f32 = f32",

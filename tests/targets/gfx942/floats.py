@@ -3,6 +3,7 @@
 import ctypes
 import ctypes.util
 
+import ml_dtypes
 import numpy as np
 
 _TINY = np.finfo(np.float32).tiny
@@ -74,3 +75,8 @@ def is_class(x, classes):
 
 def from_bfloat16(bits):
     return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def to_two_fp8(*pair):
+    low, high = (x.astype(ml_dtypes.float8_e4m3fnuz).view(np.uint8).astype(np.uint16) for x in pair)
+    return low | high << 8

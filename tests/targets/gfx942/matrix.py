@@ -4,6 +4,7 @@ In float32 it is a chain of FMAs. For 16-bit operands AMD does not say how one i
 inside, so here it rounds once: instructions of different depths disagree, as they may on the card.
 """
 
+import ml_dtypes
 import numpy as np
 
 from tests.targets.gfx942.floats import fma, from_bfloat16
@@ -14,6 +15,7 @@ _ITEMS = {
     "f32": lambda words: words.view(np.float32),
     "f16": lambda words: words.view(np.float16).astype(np.float64),
     "bf16": lambda words: from_bfloat16(words.view(np.uint16)).astype(np.float64),
+    "fp8_fp8": lambda words: words.view(ml_dtypes.float8_e4m3fnuz).astype(np.float64),
     "i8": lambda words: words.view(np.int8).astype(np.float64),
 }
 

@@ -11,14 +11,17 @@ from tests.targets.gfx942.arithmetic import TABLE
 from tests.targets.gfx942.faults import UnknownInstruction
 from tests.targets.gfx942.operands import Instruction, source
 
-# They are about time and caches, and there is neither here.
-_IGNORED = re.compile(r"(s_nop|s_waitcnt|s_setprio|buffer_wbl2|buffer_inv)\b")
+# They are about time and caches, and there is neither here. The last makes FP8 saturate, where the
+# emulator gives NaN, so a kernel that counts on that fails.
+_IGNORED = re.compile(
+    r"(s_nop|s_waitcnt|s_setprio|buffer_wbl2|buffer_inv|s_setreg_imm32_b32 hwreg.HW_REG_MODE, 23, 1)\b"
+)
 _UNIT = f"({'|'.join(transfers.SIZES)})"
 # A builder is given the instruction and the groups of its pattern.
 _BUILDERS = {
     "v_pk_.+": vector.packed,
     "v_fma_mix.+": vector.mixed,
-    r"v_mfma_[fi]32_(16|32)x\d+x\d+_(f32|f16|bf16|i8)": matrix.multiply,
+    r"v_mfma_[fi]32_(16|32)x\d+x\d+_(f32|f16|bf16|i8|fp8_fp8)": matrix.multiply,
     "v_readlane_b32": lanes.read_lane,
     "v_readfirstlane_b32": lanes.read_first_lane,
     "v_writelane_b32": lanes.write_lane,

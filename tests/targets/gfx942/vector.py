@@ -27,6 +27,8 @@ def plain(instruction):
     preserve = {"UNUSED_PAD": False, "UNUSED_PRESERVE": True}[
         instruction.take("dst_unused", "UNUSED_PAD")
     ]
+    if instruction.name == "v_cvt_pk_fp8_f32":
+        part, preserve = f"WORD_{instruction.numbers('op_sel', 0)[2]}", True
     writes = [destination(*outputs[0], part, preserve), *(destination(*o) for o in outputs[1:])]
     if instruction.take("clamp"):
         function = _clamped(function, TYPES[results[0]])

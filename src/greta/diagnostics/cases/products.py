@@ -97,7 +97,7 @@ def gemm_wide_range(r: Draw) -> Case:
     return gemm(a, r.floats(64, 40, dtype="bfloat16", scale=1e-9))
 
 
-@case(phase=PHASES, format=(*_FROM_FLOATS, "q4_0"))
+@case(phase=PHASES, format=(*_FROM_FLOATS, "q4_0", "fp8"))
 def linear_ragged(r: Draw, phase: Phase, format: str) -> Case:
     return linear(r.floats(3, 77), r.weight(format, 45, 77), phase)
 

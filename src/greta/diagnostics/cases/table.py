@@ -23,8 +23,9 @@ CLASSIC = (
     *("iq4_nl", "iq4_xs", "mxfp4"),
 )
 # and with one format for each path that they miss: a table of 3-bit codes, FP8 factors, zero points
-# and FP8 codes. All four have float32 scales. Kernels are slow to compile, so each takes one phase.
-NEWER = {"decode": ("iq2_xs", "int4_128"), "prefill": ("nvfp4", "fp8")}
+# and FP8 codes, with a scale for each block or row. All have float32 scales. Kernels are slow to
+# compile, so each takes one phase.
+NEWER = {"decode": ("iq2_xs", "int4_128"), "prefill": ("nvfp4", "fp8_64", "fp8")}
 
 
 class Matrices(NamedTuple):
@@ -109,6 +110,10 @@ def random_blocks(random: np.random.Generator, name: str, *shape: int) -> Blocks
 
     each = format.stored["scales"] // format.scale_type.write(np.ones((1, 1))).size
     scales = random.standard_normal((count, each))
+    if format.by_row:
+        scales = scales.reshape(-1, shape[-1] // format.block)[:, :1].repeat(shape[-1] // format.block)
+        scales = scales[:, None]
+        fields["low"] -= fields["low"] | 128 == 255  # It takes no NaN.
     if format.offsets:
         scales[:, 1:] *= 2 ** (sum(format.planes) - 1)
     return scaled(scales / scaled(scales / 16).decode().std() / 16 / shape[-1] ** 0.5)

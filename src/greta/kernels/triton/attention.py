@@ -153,11 +153,11 @@ def _tiled(call: _Call) -> None:
 
 
 def _specialised(call: _Call) -> None:
-    s = call.struct
+    s, count = call.struct, call.blocks(_SPECIALISED_ROWS)
     launch(
         call.work,
         "hopper_attention.specialised",
-        call.blocks(_SPECIALISED_ROWS),
+        min(count, call.work.info.sms),
         Options(),
         *call.cost,
         q=s.q,
@@ -170,6 +170,7 @@ def _specialised(call: _Call) -> None:
         q_strides=s.q_strides,
         k_strides=s.k_strides,
         **call.sizes(),
+        tiles=Varying(count),
         STAGES=RING // call.tile.keys,
     )
 

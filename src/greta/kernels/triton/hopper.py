@@ -15,7 +15,7 @@ _EARLY_BYTES = 512  # of a tile's vectors. Beside the sums, more would spill.
 
 
 def offered(format: str, device: DeviceInfo) -> bool:
-    tiles = tables.table(device).products[tables.kind(format)]
+    tiles = tables.table(device).products[tables.kind(format, device)]
     return tables.hopper_features(device) and any(tile.persistent for tile in tiles)
 
 

@@ -43,6 +43,12 @@ class Codec:
     factor_width: int  # 0 if the scales have one level
     factor_bits: int  # of a group
     scale_bits: int  # of a block, with its offset
+    operand: str = "fp16"  # Triton's name for the type in which matrix units get the weights
+
+    @property
+    def undecoded(self) -> bool:
+        """Whether they get the codes as they are."""
+        return self.operand != "fp16"
 
     @property
     def code_words(self) -> int:
@@ -91,7 +97,7 @@ def codec(name: str) -> Codec | None:
         e4m3_codes=format.e4m3_codes,
         e4m3_factors=format.e4m3_factors,
         scale_type=held.name,
-        block=format.block,
+        block=STEP if format.by_row else format.block,
         share=format.share,
         factor_width=factor_width,
         factor_bits=factor_width * (1 + format.offsets) * GROUP // format.share,
@@ -113,9 +119,11 @@ def pack(encoded: Encoded) -> Array:
 
     fields = []
     for plane, bits in zip(encoded.planes, encoded.format.planes, strict=True):
-        words = np.ascontiguousarray(plane)
+        words: Array = np.ascontiguousarray(plane)
         if bits == 8 and not shape.e4m3_codes:
             words = words ^ np.uint32(0x80808080)  # from signed
+        if encoded.format.by_row:  # The MI300X would read -0 as NaN.
+            words = (words.view(np.uint8) * (words.view(np.uint8) != 128)).view(np.uint32)
         pieces = max(bits // 4, 1)
         units = by_step(words, 8 * bits).view(f"V{4 * bits // pieces}")
         fields.append(units.reshape(*units.shape[:3], 2, 4, pieces).transpose(0, 1, 3, 5, 2, 4))
@@ -123,7 +131,8 @@ def pack(encoded: Encoded) -> Array:
     assert encoded.scales is not None
     if encoded.factors is not None:
         fields.append(by_step(encoded.factors.astype(f"u{shape.factor_bits // 8}"), STEP // GROUP))
-    scales = by_step(encoded.scales.view(np.uint16), shape.scale_bits // 16 * STEP // shape.block)
+    scales = encoded.scales[:, :: shape.block // encoded.format.block]
+    scales = by_step(np.ascontiguousarray(scales).view(np.uint16), shape.scale_bits // 16 * STEP // shape.block)
     fields.append(np.pad(scales, [(0, 0)] * 3 + [(0, scales.shape[3] % 2)]))
     runs = [np.ascontiguousarray(x).reshape(*x.shape[:2], -1).view(np.uint8) for x in fields]
     return np.concatenate(runs, axis=2).reshape(rows // PANEL, -1)

@@ -1,8 +1,7 @@
 """One segment's product: its tile, and the variants that can launch it."""
 
 import math
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from greta import dtypes
@@ -12,7 +11,7 @@ from greta.intents.formats import Segment
 from greta.intents.forms import Form, Staged
 from greta.kernels import arguments, operands, structs, tuning
 from greta.kernels.operands import tiles
-from greta.kernels.table import Encoder, Variant, launch_first
+from greta.kernels.table import Encoder, Variant
 from greta.kernels.triton import hopper, layout, staging, tables
 from greta.kernels.triton.epilogue import Epilogue
 from greta.kernels.triton.launch import Options, Varying, launch
@@ -25,8 +24,7 @@ from greta.runtime.work import Out
 _FINISH_BLOCK = 512
 _GATHER_BLOCK = 1024
 _ROOMY_ROWS = 64  # In a taller tile, empty rows cost more than decoding again.
-_UNPACKED_BYTES = 256 << 20
-PREFETCH, STREAM_AHEAD = 16 << 20, 2
+PREFETCH, STREAM_AHEAD = 0, 1
 _STREAM_REGISTERS = 128  # so that an SM holds 16 warps, and a layer runs in one wave
 _LONGEST_LONE_NORM = 8192  # The row waits in registers.
 
@@ -87,7 +85,7 @@ def split_k(device: DeviceInfo, intent: Linear | ExpertLinear, format: str, colu
     sides = 2 if intent.up_format else 1
     columns *= intent.top_k if isinstance(intent, ExpertLinear) else 1
     return tables.split_k(
-        device, tables.kind(format), intent.phase, sides, columns, intent.in_features
+        device, tables.kind(format, device), intent.phase, sides, columns, intent.in_features
     )
 
 
@@ -113,10 +111,12 @@ class Call:
         # The powers of two that bring the largest weights just under 2^15.
         self.fits = tuple(2.0 ** min(100, 15 - math.frexp(s.peak)[1]) for s in product.sides)
         undone = (1 / self.fits[0], 1 / self.fits[-1]) if self.codec else None
+        if self.codec and (units := staging.FLOAT8.get(self.form.dtype)):
+            self.codec, undone = replace(self.codec, operand=units), None
         out, terms = product.struct.out, product.struct.operands
         self.epilogue = Epilogue(product.epilogue, out, terms, weight_scales=undone)
         self.splits = split_k(work.info, intent, self.format, self.columns)
-        self.tile = self.chosen_tile()
+        self.tile = self._tile()
 
     @property
     def as_given(self) -> Tensor | None:
@@ -140,12 +140,6 @@ class Call:
         device = self.work.info
         return dict(CODEC=self.codec, LANES=device.subgroup_size, PTX=device.backend == "cuda")
 
-    def ahead(self, step_bytes: int, splits: int) -> int:
-        """The steps of each split that are prefetched while the kernel before is still running."""
-        if not tables.hopper_features(self.work.info) or self.experts > 1 or self.rows > 256:
-            return 0
-        return next_power_of_two(PREFETCH // (step_bytes * splits) + 1, 2, 64) // 2 if PREFETCH else 0
-
     @property
     def experts(self) -> int:
         return self.intent.experts if isinstance(self.intent, ExpertLinear) else 1
@@ -159,7 +153,7 @@ class Call:
         flops = 2 * self.rows * sides * self.columns * self.intent.in_features
         return flops, x.nbytes + sides * down.experts * self.weights[0].nbytes // self.experts
 
-    def chosen_tile(self) -> Tile:
+    def _tile(self) -> Tile:
         device, sides, intent = self.work.info, len(self.weights), self.intent
         # Each row of the result may have an expert of its own.
         busy = min(self.experts, self.rows)
@@ -167,23 +161,21 @@ class Call:
         if isinstance(intent, ExpertLinear):
             # Some experts get more than their share, and each further tile decodes them again.
             rows = max(rows, min(2 * rows, _ROOMY_ROWS))
-        usual = tables.product(device, tables.kind(self.format), rows, self.splits * columns)
+        usual = tables.product(device, tables.kind(self.format, device), rows, self.splits * columns)
         problem = tuning.Problem(
             self.format, intent.phase, next_power_of_two(rows), sides, columns, intent.in_features
         )
         tile = tuning.tile(SEARCH, device, problem, usual)
         tile = tile._replace(columns=max(tile.columns, PANEL * sides))
         if self.codec:  # Warps that shared a panel would each decode it.
-            tile = tile._replace(warps=min(tile.warps, tile.columns // sides // PANEL))
+            tile = tile._replace(warps=min(tile.warps, tile.columns // PANEL))
         return tile
 
 
 def _tiled(call: Call, lone: Tensor | None = None) -> None:
     work, intent, splits, tile = call.work, call.intent, call.splits, call.tile
     x, epilogue = call.staged() if lone is None else (lone, call.epilogue)
-    sides, columns = len(call.weights), call.columns
-    # Weights that are unpacked, and rows that are staged for them, end in zeros.
-    depth = x.shape[1] if call.form.layout else intent.in_features
+    sides, columns, depth = len(call.weights), call.columns, intent.in_features
     down, gain = call.down(), None if lone is None else call.source.gain
     mfma = tables.product_mfma(work.info, call.form.dtype, intent.phase, intent.out_features)
     partial = (
@@ -212,10 +204,10 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
         PART=tile.part or next_power_of_two(tile.rows + 1) // 2,
         COLUMNS=tile.columns // sides,
         DEPTH=tile.depth,
-        RAGGED=depth % tile.depth != 0,
+        RAGGED=call.codec is None and depth % tile.depth != 0,
         SPLITS=splits,
         LONE=lone is not None if gain is None else staging.block_for(depth),
-        AHEAD=call.ahead(sides * call.weights[0].nbytes // tiles(depth, STEP), splits),
+        AHEAD=PREFETCH,
         DIES=tables.table(work.info).dies,
     )
     if partial is not None:
@@ -231,40 +223,6 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
             SPLITS=splits,
             BLOCK=_FINISH_BLOCK,
         )
-
-
-def _unpacked(call: Call) -> None:
-    """As a product of float16 weights. A large weight takes several turns, to bound the memory."""
-    work, steps = call.work, tiles(call.intent.in_features, STEP)
-    call.staged()
-    most = max(1, _UNPACKED_BYTES // (2 * len(call.weights) * steps * STEP * 256)) * 256
-    width = min(most, len(call.weights[0]))
-    room = [work.empty((width, steps * STEP), dtypes.float16) for _ in call.weights]
-    for first in range(0, call.columns, most):
-        part = copy(call)
-        part.columns = min(most, call.columns - first)
-        part.epilogue = call.epilogue.of(slice(first, first + most))
-        part.weights = tuple(out[: tiles(part.columns, PANEL) * PANEL] for out in room)
-        for weight, fit, out in zip(call.weights, call.fits, part.weights, strict=True):
-            launch(
-                work,
-                "products.unpack",
-                len(out) // PANEL * steps,
-                Options(warps=2),
-                weight=weight[first : first + most],
-                row_stride=Varying(weight.strides[0]),
-                fit=fit,
-                out=Out(out),
-                steps=Varying(steps),
-                **call.decoder,
-            )
-        part.format, part.codec = "f16", None
-        part.tile = part.chosen_tile()
-        launch_first((_PERSISTENT, _TILED), part.format, work.info, part)
-
-
-def _fits_unpacked(call: Call) -> bool:
-    return call.splits == 1 and call.rows >= tables.table(call.work.info).unpacked_rows
 
 
 def _lone_row(call: Call) -> None:
@@ -286,7 +244,7 @@ def _persistent(call: Call) -> None:
 
 def _fits_persistent(call: Call) -> bool:
     x = call.as_given
-    aligned = call.form.width(call.intent.in_features) % 8 == 0 if x is None else hopper.tma_reads(x)
+    aligned = call.intent.in_features % 8 == 0 if x is None else hopper.tma_reads(x)
     return call.splits == 1 and call.tile.persistent > 0 and aligned
 
 
@@ -324,7 +282,7 @@ def _fits_streaming(call: Call) -> bool:
 
 
 def _is_quantised(format: str, device: DeviceInfo) -> bool:
-    return tables.kind(format) == "quantised"
+    return tables.kind(format, device) == "quantised"
 
 
 _STREAMING = Variant(
@@ -346,13 +304,6 @@ VARIANTS = (
     ),
     _PERSISTENT,
     _STREAMING,
-    Variant(
-        "unpacked",
-        "so many rows that it pays to decode the weights once, into float16",
-        _unpacked,
-        _fits_unpacked,
-        _is_quantised,
-    ),
     _TILED,
 )
 EXPERT_VARIANTS = (

@@ -72,7 +72,8 @@ _GEMM_VARIANTS = (
 def _gemm(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None:
     (struct, function), format = arguments.gemm(work, intent, out, **given), str(intent.dtype)
     epilogue = Epilogue(function, struct.out, struct.operands)
-    tile = tables.product(work.info, tables.kind(format), struct.m, len(struct.a) * intent.n)
+    tile = tables.product(work.info, tables.kind(format, work.info), struct.m, len(struct.a) * intent.n)
+    tile = tile._replace(rows=tables.next_power_of_two(tile.rows))  # It has no parts.
     launch_first(_GEMM_VARIANTS, format, work.info, _Gemm(work, intent, struct, epilogue, tile))
 
 

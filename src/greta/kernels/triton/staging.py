@@ -11,19 +11,21 @@ from greta.kernels import operands
 from greta.kernels.table import Encoder, Kernel
 from greta.kernels.triton.launch import Options, launch
 from greta.kernels.triton.layout import STEP
-from greta.kernels.triton.tables import next_power_of_two
+from greta.kernels.triton.tables import next_power_of_two, operand_type
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
 # The orders in which quantised weights take their rows, as source/fragments.py knows them.
 _ORDERS = {None: 0, "lanes": 1, "tiles of 32 lanes": 32, "tiles of 64 lanes": 64}
+FLOAT8 = {dtypes.float8: "fp8e4nv", dtypes.float8_fnuz: "fp8e4b8"}  # as Triton calls them
 STREAMED = Form(dtypes.float16, "row", "lanes", STEP)
 
 
 def form_for(intent: Linear | ExpertLinear, format: str, device: DeviceInfo) -> Form:
     """A row's scale completes the norm, and brings wider values into float16's range."""
-    if (dtype := FORMATS[format].dtype) is None:
-        return Form(dtypes.float16, "row", f"tiles of {device.subgroup_size} lanes", STEP)
+    dtype = operand_type(device, format)
+    if FORMATS[format].dtype is None:
+        return Form(dtype, "row", f"tiles of {device.subgroup_size} lanes", STEP)
     narrowed = dtype == dtypes.float16 and intent.dtype != dtype
     return Form(dtype, "row" if narrowed or intent.norm_eps is not None else None)
 
@@ -49,6 +51,7 @@ def _stage(work: Encoder, intent: Stage, out: Any, x: Tensor, norm: Tensor | Non
         depth=intent.depth,
         width=width,
         eps=float(intent.norm_eps or 0),
+        FLOAT8=FLOAT8.get(intent.form.dtype),
         ORDER=_ORDERS[intent.form.layout],
         BLOCK=block,
         BLOCKS=operands.tiles(width, block),

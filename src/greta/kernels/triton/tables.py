@@ -18,7 +18,7 @@ from greta.intents.attention import NARROW
 from greta.kernels.operands import tiles
 from greta.kernels.triton.layout import STEP
 
-Weights: TypeAlias = Literal["float32", "16-bit", "quantised"]
+Weights: TypeAlias = Literal["float32", "16-bit", "8-bit", "quantised"]
 
 
 class Tile(NamedTuple):
@@ -53,9 +53,9 @@ class Table:
     wide: AttentionTile  # the largest that heads of over 256 leave room for
     masked: AttentionTile | None = None  # in the place of `prefill`, with its keys and its bits
     dies: int = 1
-    unpacked_rows: int = 768  # From here on, a quantised weight is decoded once for all tiles.
 
 
+_FLOAT8 = {"sm_90": dtypes.float8, "gfx942": dtypes.float8_fnuz}
 _FLOAT32 = (Tile(64, 64, 16, 4, 2), Tile(16, 32, 32, 2, 2))
 
 # wgmma and mma.sync give the same sums, so tiles of either may stand in one list.
@@ -74,21 +74,32 @@ _HOPPER = Table(
             Tile(8, 128, 128, 4, 3),
             Tile(8, 32, 256, 2, 5),
         ),
+        # Only wgmma has FP8 units, and it takes 64 columns and four warps.
+        "8-bit": (
+            Tile(256, 128, 64, 8, 4),
+            Tile(128, 128, 64, 4, 3),
+            Tile(64, 128, 64, 4, 3),
+            Tile(32, 128, 64, 4, 4),
+            Tile(16, 64, 64, 4, 4),
+        ),
         "quantised": (
-            Tile(128, 256, 64, 8, 2),
-            Tile(128, 128, 64, 8, 3),
-            Tile(64, 128, 64, 4, 2),
-            Tile(32, 128, 64, 4, 3),
-            Tile(16, 64, 64, 4, 3),
+            Tile(256, 128, 64, 8, 3),
+            Tile(128, 128, 64, 4, 3),
+            Tile(64, 128, 64, 4, 3),
+            Tile(32, 128, 64, 4, 5),
+            Tile(16, 16, 64, 1, 1, streamed=True),
             Tile(8, 16, 64, 1, 1, streamed=True),
         ),
     },
-    fill={"quantised": 11},
+    fill={"8-bit": 2, "quantised": 11},
     prefill=AttentionTile(64, 64, 4, 3),
     decode=AttentionTile(16, 64, 2, 2, splits=64, run=2, fill=2),
     wide=AttentionTile(16, 32, 8, 1),
     masked=AttentionTile(128, 64, 8, 3),
 )
+
+# With more rows in a dot, Triton would set waves side by side, and each would need all weights.
+_CDNA_DECODED = tuple(Tile(rows, 128, 64, 4, 2, part=32) for rows in (128, 64, 32))
 
 # 64 KiB of LDS holds one step of both operands, and the next waits in registers. A wave has 64
 # lanes, so four fill a compute unit. With 304 of those, a decode step needs split-K.
@@ -101,15 +112,10 @@ _CDNA = Table(
             Tile(64, 64, 128, 4, 2),
             Tile(16, 64, 256, 4, 2),
         ),
-        "quantised": (
-            # Triton would set waves side by side along more rows, and each would need all weights.
-            Tile(128, 128, 64, 4, 2, part=16),
-            Tile(64, 128, 64, 4, 2, part=16),
-            Tile(32, 128, 64, 4, 2, part=16),
-            Tile(16, 16, 64, 1, 1, streamed=True),
-        ),
+        "8-bit": (*_CDNA_DECODED, Tile(16, 64, 64, 4, 2)),
+        "quantised": (*_CDNA_DECODED, Tile(16, 16, 64, 1, 1, streamed=True)),
     },
-    fill={"16-bit": 2, "quantised": 8},
+    fill={"16-bit": 2, "8-bit": 2, "quantised": 8},
     prefill=AttentionTile(128, 64, 4, 1),
     decode=AttentionTile(16, 64, 4, 1, splits=64, run=2, fill=2),
     wide=AttentionTile(64, 32, 4, 1),
@@ -153,13 +159,22 @@ def hopper_features(device: DeviceInfo) -> bool:
     return device.backend == "cuda" and int(device.target[3:]) >= 90 and not _restraints
 
 
-def kind(format: str) -> Weights:
-    dtype = formats.resolve(format).dtype
-    return "quantised" if dtype is None else "float32" if dtype == dtypes.float32 else "16-bit"
+def kind(format: str, device: DeviceInfo) -> Weights:
+    if (dtype := formats.resolve(format).dtype) is None:
+        return "quantised" if operand_type(device, format) == dtypes.float16 else "8-bit"
+    return "float32" if dtype == dtypes.float32 else "16-bit"
 
 
 def table(device: DeviceInfo) -> Table:
     return _HOPPER if device.target == "sm_90" else _CDNA if has_mfma(device) else _MODEST
+
+
+def operand_type(device: DeviceInfo, format: str) -> DType:
+    """In which the matrix units get weights of that format, and their rows."""
+    entry = formats.resolve(format)
+    if entry.by_row and device.target in _FLOAT8:
+        return _FLOAT8[device.target]
+    return dtypes.float16 if entry.dtype is None else entry.dtype
 
 
 def has_mfma(device: DeviceInfo) -> bool:
@@ -172,10 +187,13 @@ def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Ti
     fitting = [tile for tile in candidates if tile.rows < 2 * max(rows, candidates[-1].rows)]
     # Each further tile down reads the weights again.
     fitting = [tile for tile in fitting if 2 * tile.rows >= fitting[0].rows]
-    for tile in fitting:
-        if tiles(rows, tile.rows) * tiles(columns, tile.columns) >= 0.7 * device.sms:
-            return tile
-    return fitting[-1]
+    least = 0.7 * device.sms
+    enough = (t for t in fitting if tiles(rows, t.rows) * tiles(columns, t.columns) >= least)
+    tile = next(enough, fitting[-1])
+    # Batches are padded to three quarters of a power of two as well.
+    lower = 3 * tile.rows // 4
+    trims = tile.rows >= 64 and not tile.persistent and tiles(rows, lower) == tiles(rows, tile.rows)
+    return tile._replace(rows=lower) if trims and weights != "float32" else tile
 
 
 def split_k(

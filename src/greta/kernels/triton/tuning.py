@@ -10,7 +10,7 @@ from greta.kernels.tuning import Problem, Search
 
 def variants(device: DeviceInfo, problem: Problem, usual: Tile) -> list[Tile]:
     """The table's tiles of about that many rows, and the usual one with one number changed."""
-    kind = tables.kind(problem.format)
+    kind = tables.kind(problem.format, device)
     found = [
         t
         for t in tables.table(device).products[kind]

@@ -75,7 +75,8 @@ def attention(
     """
     begin(OVERLAP)
     worker = tl.program_id(0) % workers
-    batch, kv_head, top = tile_of(workers, kv_heads, tokens * SHARING, ROWS)
+    index = (tl.num_programs(0) - 1 - tl.program_id(0)) // workers  # Later rows see more keys.
+    batch, kv_head, top = tile_of(index, kv_heads, tokens * SHARING, ROWS)
     r = top + tl.arange(0, ROWS)
     token, head = r // SHARING, kv_head * SHARING + r % SHARING
     at = batch * q_strides[0] + (wide(head) * q_strides[1] + wide(token) * q_strides[2])[:, None]
@@ -132,9 +133,9 @@ def attention(
 
 
 @triton.jit
-def tile_of(workers: Scalar, kv_heads: Scalar, rows: Scalar, ROWS: tl.constexpr) -> Several:
-    """This thread block's sequence, key head and first row. Later rows see more, and go first."""
-    index, down = (tl.num_programs(0) - 1 - tl.program_id(0)) // workers, tl.cdiv(rows, ROWS)
+def tile_of(index: Scalar, kv_heads: Scalar, rows: Scalar, ROWS: tl.constexpr) -> Several:
+    """A tile's sequence, key head and first row."""
+    down = tl.cdiv(rows, ROWS)
     return wide(index // kv_heads // down), index % kv_heads, index // kv_heads % down * ROWS
 
 

@@ -43,6 +43,11 @@ def wide(x: Tile) -> Tile:
     return tl.cast(x, tl.int64)
 
 
+@triton.constexpr_function
+def named(name: str) -> tl.dtype:
+    return tl.dtype(name)
+
+
 @triton.jit
 def nan() -> Scalar:
     return tl.full((), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)

@@ -40,6 +40,7 @@ def specialised(
     keys: Scalar,
     window: Scalar,
     scale: Scalar,
+    tiles: Scalar,
     SHARING: gl.constexpr,
     DIM: gl.constexpr,
     PAGE: gl.constexpr,
@@ -47,7 +48,10 @@ def specialised(
     STAGES: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """Causal attention with no sliding window. k and v have the same strides."""
+    """Causal attention with no sliding window. k and v have the same strides.
+
+    A thread block walks through many tiles, so that the next one's keys come early.
+    """
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     held_keys = gl.allocate_shared_memory(k.dtype.element_ty, [STAGES, KEYS, DIM], SWIZZLED)
     held_values = gl.allocate_shared_memory(k.dtype.element_ty, [STAGES, KEYS, DIM], SWIZZLED)
@@ -59,26 +63,15 @@ def specialised(
     ring = held_keys, held_values, full, free
 
     begin(OVERLAP)
-    batch, kv_head, top = tile_of(1, kv_heads, tokens * SHARING, 2 * ROWS)
-    if lengths is not None:
-        keys = gl.minimum(gl.maximum(gl.load(lengths + batch), 0), keys)
-    _, _, high, stop = seen_by(top // SHARING, (top + 2 * ROWS - 1) // SHARING, tokens, keys, window)
-    count = gl.maximum(gl.cdiv(stop, KEYS), 1)
-    start = wide(kv_head) * k_strides[1]
-    if paging is None:
-        start += batch * k_strides[0]
-        pool = k + start, v + start, k_strides, stop
-    else:
-        pool = k + start, v + start, k_strides, stop, paging[0] + batch * paging[1], paging[2]
-
-    place = batch, kv_head, kv_heads, tokens, keys, window, scale
-    blocks, given = (count, high // KEYS), (q, q_strides)
+    sizes = tiles, kv_heads, tokens, keys, window
+    pool, given = (k, v, k_strides), (q, q_strides, scale, out)
     sinks, lse = ending
+    first, second = tiles * 0, tiles * 0 + ROWS
     gl.warp_specialize(
         [
-            (_attend, (ring, pool, blocks, given, out, place, sinks, lse, top, SHARING, PAGE)),
-            (_attend, (ring, pool, blocks, given, out, place, sinks, lse, top + ROWS, SHARING, PAGE)),
-            (_fetch, (ring, pool, count, PAGE)),
+            (_attend, (ring, sizes, lengths, paging, given, sinks, lse, first, SHARING, PAGE)),
+            (_attend, (ring, sizes, lengths, paging, given, sinks, lse, second, SHARING, PAGE)),
+            (_fetch, (ring, sizes, lengths, paging, pool, SHARING, PAGE)),
         ],
         [4, 4],
         [216, 72],
@@ -86,82 +79,139 @@ def specialised(
 
 
 @gluon.jit
-def _fetch(ring: Several, pool: Several, count: Scalar, PAGE: gl.constexpr) -> None:
+def _rounds(tiles: Scalar) -> Scalar:
+    whole, rest = tiles // gl.num_programs(0), tiles % gl.num_programs(0)
+    return whole + (_place(whole) < rest).to(gl.int32)
+
+
+@gluon.jit
+def _place(round: Scalar) -> Scalar:
+    """The longest tiles are dealt first, back and forth, which evens out the blocks' work."""
+    return gl.where(round % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+
+
+@gluon.jit
+def _tile(round: Scalar, sizes: Several, lengths: Pointer, SHARING: gl.constexpr) -> Several:
+    """As `tile_of`. Then the sequence's keys, and the `high` and `stop` of `seen_by`."""
+    tiles, kv_heads, tokens, keys, window = sizes
+    index = tiles - 1 - round * gl.num_programs(0) - _place(round)
+    batch, kv_head, top = tile_of(index, kv_heads, tokens * SHARING, 2 * ROWS)
+    if lengths is not None:
+        keys = gl.minimum(gl.maximum(gl.load(lengths + batch), 0), keys)
+    seen = seen_by(top // SHARING, (top + 2 * ROWS - 1) // SHARING, tokens, keys, window)
+    return batch, kv_head, top, keys, seen[2], seen[3]
+
+
+@gluon.jit
+def _fetch(
+    ring: Several,
+    sizes: Several,
+    lengths: Pointer,
+    paging: Several,
+    pool: Several,
+    SHARING: gl.constexpr,
+    PAGE: gl.constexpr,
+) -> None:
     held_keys, held_values, full, free = ring
-    k, v, strides, stop = pool[:4]
+    k, v, strides = pool
     STAGES: gl.constexpr = held_keys.shape[0]
     KEYS: gl.constexpr = held_keys.shape[1]
     DIM: gl.constexpr = held_keys.shape[2]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
     within = gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     d = gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
-    for block in range(count):
-        key, stage = block * KEYS + within, block % STAGES
-        if PAGE is None:
-            at = wide(key) * strides[2]
-        else:
-            page = gl.load(pool[4] + key.to(gl.uint32) // PAGE, key < stop, 0).to(gl.uint32)
-            slot = (within if KEYS % PAGE == 0 else key) % PAGE
-            at = wide(gl.minimum(page, pool[5] - 1)) * strides[0] + wide(slot) * strides[2]
-        at, wanted = at[:, None] + d, (key < stop)[:, None]  # The others may be NaN.
-        mbarrier.wait(free.index(stage), block // STAGES % 2 ^ 1)
-        async_copy.async_copy_global_to_shared(held_keys.index(stage), k + at, wanted)
-        async_copy.async_copy_global_to_shared(held_values.index(stage), v + at, wanted)
-        async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+    done = 0  # blocks, of all tiles
+    for round in range(_rounds(sizes[0])):
+        batch, kv_head, _, _, _, stop = _tile(round, sizes, lengths, SHARING)
+        start = wide(kv_head) * strides[1] + (batch * strides[0] if PAGE is None else 0)
+        coming = _pages(paging, batch, within, stop, PAGE)
+        for first in range(0, gl.maximum(stop, 1), KEYS):
+            key, page, stage = first + within, coming, done % STAGES
+            coming = _pages(paging, batch, key + KEYS, stop, PAGE)
+            if PAGE is None:
+                at = start + wide(key) * strides[2]
+            else:
+                slot = (within if KEYS % PAGE == 0 else key) % PAGE
+                page = gl.minimum(page.to(gl.uint32), paging[2] - 1)
+                at = start + wide(slot) * strides[2] + wide(page) * strides[0]
+            at, wanted = at[:, None] + d, (key < stop)[:, None]  # The others may be NaN.
+            mbarrier.wait(free.index(stage), done // STAGES % 2 ^ 1)
+            async_copy.async_copy_global_to_shared(held_keys.index(stage), k + at, wanted)
+            async_copy.async_copy_global_to_shared(held_values.index(stage), v + at, wanted)
+            async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+            done += 1
+
+
+@gluon.jit
+def _pages(paging: Several, batch: Scalar, key: Tile, stop: Scalar, PAGE: gl.constexpr) -> Tile:
+    if PAGE is not None:
+        key = gl.load(paging[0] + batch * paging[1] + key.to(gl.uint32) // PAGE, key < stop, 0)
+    return key
 
 
 @gluon.jit
 def _attend(
     ring: Several,
-    pool: Several,
-    blocks: Several,
-    queries: Several,
-    out: Pointer,
-    place: Several,
+    sizes: Several,
+    lengths: Pointer,
+    paging: Several,
+    given: Several,
     sinks: Pointer,
     lse: Pointer,
-    top: Scalar,
+    offset: Scalar,
     SHARING: gl.constexpr,
     PAGE: gl.constexpr,
 ) -> None:
-    """The rows from `top` on, through `count` blocks, of which the first `whole` hide no key."""
-    count, whole = blocks
-    batch, kv_head, kv_heads, tokens, keys, window, scale = place
+    """The ROWS of each tile from `offset` on."""
+    _, kv_heads, tokens, _, window = sizes
+    q, strides, scale, out = given
+    STAGES: gl.constexpr = ring[0].shape[0]
     KEYS: gl.constexpr = ring[0].shape[1]
     DIM: gl.constexpr = ring[0].shape[2]
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-
-    r = top + gl.arange(0, ROWS, BY_ROW)
-    token, head = r // SHARING, kv_head * SHARING + r % SHARING
-    q, strides = queries
-    q += batch * strides[0] + wide(head) * strides[1] + wide(token) * strides[2]
     d = gl.arange(0, DIM, gl.SliceLayout(0, SCORES))[None, :]
-    given = gl.load(q[:, None] + d, (token < tokens)[:, None], 0.0)
-    slices, factor = rounded((given,), gl.full([ROWS], scale, gl.float32, BY_ROW), ring[0].dtype)
-    view = gl.convert_layout(slices[0], gl.DotOperandLayout(0, SCORES, 2)), factor, keys - tokens + token
+    done = 0  # blocks, of all tiles
+    for round in range(_rounds(sizes[0])):
+        batch, kv_head, top, keys, high, stop = _tile(round, sizes, lengths, SHARING)
+        r = top + offset + gl.arange(0, ROWS, BY_ROW)
+        token, head = r // SHARING, kv_head * SHARING + r % SHARING
+        rows = q + batch * strides[0] + wide(head) * strides[1] + wide(token) * strides[2]
+        queries = gl.load(rows[:, None] + d, (token < tokens)[:, None], 0.0)
+        total = gl.zeros([ROWS], gl.float32, BY_ROW)
+        if PAGE is not None:
+            table = paging[0] + batch * paging[1]
+            total = gl.where(_unmapped(table, gl.cdiv(stop, PAGE), paging[2]), float("nan"), total)
+        slices, factor = rounded((queries,), gl.full([ROWS], scale, gl.float32, BY_ROW), ring[0].dtype)
+        queries = gl.convert_layout(slices[0], gl.DotOperandLayout(0, SCORES, 2))
+        # Blocks count through all tiles, so positions do too.
+        view = queries, factor, done * KEYS + keys - tokens + token
+        end, whole = done + gl.cdiv(gl.maximum(stop, 1), KEYS), done + gl.maximum(high // KEYS, 1)
 
-    total = gl.zeros([ROWS], gl.float32, BY_ROW)
-    if PAGE is not None:
-        total = gl.where(_unmapped(pool[4], gl.cdiv(pool[3], PAGE), pool[5]), float("nan"), total)
-    _await(ring, count * 0, count)
-    scores = hopper.warpgroup_mma_wait(0, (_scores(ring, view[0], 0),))
-    peak = gl.full([ROWS], -INFINITY, gl.float32, BY_ROW)
-    weights, _, peak, total = softmax(_hidden(scores, view, 0, window), factor, peak, total)
-    sums = gl.zeros([ROWS, DIM], gl.float32, SUMS)
-    state = _operand(weights, sums, ring[1].dtype), sums, peak, total
-    _await(ring, count * 0 + 1, count)
-    for block in range(1, whole):
-        state = _block(state, ring, view, block, count, None)
-    for block in range(gl.maximum(whole, 1), count):
-        state = _block(state, ring, view, block, count, window)
-    sums = hopper.warpgroup_mma(state[0], ring[1].index((count - 1) % ring[1].shape[0]), state[1])
+        _await(ring, done, end)
+        scores = hopper.warpgroup_mma_wait(0, (_scores(ring, queries, done),))
+        peak = gl.full([ROWS], -INFINITY, gl.float32, BY_ROW)
+        weights, fade, peak, total = softmax(_hidden(scores, view, done, window), factor, peak, total)
+        sums = gl.zeros([ROWS, DIM], gl.float32, SUMS)
+        state = _operand(weights, sums, ring[1].dtype), sums, peak, total
+        _await(ring, done + 1, end)
+        for block in range(done + 1, whole):
+            state = _block(state, ring, view, block, end, None)
+        for block in range(whole, end):
+            state = _block(state, ring, view, block, end, window)
+        sums = hopper.warpgroup_mma(state[0], ring[1].index((end - 1) % STAGES), state[1])
+        mbarrier.arrive(ring[3].index((end - 1) % STAGES))
+        done = end
 
-    slots = (batch * tokens + token) * kv_heads * SHARING + head
-    share = finish(state[2], state[3], (sinks, lse), slots, head, token < tokens)
-    result = gl.convert_layout(sums, SCORES) * share[:, None]
-    gl.store(out + slots[:, None] * DIM + d, result, (token < tokens)[:, None])
+        slots = (batch * tokens + token) * kv_heads * SHARING + head
+        share = finish(state[2], state[3], (sinks, lse), slots, head, token < tokens)
+        result = (gl.convert_layout(sums, SCORES) * share[:, None]).to(out.dtype.element_ty)
+        WHOLE_ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
+        r = top + offset + gl.arange(0, ROWS, gl.SliceLayout(1, WHOLE_ROWS))
+        slots = ((batch * tokens + r // SHARING) * kv_heads + kv_head) * SHARING + r % SHARING
+        at = slots[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, WHOLE_ROWS))[None, :]
+        gl.store(out + at, gl.convert_layout(result, WHOLE_ROWS), (r // SHARING < tokens)[:, None])
 
 
 @gluon.jit
@@ -175,9 +225,9 @@ def _unmapped(table: Pointer, entries: Scalar, pages: Scalar) -> Scalar:
 
 
 @gluon.jit
-def _await(ring: Several, block: Scalar, count: Scalar) -> None:
+def _await(ring: Several, block: Scalar, end: Scalar) -> None:
     STAGES: gl.constexpr = ring[2].shape[0]
-    mbarrier.wait(ring[2].index(block % STAGES), block // STAGES % 2, block < count)
+    mbarrier.wait(ring[2].index(block % STAGES), block // STAGES % 2, block < end)
 
 
 @gluon.jit
@@ -204,7 +254,7 @@ def _operand(weights: Tile, sums: Tile, TYPE: gl.constexpr) -> Tile:
 
 
 @gluon.jit
-def _block(state: Several, ring: Several, view: Several, block: Scalar, count: Scalar, window: Scalar) -> Several:
+def _block(state: Several, ring: Several, view: Several, block: Scalar, end: Scalar, window: Scalar) -> Several:
     """This block's softmax runs while the values of the one before are summed."""
     before, sums, peak, total = state
     stage = (block - 1) % ring[1].shape[0]
@@ -214,7 +264,7 @@ def _block(state: Several, ring: Several, view: Several, block: Scalar, count: S
     if window is not None:
         scores = _hidden(scores, view, block, window)
     weights, fade, peak, total = softmax(scores, view[1], peak, total)
-    _await(ring, block + 1, count)  # Its loop keeps ptxas from moving the next wait up.
+    _await(ring, block + 1, end)  # Its loop keeps ptxas from moving the next wait up.
     sums, _ = hopper.warpgroup_mma_wait(0, (summing, before))
     mbarrier.arrive(ring[3].index(stage))
     sums *= gl.convert_layout(fade, gl.SliceLayout(1, sums.type.layout))[:, None]

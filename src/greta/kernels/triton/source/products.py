@@ -14,6 +14,7 @@ from greta.kernels.triton.source.common import (
     Several,
     Tile,
     begin,
+    named,
     prefetch,
     tree_sums,
     wide,
@@ -125,7 +126,7 @@ def linear(
     With several SPLITS of the depth, each one's sums go to `partial`, and `finish` ends the job.
     With `routing`, the tiles down the rows are those of `experts.members_of`.
     A lone row may come as it is, to save a launch. LONE is then a power of two that holds it, and
-    `norm` its gain and epsilon, if any. The first AHEAD steps of the weights are prefetched.
+    `norm` its gain and epsilon, if any.
     """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     split, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
@@ -134,29 +135,13 @@ def linear(
     whole = tl.cdiv(depth, STEP)
     first, last = split * whole // SPLITS, (split + 1) * whole // SPLITS
 
-    # Columns past the end are not stored, so any weights will do for them.
-    if CODEC is None:
-        starts = wide(tl.minimum(n, columns - 1)) * row_stride + first * STEP
-        size = tl.minimum(tl.minimum(last - first, AHEAD) * STEP, row_stride - first * STEP)
-        size *= weights[0].dtype.element_ty.primitive_bitwidth // 8
-    else:
-        warp, own, group = fragments.threads(COLUMNS // PANEL, LANES)
-        held = tl.minimum(column * COLUMNS + warp * PANEL, columns - 1)
-        starts = formats.panels(first * CODEC.panel_words, held, row_stride)
-        size = tl.where(own + group == 0, tl.minimum(last - first, AHEAD) * 4 * CODEC.panel_words, 0)
-    if AHEAD:
-        for side in tl.static_range(len(weights)):
-            prefetch(weights[side] + starts, tl.where(row == 0, size, 0))
-        if norm is not None:
-            prefetch(norm[0], tl.where(tile == 0, depth // 4 * 16, 0))
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
-
     if routing is not None:
         expert = tl.load(routing[0] + row)
         if expert < 0:
             return
-        starts += wide(expert) * routing[1]
+        weights = [weight + wide(expert) * routing[1] for weight in weights]
     parts: Several = ()  # Each has the rows of the result, those of x, and which of them exist.
     for top in tl.static_range(0, ROWS, PART):
         slots = top + tl.arange(0, min(PART, ROWS - top))[None, :]
@@ -175,13 +160,16 @@ def linear(
 
     x += first * STEP
     inputs = [(x if LONE else x + wide(part[1]) * x_stride, part[2]) for part in parts]
+    # Columns past the end are not stored, so any weights will do for them.
     if CODEC is None:
+        starts = wide(tl.minimum(n, columns - 1)) * row_stride + first * STEP
         gain = None if norm is None else norm[0]
         length = tl.minimum(last * STEP, depth) - first * STEP
-        sums = _plain(inputs, gain, weights, starts, length, DEPTH, RAGGED, LONE)
+        sums = _plain(inputs, gain, weights, starts, length, DEPTH, RAGGED, LONE, AHEAD)
     else:
-        share = starts, own, group
-        sums = _quantised(inputs, weights, fits, share, last - first, CODEC, LANES, PTX)
+        steps = [weight + first * CODEC.panel_words for weight in weights]
+        span = column * COLUMNS, columns - 1, row_stride
+        sums = _quantised(inputs, steps, fits, span, last - first, COLUMNS, CODEC, LANES, PTX)
     if OVERLAP:  # Any sooner, and the next product's blocks would settle unevenly on the SMs.
         tl.extra.cuda.gdc_launch_dependents()
 
@@ -224,14 +212,18 @@ def _plain(
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     LONE: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> Several:
     """The sums of each weight with each part of the rows."""
     k = tl.arange(0, DEPTH)
     sums = [_zeros(inputs, starts.shape[0]) for _ in weights]
-    at = starts[:, None] + k[None, :]
+    at = starts + k[None, :]
     tl.assume(length > 0)
     for done in range(0, length, DEPTH):
         left = length - done
+        if AHEAD:
+            for side in tl.static_range(len(weights)):
+                prefetch(weights[side] + tl.reshape(starts, (starts.shape[0],)) + done + 3 * AHEAD // 2, tl.where((done % AHEAD == 0) & (left >= 5 * AHEAD // 2), 2 * AHEAD, 0))
         if LONE:
             row = _load(inputs[0][0] + done + k, True, k, left, RAGGED).to(tl.float32)
             if gain is not None:
@@ -259,54 +251,60 @@ def _quantised(
     inputs: Several,
     weights: Several,
     fits: Several,
-    share: Several,
+    span: Several,
     steps: Scalar,
+    COLUMNS: tl.constexpr,
     CODEC: tl.constexpr,
     LANES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> Several:
-    """As `_plain`."""
-    starts, row, group = share
-    COLUMNS: tl.constexpr = starts.shape[0] // LANES * PANEL
+    """As `_plain`. `span` has the tile's first column, the weights' last one, and their row stride.
+
+    A gate and an up weight make one operand, in which they take turns every eight rows. So a warp
+    needs no more registers for the two than for one.
+    """
+    SIDES: tl.constexpr = len(weights)
+    warp, row, group = fragments.threads(SIDES * COLUMNS // PANEL, LANES)
+    own: Several = ()  # For each of a thread's rows: its panel, its place there, and its fit.
+    for r in tl.static_range(0, PANEL, LANES // 4):
+        is_up = (row + r >= 8) & (SIDES > 1)
+        n = span[0] + warp * (PANEL // SIDES) + (row + r) % (PANEL // SIDES)
+        weight = tl.where(is_up, weights[SIDES - 1], weights[0])
+        panel = formats.panels(weight, tl.minimum(n, span[1]), span[2])
+        own += ((panel, tl.max_contiguous(n % PANEL, 1), tl.where(is_up, fits[SIDES - 1], fits[0])),)
+
     k = tl.arange(0, TURN // 2)[:, None]
-    sums = [_zeros(inputs, COLUMNS) for _ in weights]
+    TYPE: tl.constexpr = named(CODEC.operand)
+    inputs = [(part[0].to(tl.pointer_type(TYPE)), part[1]) for part in inputs]
+    sums = _zeros(inputs, SIDES * COLUMNS)
     tl.assume(steps > 0)  # With a way round the loop, the assembler makes each wgmma wait.
     for turn in range(2 * steps):
-        at, own = starts + turn // 2 * CODEC.panel_words, group + turn % 2 * 4
-        held = [fragments.fetch(weight + at, row, own, True, CODEC, LANES) for weight in weights]
+        at, groups = turn // 2 * CODEC.panel_words, group + turn % 2 * 4
+        shares = [fragments.fetch(mine[0] + at, mine[1], groups, True, CODEC) for mine in own]
         for half in tl.static_range(2):
-            rows = [tl.load(x[0] + (2 * turn + half) * (TURN // 2) + k, x[1], 0.0) for x in inputs]
-            further: Several = ()
-            for side in tl.static_range(len(weights)):
-                tile = fragments.decoded(held[side], fits[side], half, CODEC, PTX)
-                further += (_dots(tl.reshape(tile, (COLUMNS, TURN // 2)), rows, sums[side]),)
-            sums = further
-    return sums
+            rows = [tl.load(x[0] + turn * TURN + half * (TURN // 2) + k, x[1], 0.0) for x in inputs]
+            tile = fragments.decoded(shares, [mine[2] for mine in own], half, CODEC, PTX)
+            sums = _dots(tl.reshape(tile, (SIDES * COLUMNS, TURN // 2)), rows, sums)
+
+    sides: Several = ()
+    for side in tl.static_range(SIDES):
+        parts = [_side_of(each, side, SIDES) for each in sums]
+        if CODEC.undecoded:  # The MI300X's FP8 has the same bits for half the number.
+            n = tl.minimum(span[0] + tl.arange(0, COLUMNS), span[1])
+            bits = formats.side(formats.panels(weights[side], n, span[2]), n % PANEL, n * 0, True, CODEC)
+            scale = formats.scales(bits, 0, CODEC)[0] * (1 if CODEC.operand == "fp8e4nv" else 2)
+            parts = [each * scale[:, None] for each in parts]
+        sides += (parts,)
+    return sides
 
 
 @triton.jit
-def unpack(
-    weight: Pointer,
-    row_stride: Scalar,
-    fit: Scalar,
-    out: Pointer,
-    steps: Scalar,
-    CODEC: tl.constexpr,
-    LANES: tl.constexpr,
-    PTX: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """A quantised weight as the float16 matrix that `linear` would multiply. Each of a thread
-    block's two warps takes a turn of one panel."""
-    panel, step = tl.program_id(0) // steps, tl.program_id(0) % steps
-    turn, row, group = fragments.threads(2, LANES)
-    start = formats.panels(weight + step * CODEC.panel_words, panel * PANEL + 0 * row, row_stride)
-    share = fragments.fetch(start, row, 4 * turn + group, True, CODEC, LANES)
-    begin(OVERLAP)
-    out += wide(panel * PANEL + tl.arange(0, PANEL)[None, :, None]) * steps * STEP + step * STEP
-    out += tl.arange(0, 2)[:, None, None] * TURN + tl.arange(0, TURN // 2)[None, None, :]
-    for half in tl.static_range(2):
-        tl.store(out + half * (TURN // 2), fragments.decoded(share, fit, half, CODEC, PTX))
+def _side_of(sums: Tile, SIDE: tl.constexpr, SIDES: tl.constexpr) -> Tile:
+    if SIDES > 1:
+        COLUMNS: tl.constexpr = sums.shape[0] // 2
+        apart = tl.permute(tl.reshape(sums, (COLUMNS // 8, 2, 8, sums.shape[1])), (0, 2, 3, 1))
+        sums = tl.reshape(tl.split(apart)[SIDE], (COLUMNS, sums.shape[1]))
+    return sums
 
 
 @triton.jit

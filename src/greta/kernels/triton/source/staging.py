@@ -9,6 +9,7 @@ from greta.kernels.triton.source.common import (
     Tile,
     begin,
     excess,
+    named,
     power_of_two,
     prefetch,
     tree_sum,
@@ -27,6 +28,7 @@ def stage(
     depth: Scalar,
     width: Scalar,
     eps: Scalar,
+    FLOAT8: tl.constexpr,
     ORDER: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -34,8 +36,8 @@ def stage(
 ) -> None:
     """Rows in a product's operand type, times `gain`, and a scale a row for the product's sums.
 
-    The scale completes RMSNorm. In float16, which real activations exceed, it also undoes a power
-    of two. With an ORDER, rows are `arranged` for quantised weights, and padded to `width`.
+    The scale completes RMSNorm. In float16 or FLOAT8, which real activations exceed, it also undoes
+    a power of two. With an ORDER, rows are `arranged` for quantised weights, and padded to `width`.
     """
     if OVERLAP and gain is not None:
         prefetch(gain, tl.where(tl.program_id(0) == 0, depth // 4 * 16, 0))
@@ -51,14 +53,19 @@ def stage(
         value, further = _gained(x, gain, done + k, depth)
         squares, peaks = tl.fma(value, value, squares), tl.maximum(peaks, tl.abs(further))
     scale, fit = 1.0, 1.0
-    if out.dtype.element_ty == tl.float16:
-        exponent = excess(tl.max(peaks, 0))
-        scale, fit = power_of_two(exponent), power_of_two(-exponent)
+    if out.dtype.element_ty == tl.float16 or FLOAT8 is not None:
+        peak = tl.max(peaks, 0)
+        exponent = excess(peak) + (0 if FLOAT8 is None else 7 if FLOAT8 == "fp8e4nv" else 8)
+        # FP8 has no infinity, so the scale passes that on.
+        scale, fit = power_of_two(exponent) + 0 * peak, power_of_two(-exponent)
 
     for done in tl.static_range(0, BLOCKS * BLOCK, BLOCK):
         if done:
             gained = _gained(x, gain, done + k, depth)[1]
-        stored = (gained * fit).to(out.dtype.element_ty)
+        if FLOAT8 is None:
+            stored = (gained * fit).to(out.dtype.element_ty)
+        else:
+            stored = (gained * fit).to(named(FLOAT8)).to(tl.uint8, bitcast=True)
         if ORDER:
             stored = arranged(stored, ORDER)
         tl.store(out + row * width + done + k, stored, done + k < width)

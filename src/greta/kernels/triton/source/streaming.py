@@ -105,7 +105,7 @@ def stream(
         # A warp that is done has zeros for its scales, and reads its last step of x again.
         at = tl.minimum(done, count - 1) * (STEP // 2)
         for part in tl.static_range(4):
-            left = fragments.decoded(held[part // 2], fit, part % 2, CODEC, PTX)
+            left = fragments.decoded(held[part // 2], (fit, fit), part % 2, CODEC, PTX)
             sums = tl.dot(left, _rows(own, at + part * 32, LANES, PTX), sums)
         held = coming
 
@@ -120,8 +120,14 @@ def stream(
 def _fetch(
     step: Tile, row: Tile, group: Tile, wanted: Tile, CODEC: tl.constexpr, LANES: tl.constexpr
 ) -> Several:
-    first = fragments.fetch(step, row, group, wanted, CODEC, LANES)
-    return first, fragments.fetch(step, row, group + 4, wanted, CODEC, LANES)
+    """The step's two turns, each in all of a thread's rows."""
+    turns: Several = ()
+    for first in tl.static_range(0, 8, 4):
+        shares: Several = ()
+        for r in tl.static_range(0, PANEL, LANES // 4):
+            shares += (fragments.fetch(step, row + r, first + group, wanted, CODEC),)
+        turns += (shares,)
+    return turns
 
 
 @triton.jit
@@ -131,4 +137,4 @@ def _rows(own: Several, at: Tile, LANES: tl.constexpr, PTX: tl.constexpr) -> Til
     for r in tl.static_range(len(own)):
         for piece in tl.static_range(2):
             words += parted(tl.load((own[r] + at + 16 * piece)[:, None] + tl.arange(0, 4)[None, :]))
-    return tl.permute(fragments.operand(words, LANES, PTX), (0, 2, 1))
+    return tl.permute(fragments.operand(words, tl.float16, LANES, PTX), (0, 2, 1))

@@ -10,7 +10,7 @@ from greta.llm.checkpoints.quantised.parts import BYTES, FP8, Parts, nibbles, sc
 from greta.llm.checkpoints.quantised.scheme import Scheme
 from greta.runtime.layout import Shape
 
-_FP8, _MXFP4, _NVFP4 = (FORMATS[name] for name in ("fp8", "mxfp4", "nvfp4_scaled"))
+_MXFP4, _NVFP4 = FORMATS["mxfp4"], FORMATS["nvfp4_scaled"]
 
 
 def fp8(parts: Parts, scheme: Scheme) -> Blocks:
@@ -25,16 +25,17 @@ def fp8(parts: Parts, scheme: Scheme) -> Blocks:
     scales = stored.reshape(*counts, *[1] * (codes.ndim - len(counts)))
     if not (tile := _tile(codes.shape, scales.shape, scheme.tile)):
         raise parts.misfit(ending, stored)
-    if tile[-1] % _FP8.block and tile[-1] < codes.shape[-1]:
-        raise parts.unsupported(f"a scale covers {tile[-1]} columns, no multiple of {_FP8.block}")
-    columns = np.arange(0, codes.shape[-1], _FP8.block) // tile[-1]
+    format = FORMATS["fp8" if tile[-1] >= codes.shape[-1] else "fp8_64"]
+    if tile[-1] % format.block and not format.by_row:
+        raise parts.unsupported(f"a scale covers {tile[-1]} columns, no multiple of {format.block}")
+    columns = np.arange(0, codes.shape[-1], format.block) // tile[-1]
 
     def read(rows: Array) -> Array:
         index = np.unravel_index(rows, codes.shape[:-1])
         own = scales[tuple(at // size for at, size in zip(index, tile, strict=False))]
-        return join(_FP8, _numbers(codes[index]), scale_bytes(own[:, columns]))
+        return join(format, _numbers(codes[index]), scale_bytes(own[:, columns]))
 
-    return parts.blocks(_FP8, codes.shape, read)
+    return parts.blocks(format, codes.shape, read)
 
 
 def _tile(shape: Shape, counts: Shape, stated: Shape) -> Shape | None:

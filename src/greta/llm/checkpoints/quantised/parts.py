@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from greta import dtypes
@@ -13,7 +12,7 @@ from greta.intents.blocks import Blocks, LazyBlocks
 from greta.intents.formats import Format
 from greta.runtime.layout import Shape
 
-FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+FP8 = dtypes.float8
 BYTES, WORDS = np.dtype(np.uint8), np.dtype(np.int32)
 
 
