@@ -10,7 +10,7 @@ import pytest
 import greta
 from greta.diagnostics import tune
 from greta.diagnostics.cases.table import random_blocks
-from greta.diagnostics.random_model import small_checkpoint
+from greta.diagnostics.random_model import random_matrix, small_checkpoint
 from greta.intents.formats import FORMATS
 from greta.kernels import triton, tuning
 from greta.kernels.triton import narrow, tables
@@ -18,23 +18,22 @@ from greta.kernels.triton.tuning import SEARCH
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-@pytest.mark.parametrize("format", ["f32", "f16", "bf16", "q4_k", "q5_0"])
+@pytest.mark.parametrize("format", ["f32", "f16", "bf16", "q4_k", "q5_0", "fp8"])
 @pytest.mark.usefixtures("no_replay")
 def test_every_tile_and_the_shared_kernels_give_the_same_bits(gpu, phase, format, monkeypatch):
     monkeypatch.setattr(narrow, "_MOST_OUTPUTS", 0)
     dev, random = gpu, np.random.default_rng(0)
     x = dev.tensor(random.standard_normal((70, 1280)), "float32")
     if FORMATS[format].dtype is None:
-        weights, w = "quantised", greta.Weight(random_blocks(random, format, 80, 1280), dev)
+        w = greta.Weight(random_blocks(random, format, 80, 1280), dev)
     else:
-        weights = "float32" if format == "f32" else "16-bit"
         w = greta.Weight(random.standard_normal((80, 1280)), dev, format)
 
     def bits(tile):
         monkeypatch.setattr(tables, "product", lambda *arguments: tile)
         return greta.linear(x, w, residual=x[:, :80], phase=phase).numpy().tobytes()
 
-    first, *others = tables.table(dev._info).products[weights]
+    first, *others = tables.table(dev._info).products[tables.kind(format, dev._info)]
     want = bits(first)
     assert [tile for tile in others if bits(tile) != want] == []
     with tables.shared_only():
@@ -140,5 +139,29 @@ def test_hoppers_own_attention_has_the_bits_of_the_shared_one(gpu, dtype, dim):
     assert [command.program.name for command in graph._commands] == ["hopper_attention.specialised"]
     with tables.shared_only():
         shared = greta.paged_attention(q, *state).numpy()
+    assert np.isfinite(shared).all()
+    np.testing.assert_array_equal(own.numpy().view(np.uint32), shared.view(np.uint32))
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+@pytest.mark.parametrize("format", ["bf16", "q4_k", "q6_k", "fp8"])
+@pytest.mark.usefixtures("no_replay")
+def test_hoppers_own_product_has_the_bits_of_the_shared_one(gpu, format, phase, monkeypatch):
+    """There are more tiles than thread blocks, and the last of each kind is partly empty."""
+    if gpu._info.target != "sm_90":
+        pytest.skip("only Hopper has a kernel of its own")
+    random = np.random.default_rng(0)
+    x, gain = (gpu.tensor(random.standard_normal(s), "float32") for s in ((700, 768), 768))
+    shapes = (2560, 768), (2560, 768), (768, 2560)
+    weights = [greta.Weight(random_matrix(FORMATS[format], s, random), gpu) for s in shapes]
+    tile = tables.Tile(192, 128, 64, 8, 3, specialised=True)
+    monkeypatch.setattr(tables, "product", lambda *arguments: tile)
+    with gpu.default_stream.capture() as graph:
+        own = greta.gated_mlp(x, *weights, norm=gain, residual=x, phase=phase)
+    graph.launch()
+    names = [command.program.name for command in graph._commands]
+    assert names.count("hopper_products.specialised") == 2
+    with tables.shared_only():
+        shared = greta.gated_mlp(x, *weights, norm=gain, residual=x, phase=phase).numpy()
     assert np.isfinite(shared).all()
     np.testing.assert_array_equal(own.numpy().view(np.uint32), shared.view(np.uint32))

@@ -11,7 +11,7 @@ from greta.intents.forms import Form
 from greta.kernels import arguments, objections, structs
 from greta.kernels.operands import dense, tiles
 from greta.kernels.table import Encoder, Kernel, Operands, Variant, as_portable, launch_first
-from greta.kernels.triton import tables
+from greta.kernels.triton import hopper, tables
 from greta.kernels.triton.launch import Options, Varying, launch, stride
 from greta.kernels.triton.tables import AttentionTile, next_power_of_two
 from greta.runtime import internal
@@ -191,7 +191,7 @@ _VARIANTS = (
         "causal prefill with heads of 64 or 128, where some warps only fetch",
         _specialised,
         _fits_specialised,
-        lambda format, device: device.target == "sm_90" and tables.hopper_features(device),
+        lambda format, device: hopper.has_wgmma(device),
     ),
     Variant("tiled", "any other attention", _tiled),
 )

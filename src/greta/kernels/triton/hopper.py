@@ -19,6 +19,10 @@ def offered(format: str, device: DeviceInfo) -> bool:
     return tables.hopper_features(device) and any(tile.persistent for tile in tiles)
 
 
+def has_wgmma(device: DeviceInfo) -> bool:
+    return device.target == "sm_90" and tables.hopper_features(device)
+
+
 def tma_reads(x: Tensor) -> bool:
     """Of a matrix of 16-bit values."""
     return internal.is_aligned(x, 16) and x.strides[0] % 8 == 0 and x.strides[0] >= x.shape[1] > 0

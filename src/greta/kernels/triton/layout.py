@@ -51,6 +51,11 @@ class Codec:
         return self.operand != "fp16"
 
     @property
+    def dot_depth(self) -> int:
+        """The values in 128 bytes of an operand's row."""
+        return TURN if self.undecoded else TURN // 2
+
+    @property
     def code_words(self) -> int:
         """Of 32 bits, in a row's step."""
         return (self.low + self.high) * STEP // 32

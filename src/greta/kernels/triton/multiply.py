@@ -24,7 +24,8 @@ from greta.runtime.work import Out
 _FINISH_BLOCK = 512
 _GATHER_BLOCK = 1024
 _ROOMY_ROWS = 64  # In a taller tile, empty rows cost more than decoding again.
-PREFETCH, STREAM_AHEAD = 0, 1
+RING = 200 << 10
+_STREAM_AHEAD = 1
 _STREAM_REGISTERS = 128  # so that an SM holds 16 warps, and a layer runs in one wave
 _LONGEST_LONE_NORM = 8192  # The row waits in registers.
 
@@ -178,9 +179,7 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
     sides, columns, depth = len(call.weights), call.columns, intent.in_features
     down, gain = call.down(), None if lone is None else call.source.gain
     mfma = tables.product_mfma(work.info, call.form.dtype, intent.phase, intent.out_features)
-    partial = (
-        work.empty((call.rows, splits, sides, columns), dtypes.float32) if splits > 1 else None
-    )
+    partial = _partial(call)
     launch(
         work,
         "products.linear",
@@ -193,36 +192,86 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
         row_stride=call.weights[0].strides[0],
         fits=call.fits if call.codec else None,
         routing=down.routing,
-        partial=None if partial is None else Out(partial),
-        **(epilogue.arguments() if partial is None else dict(epilogue=None, FUNCTION=None)),
+        **_results(partial, epilogue),
         rows=Varying(down.tiles * tile.rows if down.routing else call.rows),
         columns=columns,
         depth=depth,
         norm=None if gain is None else (gain, float(intent.norm_eps or 0)),
         **call.decoder,
         ROWS=tile.rows,
-        PART=tile.part or next_power_of_two(tile.rows + 1) // 2,
+        PART=tile.part_rows,
         COLUMNS=tile.columns // sides,
         DEPTH=tile.depth,
         RAGGED=call.codec is None and depth % tile.depth != 0,
         SPLITS=splits,
         LONE=lone is not None if gain is None else staging.block_for(depth),
-        AHEAD=PREFETCH,
         DIES=tables.table(work.info).dies,
     )
+    _finish(call, partial, epilogue, len(x))
+
+
+def _partial(call: Call) -> Tensor | None:
+    shape = call.rows, call.splits, len(call.weights), call.columns
+    return call.work.empty(shape, dtypes.float32) if call.splits > 1 else None
+
+
+def _results(partial: Tensor | None, epilogue: Epilogue) -> dict[str, Any]:
+    if partial is None:
+        return dict(partial=None, **epilogue.arguments())
+    return dict(partial=Out(partial), epilogue=None, FUNCTION=None)
+
+
+def _finish(call: Call, partial: Tensor | None, epilogue: Epilogue, inputs: int) -> None:
     if partial is not None:
         launch(
-            work,
+            call.work,
             "products.finish",
-            call.rows * tiles(columns, _FINISH_BLOCK),
+            call.rows * tiles(call.columns, _FINISH_BLOCK),
             partial=partial,
             **epilogue.arguments(),
-            sharing=Varying(call.rows // len(x)),
-            columns=columns,
-            GATED=sides - 1,
-            SPLITS=splits,
+            sharing=Varying(call.rows // inputs),
+            columns=call.columns,
+            GATED=len(call.weights) - 1,
+            SPLITS=call.splits,
             BLOCK=_FINISH_BLOCK,
         )
+
+
+def _specialised(call: Call) -> None:
+    work, tile, (x, epilogue), down = call.work, call.tile, call.staged(), call.down()
+    count = call.splits * down.tiles * tiles(len(call.weights) * call.columns, tile.columns)
+    stage_bytes = 128 * (tile.rows + (0 if call.codec else tile.columns))
+    partial = _partial(call)
+    launch(
+        work,
+        "hopper_products.specialised",
+        min(count, work.info.sms),
+        Options(),
+        *call.cost(x, down),
+        x=x,
+        x_stride=x.strides[0],
+        weights=call.weights,
+        row_stride=call.weights[0].strides[0],
+        fits=call.fits if call.codec else None,
+        **_results(partial, epilogue),
+        rows=Varying(call.rows),
+        columns=call.columns,
+        steps=Varying(x.shape[1] // STEP),
+        CODEC=call.codec,
+        ROWS=tile.rows,
+        PART=tile.part_rows,
+        GROUPS=tile.columns // 64,
+        SPLITS=call.splits,
+        STAGES=min(RING // stage_bytes, 12),
+    )
+    _finish(call, partial, epilogue, len(x))
+
+
+def _fits_specialised(call: Call) -> bool:
+    x, width = call.as_given, call.form.width(call.intent.in_features)
+    stride = width if x is None else x.strides[0]
+    aligned = x is None or (hopper.tma_reads(x) and stride % 16 == 0)
+    return call.tile.specialised and width % STEP == 0 and aligned and call.rows * stride < 2**31
 
 
 def _lone_row(call: Call) -> None:
@@ -272,7 +321,7 @@ def _streaming(call: Call) -> None:
         **call.decoder,
         ROWS=call.tile.rows,
         SPLITS=call.splits,
-        AHEAD=STREAM_AHEAD if overlaps else 0,
+        AHEAD=_STREAM_AHEAD if overlaps else 0,
         BESIDE=overlaps and beside and down.routing is None,
     )
 
@@ -303,6 +352,13 @@ VARIANTS = (
         lambda format, device: format == "bf16",
     ),
     _PERSISTENT,
+    Variant(
+        "specialised",
+        "many rows, where some warps only fetch",
+        _specialised,
+        _fits_specialised,
+        lambda format, device: hopper.has_wgmma(device) and format != "f32",
+    ),
     _STREAMING,
     _TILED,
 )

@@ -30,6 +30,11 @@ class Tile(NamedTuple):
     persistent: int = 0  # If set, so many thread blocks an SM walk through the tiles, fed by TMA.
     part: int = 0  # If set, the most rows that one dot takes.
     streamed: bool = False  # Its warps share out the depth of one panel of quantised weights.
+    specialised: bool = False  # On Hopper, further warps fetch for it.
+
+    @property
+    def part_rows(self) -> int:
+        return min(self.part or self.rows, next_power_of_two(self.rows + 1) // 2)
 
 
 class AttentionTile(NamedTuple):

@@ -73,24 +73,33 @@ def _factor(factors: Tile, field: Scalar, CODEC: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def codes(step: Tile, rows: Tile, groups: Tile, wanted: Tile, CODEC: tl.constexpr) -> Several:
-    """Each group's words: those of the low plane, then those of the high one."""
-    words = _plane(step, rows, groups, wanted, CODEC.low)
+def read(start: Tile, wanted: Tile, COUNT: tl.constexpr) -> Several:
+    """So many words from each address, in one load."""
+    at = tl.expand_dims(start, -1) + tl.arange(0, COUNT)
+    wanted = tl.expand_dims(wanted & tl.full(start.shape, True, tl.int1), -1)
+    return parted(tl.load(at, wanted, cache_modifier=".cg").to(tl.uint32))
+
+
+@triton.jit
+def codes(
+    step: Tile, rows: Tile, groups: Tile, wanted: Tile, CODEC: tl.constexpr, READ: tl.constexpr
+) -> Several:
+    """Each group's words: those of the low plane, then those of the high one. READ is as `read`."""
+    words = _plane(step, rows, groups, wanted, CODEC.low, READ)
     if CODEC.high:
-        words += _plane(step + PANEL * 8 * CODEC.low, rows, groups, wanted, CODEC.high)
+        words += _plane(step + PANEL * 8 * CODEC.low, rows, groups, wanted, CODEC.high, READ)
     return words
 
 
 @triton.jit
-def _plane(start: Tile, rows: Tile, groups: Tile, wanted: Tile, BITS: tl.constexpr) -> Several:
+def _plane(
+    start: Tile, rows: Tile, groups: Tile, wanted: Tile, BITS: tl.constexpr, READ: tl.constexpr
+) -> Several:
     RUN: tl.constexpr = min(BITS, 4)
     start += groups // 4 * (PANEL * 4 * BITS) + (rows * 4 + groups % 4) * RUN
-    at = tl.expand_dims(start, -1) + tl.arange(0, RUN)
-    wanted = tl.expand_dims(wanted & tl.full(start.shape, True, tl.int1), -1)
     words: Several = ()
     for piece in tl.static_range(BITS // RUN):
-        loaded = tl.load(at + piece * PANEL * 4 * RUN, wanted, cache_modifier=".cg")
-        words += parted(loaded.to(tl.uint32))
+        words += READ(start + piece * PANEL * 4 * RUN, wanted, RUN)
     return words
 
 
@@ -145,7 +154,8 @@ def _field(
 @triton.jit
 def values(step: Tile, rows: Tile, groups: Tile, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
     """Each group's exact values in float32, along a new last axis."""
-    words, bits = codes(step, rows, groups, True, CODEC), side(step, rows, groups, True, CODEC)
+    words = codes(step, rows, groups, True, CODEC, read)
+    bits = side(step, rows, groups, True, CODEC)
     found: Several = ()
     for j in tl.static_range(8):
         scale, offset = scales(bits, j // 4, CODEC)

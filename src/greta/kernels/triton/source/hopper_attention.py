@@ -1,15 +1,14 @@
 """Prefill attention on Hopper, with the bits of `attention.attention`.
 
-Four warps only fetch keys and values, into a ring in shared memory. Two groups of four take 64 rows
-each, at their own pace, so one's softmax runs while the tensor cores work for the other. Triton
-cannot schedule that by itself, so this is written in its lower-level dialect, Gluon.
+Four warps only fetch keys and values, into a ring. Two groups of four take 64 rows
+each, at their own pace, so one's softmax runs while the tensor cores work for the other.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from greta.kernels.triton.source import ring
 from greta.kernels.triton.source.attention import finish, hidden, rounded, seen_by, softmax, tile_of
 from greta.kernels.triton.source.common import (
     INFINITY,
@@ -52,15 +51,8 @@ def specialised(
 
     A thread block walks through many tiles, so that the next one's keys come early.
     """
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    held_keys = gl.allocate_shared_memory(k.dtype.element_ty, [STAGES, KEYS, DIM], SWIZZLED)
-    held_values = gl.allocate_shared_memory(k.dtype.element_ty, [STAGES, KEYS, DIM], SWIZZLED)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 128)  # Each thread that fetches arrives,
-        mbarrier.init(free.index(stage), 2)  # and each group that reads.
-    ring = held_keys, held_values, full, free
+    TYPE: gl.constexpr = k.dtype.element_ty
+    held = ring.stages(TYPE, STAGES, KEYS, DIM), ring.stages(TYPE, STAGES, KEYS, DIM), ring.barriers(STAGES, 2)
 
     begin(OVERLAP)
     sizes = tiles, kv_heads, tokens, keys, window
@@ -69,9 +61,9 @@ def specialised(
     first, second = tiles * 0, tiles * 0 + ROWS
     gl.warp_specialize(
         [
-            (_attend, (ring, sizes, lengths, paging, given, sinks, lse, first, SHARING, PAGE)),
-            (_attend, (ring, sizes, lengths, paging, given, sinks, lse, second, SHARING, PAGE)),
-            (_fetch, (ring, sizes, lengths, paging, pool, SHARING, PAGE)),
+            (_attend, (held, sizes, lengths, paging, given, sinks, lse, first, SHARING, PAGE)),
+            (_attend, (held, sizes, lengths, paging, given, sinks, lse, second, SHARING, PAGE)),
+            (_fetch, (held, sizes, lengths, paging, pool, SHARING, PAGE)),
         ],
         [4, 4],
         [216, 72],
@@ -104,7 +96,7 @@ def _tile(round: Scalar, sizes: Several, lengths: Pointer, SHARING: gl.constexpr
 
 @gluon.jit
 def _fetch(
-    ring: Several,
+    held: Several,
     sizes: Several,
     lengths: Pointer,
     paging: Several,
@@ -112,21 +104,16 @@ def _fetch(
     SHARING: gl.constexpr,
     PAGE: gl.constexpr,
 ) -> None:
-    held_keys, held_values, full, free = ring
     k, v, strides = pool
-    STAGES: gl.constexpr = held_keys.shape[0]
-    KEYS: gl.constexpr = held_keys.shape[1]
-    DIM: gl.constexpr = held_keys.shape[2]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
-    within = gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
-    d = gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :]
+    KEYS: gl.constexpr = held[0].shape[1]
+    within, d = ring.places(held[0])
     done = 0  # blocks, of all tiles
     for round in range(_rounds(sizes[0])):
         batch, kv_head, _, _, _, stop = _tile(round, sizes, lengths, SHARING)
         start = wide(kv_head) * strides[1] + (batch * strides[0] if PAGE is None else 0)
         coming = _pages(paging, batch, within, stop, PAGE)
         for first in range(0, gl.maximum(stop, 1), KEYS):
-            key, page, stage = first + within, coming, done % STAGES
+            key, page = first + within, coming
             coming = _pages(paging, batch, key + KEYS, stop, PAGE)
             if PAGE is None:
                 at = start + wide(key) * strides[2]
@@ -135,10 +122,7 @@ def _fetch(
                 page = gl.minimum(page.to(gl.uint32), paging[2] - 1)
                 at = start + wide(slot) * strides[2] + wide(page) * strides[0]
             at, wanted = at[:, None] + d, (key < stop)[:, None]  # The others may be NaN.
-            mbarrier.wait(free.index(stage), done // STAGES % 2 ^ 1)
-            async_copy.async_copy_global_to_shared(held_keys.index(stage), k + at, wanted)
-            async_copy.async_copy_global_to_shared(held_values.index(stage), v + at, wanted)
-            async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+            ring.fill(held[2], done, ((held[0], k + at, wanted), (held[1], v + at, wanted)))
             done += 1
 
 
@@ -151,7 +135,7 @@ def _pages(paging: Several, batch: Scalar, key: Tile, stop: Scalar, PAGE: gl.con
 
 @gluon.jit
 def _attend(
-    ring: Several,
+    held: Several,
     sizes: Several,
     lengths: Pointer,
     paging: Several,
@@ -165,9 +149,8 @@ def _attend(
     """The ROWS of each tile from `offset` on."""
     _, kv_heads, tokens, _, window = sizes
     q, strides, scale, out = given
-    STAGES: gl.constexpr = ring[0].shape[0]
-    KEYS: gl.constexpr = ring[0].shape[1]
-    DIM: gl.constexpr = ring[0].shape[2]
+    KEYS: gl.constexpr = held[0].shape[1]
+    DIM: gl.constexpr = held[0].shape[2]
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
@@ -183,25 +166,25 @@ def _attend(
         if PAGE is not None:
             table = paging[0] + batch * paging[1]
             total = gl.where(_unmapped(table, gl.cdiv(stop, PAGE), paging[2]), float("nan"), total)
-        slices, factor = rounded((queries,), gl.full([ROWS], scale, gl.float32, BY_ROW), ring[0].dtype)
+        slices, factor = rounded((queries,), gl.full([ROWS], scale, gl.float32, BY_ROW), held[0].dtype)
         queries = gl.convert_layout(slices[0], gl.DotOperandLayout(0, SCORES, 2))
         # Blocks count through all tiles, so positions do too.
         view = queries, factor, done * KEYS + keys - tokens + token
         end, whole = done + gl.cdiv(gl.maximum(stop, 1), KEYS), done + gl.maximum(high // KEYS, 1)
 
-        _await(ring, done, end)
-        scores = hopper.warpgroup_mma_wait(0, (_scores(ring, queries, done),))
+        ring.wait(held[2], done)
+        scores = hopper.warpgroup_mma_wait(0, (_scores(held, queries, done),))
         peak = gl.full([ROWS], -INFINITY, gl.float32, BY_ROW)
         weights, fade, peak, total = softmax(_hidden(scores, view, done, window), factor, peak, total)
         sums = gl.zeros([ROWS, DIM], gl.float32, SUMS)
-        state = _operand(weights, sums, ring[1].dtype), sums, peak, total
-        _await(ring, done + 1, end)
+        state = _operand(weights, sums, held[1].dtype), sums, peak, total
+        ring.wait(held[2], done + 1, done + 1 < end)
         for block in range(done + 1, whole):
-            state = _block(state, ring, view, block, end, None)
+            state = _block(state, held, view, block, end, None)
         for block in range(whole, end):
-            state = _block(state, ring, view, block, end, window)
-        sums = hopper.warpgroup_mma(state[0], ring[1].index((end - 1) % STAGES), state[1])
-        mbarrier.arrive(ring[3].index((end - 1) % STAGES))
+            state = _block(state, held, view, block, end, window)
+        sums = hopper.warpgroup_mma(state[0], ring.at(held[1], end - 1), state[1])
+        ring.release(held[2], end - 1)
         done = end
 
         slots = (batch * tokens + token) * kv_heads * SHARING + head
@@ -225,19 +208,12 @@ def _unmapped(table: Pointer, entries: Scalar, pages: Scalar) -> Scalar:
 
 
 @gluon.jit
-def _await(ring: Several, block: Scalar, end: Scalar) -> None:
-    STAGES: gl.constexpr = ring[2].shape[0]
-    mbarrier.wait(ring[2].index(block % STAGES), block // STAGES % 2, block < end)
-
-
-@gluon.jit
-def _scores(ring: Several, queries: Tile, block: Scalar) -> Tile:
+def _scores(held: Several, queries: Tile, block: Scalar) -> Tile:
     """They are under way when this returns."""
-    STAGES: gl.constexpr = ring[0].shape[0]
-    KEYS: gl.constexpr = ring[0].shape[1]
+    KEYS: gl.constexpr = held[0].shape[1]
     SCORES: gl.constexpr = queries.type.layout.parent
     room = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
-    keys = ring[0].index(block % STAGES).permute((1, 0))
+    keys = ring.at(held[0], block).permute((1, 0))
     return hopper.warpgroup_mma(queries, keys, room, use_acc=False, is_async=True)
 
 
@@ -254,18 +230,18 @@ def _operand(weights: Tile, sums: Tile, TYPE: gl.constexpr) -> Tile:
 
 
 @gluon.jit
-def _block(state: Several, ring: Several, view: Several, block: Scalar, end: Scalar, window: Scalar) -> Several:
+def _block(state: Several, held: Several, view: Several, block: Scalar, end: Scalar, window: Scalar) -> Several:
     """This block's softmax runs while the values of the one before are summed."""
     before, sums, peak, total = state
-    stage = (block - 1) % ring[1].shape[0]
-    coming = _scores(ring, view[0], block)
-    summing = hopper.warpgroup_mma(before, ring[1].index(stage), sums, is_async=True)
+    coming = _scores(held, view[0], block)
+    summing = hopper.warpgroup_mma(before, ring.at(held[1], block - 1), sums, is_async=True)
     scores = hopper.warpgroup_mma_wait(1, (coming,))
     if window is not None:
         scores = _hidden(scores, view, block, window)
     weights, fade, peak, total = softmax(scores, view[1], peak, total)
-    _await(ring, block + 1, end)  # Its loop keeps ptxas from moving the next wait up.
+    # Its loop also keeps ptxas from moving the next wait up.
+    ring.wait(held[2], block + 1, block + 1 < end)
     sums, _ = hopper.warpgroup_mma_wait(0, (summing, before))
-    mbarrier.arrive(ring[3].index(stage))
+    ring.release(held[2], block - 1)
     sums *= gl.convert_layout(fade, gl.SliceLayout(1, sums.type.layout))[:, None]
     return _operand(weights, sums, before.dtype), sums, peak, total

@@ -29,7 +29,7 @@ def _packed(low: Tile, high: Tile) -> Tile:
 
 @triton.jit
 def of_bits(BITS: tl.constexpr) -> Scalar:
-    return tl.full((), BITS * 0x10001, tl.uint32)
+    return tl.cast(BITS * 0x10001, tl.uint32)
 
 
 @triton.jit
@@ -84,7 +84,7 @@ def look_up(codes: Tile, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
 
     A permute picks among eight bytes, so the code's fourth bit picks between two permutes.
     """
-    table = [tl.full((), CODEC.table_word(i), tl.uint32) for i in tl.tuple((0, 1, 2, 3))]
+    table = [tl.cast(CODEC.table_word(i), tl.uint32) for i in tl.tuple((0, 1, 2, 3))]
     if PTX:  # Its selectors have four bits, and AMD's eight.
         PERMUTE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
         both = _ptx(PERMUTE, codes, codes, 0x1120)

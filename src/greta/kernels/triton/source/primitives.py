@@ -11,7 +11,7 @@ from greta.kernels.triton.source.common import Scalar, Tile
 
 @triton.jit
 def constant(BITS: tl.constexpr, STORED: tl.constexpr, TYPE: tl.constexpr) -> Scalar:
-    return tl.full((), BITS, STORED).to(TYPE, bitcast=True)
+    return tl.cast(BITS, STORED).to(TYPE, bitcast=True)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ The weights are the first operand of every dot, where the matrix units want many
 import triton
 import triton.language as tl
 
-from greta.kernels.triton.source import formats, fragments
+from greta.kernels.triton.source import fragments
 from greta.kernels.triton.source.common import (
     Pointer,
     Scalar,
@@ -15,13 +15,12 @@ from greta.kernels.triton.source.common import (
     Tile,
     begin,
     named,
-    prefetch,
     tree_sums,
     wide,
 )
 from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.experts import members_of
-from greta.kernels.triton.source.formats import PANEL, STEP, TURN
+from greta.kernels.triton.source.formats import PANEL, STEP, TURN, read
 from greta.kernels.triton.source.staging import rms_factor
 
 BAND = tl.constexpr(8)  # row tiles that walk the columns together, to share the weights in cache
@@ -114,7 +113,6 @@ def linear(
     RAGGED: tl.constexpr,
     SPLITS: tl.constexpr,
     LONE: tl.constexpr,
-    AHEAD: tl.constexpr,
     DIES: tl.constexpr,
     LANES: tl.constexpr,
     PTX: tl.constexpr,
@@ -165,7 +163,7 @@ def linear(
         starts = wide(tl.minimum(n, columns - 1)) * row_stride + first * STEP
         gain = None if norm is None else norm[0]
         length = tl.minimum(last * STEP, depth) - first * STEP
-        sums = _plain(inputs, gain, weights, starts, length, DEPTH, RAGGED, LONE, AHEAD)
+        sums = _plain(inputs, gain, weights, starts, length, DEPTH, RAGGED, LONE)
     else:
         steps = [weight + first * CODEC.panel_words for weight in weights]
         span = column * COLUMNS, columns - 1, row_stride
@@ -183,10 +181,16 @@ def linear(
                 fetched = (rms_factor(values * values, depth, norm[1]), fetched[1])
             apply(gates, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)
         else:
-            at = partial + ((wide(m) * SPLITS + split) * len(weights)) * columns + n
-            tl.store(at, gates, inside & (n < columns))
-            if len(weights) > 1:
-                tl.store(at + columns, ups, inside & (n < columns))
+            sides = [each[i] for each in sums]
+            keep(partial, sides, wide(m) * SPLITS + split, n, inside, columns)
+
+
+@triton.jit
+def keep(partial: Pointer, sides: Several, slot: Tile, n: Tile, inside: Tile, columns: Scalar) -> None:
+    """One split's sums, for `finish`."""
+    for side in tl.static_range(len(sides)):
+        at = (slot * len(sides) + side) * columns + n
+        tl.store(partial + at, sides[side], inside & (n < columns))
 
 
 @triton.jit
@@ -212,7 +216,6 @@ def _plain(
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     LONE: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> Several:
     """The sums of each weight with each part of the rows."""
     k = tl.arange(0, DEPTH)
@@ -221,9 +224,6 @@ def _plain(
     tl.assume(length > 0)
     for done in range(0, length, DEPTH):
         left = length - done
-        if AHEAD:
-            for side in tl.static_range(len(weights)):
-                prefetch(weights[side] + tl.reshape(starts, (starts.shape[0],)) + done + 3 * AHEAD // 2, tl.where((done % AHEAD == 0) & (left >= 5 * AHEAD // 2), 2 * AHEAD, 0))
         if LONE:
             row = _load(inputs[0][0] + done + k, True, k, left, RAGGED).to(tl.float32)
             if gain is not None:
@@ -258,53 +258,31 @@ def _quantised(
     LANES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> Several:
-    """As `_plain`. `span` has the tile's first column, the weights' last one, and their row stride.
-
-    A gate and an up weight make one operand, in which they take turns every eight rows. So a warp
-    needs no more registers for the two than for one.
-    """
+    """As `_plain`, for a `span` of `fragments.own_rows`."""
     SIDES: tl.constexpr = len(weights)
-    warp, row, group = fragments.threads(SIDES * COLUMNS // PANEL, LANES)
-    own: Several = ()  # For each of a thread's rows: its panel, its place there, and its fit.
-    for r in tl.static_range(0, PANEL, LANES // 4):
-        is_up = (row + r >= 8) & (SIDES > 1)
-        n = span[0] + warp * (PANEL // SIDES) + (row + r) % (PANEL // SIDES)
-        weight = tl.where(is_up, weights[SIDES - 1], weights[0])
-        panel = formats.panels(weight, tl.minimum(n, span[1]), span[2])
-        own += ((panel, tl.max_contiguous(n % PANEL, 1), tl.where(is_up, fits[SIDES - 1], fits[0])),)
-
-    k = tl.arange(0, TURN // 2)[:, None]
-    TYPE: tl.constexpr = named(CODEC.operand)
-    inputs = [(part[0].to(tl.pointer_type(TYPE)), part[1]) for part in inputs]
+    DEPTH: tl.constexpr = CODEC.dot_depth
+    warp, row, group = fragments.places(tl.arange(0, SIDES * COLUMNS // PANEL * LANES), LANES)
+    own = fragments.own_rows(weights, fits, span, warp, row, LANES)
+    inputs = [(part[0].to(tl.pointer_type(named(CODEC.operand))), part[1]) for part in inputs]
+    k = tl.arange(0, DEPTH)[:, None]
     sums = _zeros(inputs, SIDES * COLUMNS)
     tl.assume(steps > 0)  # With a way round the loop, the assembler makes each wgmma wait.
     for turn in range(2 * steps):
-        at, groups = turn // 2 * CODEC.panel_words, group + turn % 2 * 4
-        shares = [fragments.fetch(mine[0] + at, mine[1], groups, True, CODEC) for mine in own]
-        for half in tl.static_range(2):
-            rows = [tl.load(x[0] + turn * TURN + half * (TURN // 2) + k, x[1], 0.0) for x in inputs]
-            tile = fragments.decoded(shares, [mine[2] for mine in own], half, CODEC, PTX)
-            sums = _dots(tl.reshape(tile, (SIDES * COLUMNS, TURN // 2)), rows, sums)
+        at = turn // 2 * CODEC.panel_words
+        shares = fragments.fetch(own, at, group + turn % 2 * 4, True, CODEC, read)
+        for half in tl.static_range(TURN // DEPTH):
+            rows = [tl.load(x[0] + turn * TURN + half * DEPTH + k, x[1], 0.0) for x in inputs]
+            tile = fragments.decoded(shares, half, CODEC, PTX)
+            sums = _dots(tl.reshape(tile, (SIDES * COLUMNS, DEPTH)), rows, sums)
 
     sides: Several = ()
     for side in tl.static_range(SIDES):
-        parts = [_side_of(each, side, SIDES) for each in sums]
-        if CODEC.undecoded:  # The MI300X's FP8 has the same bits for half the number.
-            n = tl.minimum(span[0] + tl.arange(0, COLUMNS), span[1])
-            bits = formats.side(formats.panels(weights[side], n, span[2]), n % PANEL, n * 0, True, CODEC)
-            scale = formats.scales(bits, 0, CODEC)[0] * (1 if CODEC.operand == "fp8e4nv" else 2)
-            parts = [each * scale[:, None] for each in parts]
+        parts = [fragments.sides_of(each, SIDES)[side] for each in sums]
+        if CODEC.undecoded:
+            n = span[0] + tl.arange(0, COLUMNS)[:, None]
+            parts = [each * fragments.row_scales(weights[side], n, span, CODEC) for each in parts]
         sides += (parts,)
     return sides
-
-
-@triton.jit
-def _side_of(sums: Tile, SIDE: tl.constexpr, SIDES: tl.constexpr) -> Tile:
-    if SIDES > 1:
-        COLUMNS: tl.constexpr = sums.shape[0] // 2
-        apart = tl.permute(tl.reshape(sums, (COLUMNS // 8, 2, 8, sums.shape[1])), (0, 2, 3, 1))
-        sums = tl.reshape(tl.split(apart)[SIDE], (COLUMNS, sums.shape[1]))
-    return sums
 
 
 @triton.jit

@@ -20,7 +20,7 @@ from greta.kernels.triton.source.common import (
 )
 from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.experts import members_of
-from greta.kernels.triton.source.formats import PANEL, STEP
+from greta.kernels.triton.source.formats import PANEL, STEP, read
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def stream(
     weights so many steps AHEAD.
     """
     SIDES: tl.constexpr = len(weights)
-    warp, row, group = fragments.threads(SIDES * SPLITS, LANES)
+    warp, row, group = fragments.places(tl.arange(0, SIDES * SPLITS * LANES), LANES)
     split, is_up = warp % SPLITS, warp >= SPLITS
     fit = tl.where(is_up, fits[SIDES - 1], fits[0])
     first = split * steps // SPLITS
@@ -77,7 +77,7 @@ def stream(
         m += tile * ROWS
         source, inside = m, m < rows
     # No kernel writes weights, so their loads need not wait.
-    held = _fetch(step, row, group, count > 0, CODEC, LANES)
+    held = _fetch(step, row, fit, group, count > 0, CODEC, LANES)
     if AHEAD:
         prefetch(step + CODEC.panel_words, size * tl.minimum(count - 1, AHEAD))
     if OVERLAP:
@@ -97,7 +97,7 @@ def stream(
     sums = tl.zeros((SIDES * SPLITS, PANEL, ROWS), tl.float32)
     for done in range(tl.cdiv(steps, SPLITS)):
         step += CODEC.panel_words
-        coming = _fetch(step, row, group, done + 1 < count, CODEC, LANES)
+        coming = _fetch(step, row, fit, group, done + 1 < count, CODEC, LANES)
         if AHEAD:
             prefetch(step + AHEAD * CODEC.panel_words, tl.where(done + 1 + AHEAD < count, size, 0))
         if PTX:  # Without this fence the assembler saves registers by making those loads last.
@@ -105,7 +105,7 @@ def stream(
         # A warp that is done has zeros for its scales, and reads its last step of x again.
         at = tl.minimum(done, count - 1) * (STEP // 2)
         for part in tl.static_range(4):
-            left = fragments.decoded(held[part // 2], (fit, fit), part % 2, CODEC, PTX)
+            left = fragments.decoded(held[part // 2], part % 2, CODEC, PTX)
             sums = tl.dot(left, _rows(own, at + part * 32, LANES, PTX), sums)
         held = coming
 
@@ -118,16 +118,14 @@ def stream(
 
 @triton.jit
 def _fetch(
-    step: Tile, row: Tile, group: Tile, wanted: Tile, CODEC: tl.constexpr, LANES: tl.constexpr
+    step: Tile, row: Tile, fit: Tile, group: Tile, wanted: Tile, CODEC: tl.constexpr, LANES: tl.constexpr
 ) -> Several:
-    """The step's two turns, each in all of a thread's rows."""
-    turns: Several = ()
-    for first in tl.static_range(0, 8, 4):
-        shares: Several = ()
-        for r in tl.static_range(0, PANEL, LANES // 4):
-            shares += (fragments.fetch(step, row + r, first + group, wanted, CODEC),)
-        turns += (shares,)
-    return turns
+    """The step's two turns."""
+    own: Several = ()
+    for r in tl.static_range(0, PANEL, LANES // 4):
+        own += ((step, row + r, fit),)
+    first = fragments.fetch(own, 0, group, wanted, CODEC, read)
+    return first, fragments.fetch(own, 0, group + 4, wanted, CODEC, read)
 
 
 @triton.jit

@@ -1,0 +1,275 @@
+"""Products of many rows on Hopper, with the bits of `products.linear`.
+
+Four warps only fetch, into a ring. Each group of four others takes 64 rows of the weights, at its
+own pace, so one decodes while the tensor cores work for the other. A thread block walks through
+many tiles.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from greta.kernels.triton.source import fragments, ring
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, named, parted, prefetch, wide
+from greta.kernels.triton.source.epilogue import apply, fetch
+from greta.kernels.triton.source.formats import PANEL, STEP, TURN
+from greta.kernels.triton.source.products import keep, place
+
+HEIGHT = gl.constexpr(64)  # of a group's operand
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the groups
+AHEAD = gl.constexpr(2)  # steps by which quantised weights are asked into the L2 cache
+
+
+@gluon.jit
+def specialised(
+    x: Pointer,
+    x_stride: Scalar,
+    weights: Several,
+    row_stride: Scalar,
+    fits: Several,
+    partial: Pointer,
+    epilogue: Several,
+    rows: Scalar,
+    columns: Scalar,
+    steps: Scalar,
+    CODEC: gl.constexpr,
+    FUNCTION: gl.constexpr,
+    ROWS: gl.constexpr,
+    PART: gl.constexpr,
+    GROUPS: gl.constexpr,
+    SPLITS: gl.constexpr,
+    STAGES: gl.constexpr,
+    OVERLAP: gl.constexpr,
+) -> None:
+    """The depth is so many whole `steps`. Only weights of 16 bits go through the ring."""
+    TYPE: gl.constexpr = x.dtype.element_ty if CODEC is None else named(CODEC.operand)
+    DEPTH: gl.constexpr = 1024 // TYPE.primitive_bitwidth
+    parts: Several = ()
+    for top in gl.static_range(0, ROWS, PART):
+        parts += (ring.stages(TYPE, STAGES, min(PART, ROWS - top), DEPTH),)
+    held: Several = ()
+    for _ in gl.static_range(GROUPS if CODEC is None else 0):
+        held += (ring.stages(TYPE, STAGES, HEIGHT, DEPTH),)
+    state = ring.barriers(STAGES, GROUPS), parts, held
+
+    COLUMNS: gl.constexpr = GROUPS * HEIGHT // len(weights)
+    sizes = gl.cdiv(rows, ROWS), gl.cdiv(columns, COLUMNS), rows, columns, steps, row_stride
+    source = x.to(gl.pointer_type(TYPE)), x_stride
+    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
+    if GROUPS == 1:
+        gl.warp_specialize(
+            [
+                (_multiply, (state, sizes, weights, fits, partial, epilogue, FIRST, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
+                (_fetch, (state, sizes, weights, source, CODEC, ROWS, COLUMNS, SPLITS)),
+            ],
+            [4],
+            [168],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply, (state, sizes, weights, fits, partial, epilogue, FIRST, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
+                (_multiply, (state, sizes, weights, fits, partial, epilogue, SECOND, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
+                (_fetch, (state, sizes, weights, source, CODEC, ROWS, COLUMNS, SPLITS)),
+            ],
+            [4, 4],
+            [192, 120] if CODEC is None else [224, 56],
+        )
+
+
+@gluon.jit
+def _tile(index: Scalar, sizes: Several, SPLITS: gl.constexpr) -> Several:
+    """Its place down the rows and across the columns, its split, and that one's range of steps."""
+    down, across, _, _, steps, _ = sizes
+    row, column = place(index % (down * across), down, across, 1)
+    split = index // (down * across)
+    return row, column, split, split * steps // SPLITS, (split + 1) * steps // SPLITS
+
+
+@gluon.jit
+def _fetch(
+    state: Several,
+    sizes: Several,
+    weights: Several,
+    source: Several,
+    CODEC: gl.constexpr,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    SPLITS: gl.constexpr,
+) -> None:
+    barriers, parts, held = state
+    down, across, rows, columns, _, row_stride = sizes
+    SIDES: gl.constexpr = len(weights)
+    DEPTH: gl.constexpr = parts[0].shape[2]
+    turn = 0
+    for index in range(gl.program_id(0), down * across * SPLITS, gl.num_programs(0)):
+        row, column, _, first, last = _tile(index, sizes, SPLITS)
+        # What lies past the end is not stored, so the last row and column will do for it.
+        tiles: Several = ()
+        for i in gl.static_range(len(parts)):
+            m, k = ring.places(parts[i])
+            m = gl.minimum(row * ROWS + i * parts[0].shape[1] + m, rows - 1)
+            tiles += ((parts[i], source[0], m[:, None] * source[1] + k),)
+        for i in gl.static_range(len(held)):
+            r, k = ring.places(held[i])
+            r += i * HEIGHT
+            n = column * COLUMNS + r // PANEL * (PANEL // SIDES) + r % (PANEL // SIDES)
+            weight = gl.where(r % PANEL >= 8, weights[SIDES - 1], weights[0])
+            tiles += ((held[i], (weight + wide(gl.minimum(n, columns - 1)) * row_stride)[:, None], k),)
+        for done in range(first * STEP, last * STEP, DEPTH):
+            ring.fill(barriers, turn, [(each[0], each[1] + done + each[2], done >= 0) for each in tiles])
+            turn += 1
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def _multiply(
+    state: Several,
+    sizes: Several,
+    weights: Several,
+    fits: Several,
+    partial: Pointer,
+    epilogue: Several,
+    GROUP: gl.constexpr,
+    CODEC: gl.constexpr,
+    FUNCTION: gl.constexpr,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    SPLITS: gl.constexpr,
+) -> None:
+    barriers, parts, held = state
+    down, across, rows, columns, _, row_stride = sizes
+    SIDES: gl.constexpr = len(weights)
+    turn = 0
+    for index in range(gl.program_id(0), down * across * SPLITS, gl.num_programs(0)):
+        row, column, split, first, last = _tile(index, sizes, SPLITS)
+        span = column * COLUMNS + GROUP * (HEIGHT // SIDES), columns - 1, row_stride
+        sums = [_zeros(part) for part in parts]
+        if CODEC is None:
+            sums, turn = _plain(state, sums, turn, GROUP, (last - first) * (STEP // 64))
+        else:
+            sums, turn = _quantised(state, sums, turn, weights, fits, span, first, last, CODEC)
+
+        for i in gl.static_range(len(parts)):
+            sides = fragments.sides_of(sums[i], SIDES)
+            m, n = _places(sides[0])
+            m, n = row * ROWS + i * parts[0].shape[1] + m, span[0] + n
+            if CODEC is not None and CODEC.undecoded:
+                scaled: Several = ()
+                for side in gl.static_range(SIDES):
+                    scaled += (sides[side] * fragments.row_scales(weights[side], n, span, CODEC),)
+                sides = scaled
+            if SPLITS == 1:
+                fetched = fetch(epilogue, m, m, n, m < rows, columns)
+                inside = (m < rows) & (n < columns)
+                apply(sides[0], sides[SIDES - 1], epilogue, fetched, m, n, inside, FUNCTION)
+            else:
+                keep(partial, sides, wide(m) * SPLITS + split, n, m < rows, columns)
+
+
+@gluon.jit
+def _zeros(part: Tile) -> Tile:
+    ROWS: gl.constexpr = part.shape[1]
+    INSTRUCTION: gl.constexpr = [16, ROWS, 256 // part.dtype.primitive_bitwidth]
+    return gl.zeros([HEIGHT, ROWS], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], INSTRUCTION))
+
+
+@gluon.jit
+def _places(sums: Tile) -> tuple[Tile, Tile]:
+    m = gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))
+    return m[None, :], gl.arange(0, sums.shape[0], gl.SliceLayout(1, sums.type.layout))[:, None]
+
+
+@gluon.jit
+def _wait(begun: Several, OTHERS: gl.constexpr) -> Several:
+    """Until no more than so many products are under way."""
+    if len(begun) == 1:
+        return (hopper.warpgroup_mma_wait(OTHERS, begun),)
+    else:
+        return hopper.warpgroup_mma_wait(OTHERS, begun)
+
+
+@gluon.jit
+def _plain(state: Several, sums: Several, turn: Scalar, GROUP: gl.constexpr, count: Scalar) -> Several:
+    """A stage's products begin before those of the one before have ended."""
+    barriers, parts, held = state
+    begun = [hopper.warpgroup_mma_init(zeros) for zeros in sums]
+    for done in range(count):
+        ring.wait(barriers, turn + done)
+        tile = ring.at(held[GROUP], turn + done)
+        further: Several = ()
+        for i in gl.static_range(len(parts)):
+            rows = ring.at(parts[i], turn + done).permute((1, 0))
+            further += (hopper.warpgroup_mma(tile, rows, begun[i], is_async=True),)
+        begun = [hopper.warpgroup_mma_init(each) for each in _wait(further, len(parts))]
+        ring.release(barriers, turn + done - 1, done > 0)
+    sums = _wait(begun, 0)
+    ring.release(barriers, turn + count - 1)
+    return sums, turn + count
+
+
+@gluon.jit
+def _quantised(
+    state: Several,
+    sums: Several,
+    turn: Scalar,
+    weights: Several,
+    fits: Several,
+    span: Several,
+    first: Scalar,
+    last: Scalar,
+    CODEC: gl.constexpr,
+) -> Several:
+    """Weights go straight to registers, two dots before they are needed."""
+    barriers, parts, _ = state
+    DEPTH: gl.constexpr = CODEC.dot_depth
+    warp, row, group = fragments.places(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), 32)
+    own = fragments.own_rows(weights, fits, span, warp, row, 32)
+    held = _shares(own, first * STEP, group, first < last, CODEC)
+    size = gl.where(row + group == 0, 4 * CODEC.panel_words, 0)  # One lane of a warp asks.
+    for done in range(first * STEP, last * STEP, 2 * DEPTH):
+        further = done + 2 * DEPTH
+        coming = _shares(own, further, group, further < last * STEP, CODEC)
+        step = further // STEP + AHEAD
+        for side in gl.static_range(len(weights)):
+            asked = gl.where((further % STEP == 0) & (step < last), size, 0)
+            prefetch(own[side][0] + step * CODEC.panel_words, asked)
+        for k in gl.static_range(0, 2 * DEPTH, DEPTH):
+            tile = fragments.decoded(held[k // TURN], k % TURN // DEPTH, CODEC, True)
+            tile = gl.reshape(tile, (HEIGHT, DEPTH))
+            ring.wait(barriers, turn)
+            begun: Several = ()
+            for i in gl.static_range(len(parts)):
+                begun += (_dot(tile, ring.at(parts[i], turn), sums[i]),)
+            sums = _wait(begun, 0)
+            ring.release(barriers, turn)
+            turn += 1
+        held = coming
+    return sums, turn
+
+
+@gluon.jit
+def _dot(tile: Tile, rows: Tile, sums: Tile) -> Tile:
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 32 // tile.dtype.primitive_bitwidth)
+    operand = gl.convert_layout(tile, OPERAND, assert_trivial=True)
+    return hopper.warpgroup_mma(operand, rows.permute((1, 0)), sums, is_async=True)
+
+
+@gluon.jit
+def _shares(own: Several, done: Scalar, group: Tile, wanted: Scalar, CODEC: gl.constexpr) -> Several:
+    """The turns that two dots take, from that depth on."""
+    turns: Several = ()
+    for k in gl.static_range(0, 2 * CODEC.dot_depth, TURN):
+        groups = group + (done + k) // TURN % 2 * 4
+        turns += (fragments.fetch(own, done // STEP * CODEC.panel_words, groups, wanted, CODEC, _read),)
+    return turns
+
+
+@gluon.jit
+def _read(start: Tile, wanted: Scalar, COUNT: gl.constexpr) -> Several:
+    """`formats.read`, with the layouts that Gluon wants."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, COUNT], [32, 1], [4, 1], [1, 0])
+    at = gl.convert_layout(start, gl.SliceLayout(1, LAYOUT))[:, None]
+    at += gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))[None, :]
+    words = parted(gl.load(at, wanted, cache_modifier=".cg").to(gl.uint32))
+    return [gl.convert_layout(word, start.type.layout) for word in words]
