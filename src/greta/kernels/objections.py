@@ -1,5 +1,7 @@
 """Support tests that several kernels share."""
 
+from dataclasses import replace
+
 from greta.drivers.protocol import DeviceInfo
 from greta.intents.experts import ExpertLinear
 from greta.intents.formats import FORMATS
@@ -32,3 +34,9 @@ def to_portable_product(intent: FusedProduct, device: DeviceInfo) -> str | None:
                 f"portable mode does not cover the {format.scale_type.name} scales of {format.name}"
             )
     return to_packed_product(intent)
+
+
+def to_portable_staged_product(intent: FusedProduct, device: DeviceInfo) -> str | None:
+    """For a kernel that applies a Linear's norm as it stages the rows."""
+    bare = intent if isinstance(intent, ExpertLinear) else replace(intent, norm_eps=None)
+    return to_portable_product(bare, device)

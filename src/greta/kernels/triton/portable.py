@@ -1,32 +1,54 @@
 """The portable arithmetic on CUDA and HIP, where it has kernels of its own."""
 
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from greta import dtypes
+from greta.drivers.protocol import DeviceInfo
 from greta.intents import Attention, ExpertLinear, Linear, Norm
+from greta.intents.formats import FORMATS, GROUP, Format
 from greta.intents.portable.ops import KEYS, sharpness
 from greta.kernels import arguments, objections, operands
 from greta.kernels.operands import tiles
 from greta.kernels.table import Encoder, Kernel, as_portable
-from greta.kernels.triton import layout, multiply
+from greta.kernels.triton import layout, multiply, tables
 from greta.kernels.triton.epilogue import Epilogue
 from greta.kernels.triton.launch import Options, Varying, launch
 from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
+_SPAN = 1024  # as in source/portable_rows.py
+
+
+class _Tile(NamedTuple):
+    least: int  # rows, from which on it is taken
+    rows: int
+    columns: int
+    steps: int  # of 256 values that are loaded together; 1 or 4 for integers
+    threads: int
+    stages: int = 1
+    registers: int = 0
+
+
 # These spread the work, and have no bearing on the bits.
-_ROWS = {"prefill": 4, "decode": 1}
-_COLUMNS = 8
-_SPLITS = 16
-_THREADS = 256
+_FLOATS = _Tile(5, 8, 32, 1, 256), _Tile(2, 4, 16, 2, 128), _Tile(1, 1, 8, 4, 128)
+_INTEGERS = _Tile(9, 32, 32, 1, 256), _Tile(2, 8, 16, 4, 256), _Tile(1, 1, 16, 4, 256)
+_HOPPER_FLOATS = _Tile(9, 16, 32, 1, 256), *_FLOATS
+_HOPPER_INTEGERS = (
+    _Tile(9, 32, 32, 1, 256, stages=3, registers=128),  # so that an SM holds two thread blocks
+    _Tile(2, 8, 16, 4, 256, stages=3),
+    _Tile(1, 1, 16, 4, 256, stages=3),
+)
+_HEADS = 4
+_SPLITS = 32
 
 
 def _norm(work: Encoder, intent: Norm, out: Tensor, **given: Tensor) -> None:
     struct = arguments.norm(work, intent, out, **given)
     launch(
         work,
-        "portable.norm",
+        "portable_rows.norm",
         len(struct.x),
         x=struct.x,
         stride=struct.x.strides[0],
@@ -40,46 +62,95 @@ def _norm(work: Encoder, intent: Norm, out: Tensor, **given: Tensor) -> None:
     )
 
 
+def _staged(
+    work: Encoder, x: Tensor, weights: str | None, rms: tuple[Tensor, float] | None
+) -> tuple[Tensor, Tensor | None]:
+    """The rows for weights of that float format, or else as digits, with their groups' planes."""
+    count, depth = x.shape
+    spans = tiles(depth, _SPAN)
+    if weights:
+        data, groups = work.empty((count, spans * _SPAN), dtypes.float32), None
+    else:
+        data = work.empty((count, 2, spans * _SPAN), dtypes.int8)
+        groups = work.empty((count, 4, spans * _SPAN // GROUP), dtypes.float32)
+    launch(
+        work,
+        "portable_rows.stage",
+        count * spans,
+        Options(warps=128 // work.info.subgroup_size),
+        x=x,
+        stride=x.strides[0],
+        rms=rms,
+        out=Out(data),
+        groups=None if groups is None else Out(groups),
+        depth=depth,
+        WEIGHTS=weights,
+    )
+    return data, groups
+
+
+def _tile(device: DeviceInfo, format: Format, rows: int) -> _Tile:
+    hopper = device.target == "sm_90"
+    floats, integers = (_HOPPER_FLOATS, _HOPPER_INTEGERS) if hopper else (_FLOATS, _INTEGERS)
+    return next(tile for tile in (integers if format.integral else floats) if rows >= tile.least)
+
+
 def _linear(
-    work: Encoder, intent: Linear | ExpertLinear, out: Tensor, x: Tensor, **given: Any
+    work: Encoder,
+    intent: Linear | ExpertLinear,
+    out: Tensor,
+    x: Tensor,
+    norm: Tensor | None = None,
+    **given: Any,
 ) -> None:
-    x, rows = operands.rows(work, x), _ROWS[intent.phase]
+    x, gains = operands.rows(work, x), operands.dense(work, norm, dtypes.float32)
+    rms = None if gains is None else (gains, float(intent.norm_eps or 0))
+    staged = cache(lambda weights: _staged(work, x, weights, rms))
+    experts = intent.experts if isinstance(intent, ExpertLinear) else 1
     for each in arguments.products(work, intent, out, x, **given):
         struct, (weight, *up) = each.struct, map(multiply.matrix, each.sides)
-        down = multiply.rows_of(work, struct, weight, rows)
+        format = FORMATS[each.format]
+        tile = _tile(work.info, format, tiles(struct.rows, experts))
+        down = multiply.rows_of(work, struct, weight, tile.rows)
+        warps = tile.threads // work.info.subgroup_size
         launch(
             work,
-            "portable.linear",
-            down.tiles * tiles(struct.columns, _COLUMNS),
-            Options(warps=_THREADS // work.info.subgroup_size),
+            "portable_products.linear",
+            down.tiles * tiles(struct.columns, tile.columns),
+            Options(warps, mfma=16 if tables.has_mfma(work.info) else 0, registers=tile.registers),
             2 * struct.rows * struct.depth * each.width,
-            x=x,
+            x=staged(None if format.integral else format.as_floats),
             weight=weight,
             up=up[0] if up else None,
-            strides=(x.strides[0], weight.strides[0]),
+            stride=weight.strides[0],
             routing=down.routing,
             **Epilogue(each.epilogue, struct.out, struct.operands).arguments(portable=True),
-            rows=Varying(down.tiles * rows if down.routing else len(x)),
+            rows=Varying(down.tiles * tile.rows if down.routing else len(x)),
             columns=Varying(struct.columns),
             depth=intent.in_features,
             CODEC=layout.codec(each.format),
-            ROWS=rows,
-            COLUMNS=_COLUMNS,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            STEPS=tile.steps,
+            STAGES=tile.stages,
+            THREADS=tile.threads,
         )
 
 
 def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -> None:
     rows, dim = out.size // intent.head_dim, intent.head_dim
     struct = arguments.attention(work, intent, out, **given)
-    keys = struct.capacity
+    keys, sharing = struct.capacity, intent.heads // intent.kv_heads
+    width = next_power_of_two(dim, 16)
     names = ("heads", "kv_heads", "tokens", "page_size", "table_width", "pages", "window")
 
     def run(inputs: bool, target: Out | None, partials: Tensor | Out | None, splits: int) -> None:
+        heads = next_power_of_two(sharing, most=_HEADS) if inputs else 1
         launch(
             work,
-            "portable.attention",
-            rows * splits,
-            Options(warps=_THREADS // work.info.subgroup_size if inputs else 1),
+            "portable_attention.attention",
+            rows // sharing * tiles(sharing, heads) * splits,
+            Options(warps=tiles(width, work.info.subgroup_size) if inputs else 1),
             4 * out.size * keys * inputs,
             **{name: getattr(struct, name) if inputs else None for name in "qkv"},
             out=target,
@@ -91,7 +162,9 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
             sizes=(*(Varying(getattr(struct, name)) for name in names), Varying(splits)),
             sharpness=sharpness(intent),
             DIM=dim,
-            WIDTH=next_power_of_two(dim, 16),
+            WIDTH=width,
+            HEADS=heads,
+            PAGE=struct.page_size if inputs and struct.page_table is not None else None,
         )
 
     if intent.phase == "prefill" or not keys:
@@ -110,7 +183,7 @@ KERNELS = as_portable(
             "fused vector",
             "chains side by side",
             _linear,
-            objections.to_portable_product,
+            objections.to_portable_staged_product,
         )
         for product in (Linear, ExpertLinear)
     ),
@@ -118,7 +191,7 @@ KERNELS = as_portable(
         Attention,
         "portable_attention",
         "fused vector",
-        "one thread block a query, or several in decode",
+        "one thread block for heads that share keys, or several in decode",
         _attention,
     ),
     Kernel(Norm, "portable_norm", "vector", "one thread block a row", _norm),

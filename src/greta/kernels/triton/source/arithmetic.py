@@ -31,14 +31,14 @@ def from_bits(x: Tile) -> Tile:
 
 @triton.jit
 def flushed(x: Tile) -> Tile:
-    """Enough for a factor of a sum that is tidied in the end."""
-    x = x.to(tl.float32)
-    return tl.where(tl.abs(x) < FLOOR, 0.0, x)
+    """Enough for a factor of a sum that is tidied in the end. No float16 is under FLOOR but 0."""
+    value = x.to(tl.float32)
+    return value if x.dtype.is_fp16() else tl.where(tl.abs(value) < FLOOR, 0.0, value)
 
 
 @triton.jit
 def tidy(x: Tile) -> Tile:
-    x = flushed(x)
+    x = flushed(x.to(tl.float32))
     return tl.where(tl.abs(x) < INFINITY, x, nan())
 
 
@@ -117,6 +117,19 @@ def extend(chains: Tile, runs: Tile) -> Tile:
     for place in tl.static_range(RUN):
         chains += tl.reshape(terms[place], chains.shape)
     return chains
+
+
+@triton.jit
+def merged(chains: Tile) -> Tile:
+    """From [sums, chains] to [sums]: neighbours in pairs, then pairs in pairs.
+
+    A split brings a sum's chains into one thread. `tree_sums` would leave it in all that had one.
+    """
+    for _ in tl.static_range(5):
+        if chains.shape[1] > 1:
+            even, odd = tl.split(tl.reshape(chains, (chains.shape[0], chains.shape[1] // 2, 2)))
+            chains = even + odd
+    return tl.reshape(chains, (chains.shape[0],))
 
 
 @triton.jit

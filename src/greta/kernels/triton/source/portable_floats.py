@@ -1,0 +1,68 @@
+"""The portable sums of float weights, on the vector units."""
+
+import triton
+import triton.language as tl
+
+from greta.kernels.triton.source import formats
+from greta.kernels.triton.source.arithmetic import CHAINS, RUN, flushed, merged, places
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, wide
+from greta.kernels.triton.source.formats import STEP
+from greta.kernels.triton.source.portable_rows import ROUND, SPAN
+
+
+@triton.jit
+def _repeated(x: Tile, TIMES: tl.constexpr) -> Tile:
+    return tl.reshape(tl.broadcast_to(x[:, None], (x.shape[0], TIMES)), (x.shape[0] * TIMES,))
+
+
+@triton.jit
+def _round(
+    weight: Pointer, stride: Scalar, n: Tile, done: Scalar, CODEC: tl.constexpr, depth: Scalar
+) -> Tile:
+    """A run for each chain of each of the rows n."""
+    if CODEC is None:
+        runs = done // RUN + tl.arange(0, n.shape[0] * CHAINS) % CHAINS
+        at = wide(_repeated(n, CHAINS)) * stride + tl.minimum(runs, (depth - 1) // RUN) * RUN
+        return tl.load(weight + tl.multiple_of(at, RUN)[:, None] + tl.arange(0, RUN)[None, :])
+    else:
+        step = tl.minimum(done, depth - 1) // STEP * CODEC.panel_words
+        return formats.in_order(formats.panels(weight, n, stride) + step, n, CODEC)
+
+
+@triton.jit
+def float_sums(
+    x: Pointer,
+    source: Tile,
+    weight: Pointer,
+    stride: Scalar,
+    n: Tile,
+    depth: Scalar,
+    CODEC: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> Tile:
+    """Each 32 threads have a chain each, and columns of their own. Every thread loads its runs of
+    all rows of x for itself, so nothing passes between threads until the end."""
+    ROWS: tl.constexpr = source.shape[0]
+    EACH: tl.constexpr = n.shape[0] * CHAINS // THREADS
+    # Flat indices leave the compiler one way to deal the loads to threads.
+    at = wide(_repeated(source, THREADS)) * (tl.cdiv(depth, SPAN) * SPAN)
+    at += tl.arange(0, ROWS * THREADS) % CHAINS * 4
+    x += tl.multiple_of(at, 4)[:, None] + tl.arange(0, 4)[None, :]
+    chains = tl.zeros((ROWS, EACH, THREADS), tl.float32)
+    for done in range(0, depth, ROUNDS * ROUND):
+        loaded: Several = ()
+        for turn in tl.static_range(ROUNDS):
+            loaded += (_round(weight, stride, n, done + turn * ROUND, CODEC, depth),)
+        for turn in tl.static_range(ROUNDS):
+            values = places(flushed(loaded[turn]))
+            for half in tl.static_range(2):
+                inputs = tl.load(x + (done + turn * ROUND + half * ROUND // 2))
+                even, odd = tl.split(tl.reshape(inputs, (ROWS, 1, THREADS, 2, 2)))
+                first, third = tl.split(even)
+                second, fourth = tl.split(odd)
+                four = first, second, third, fourth
+                for i in tl.static_range(4):
+                    chains += four[i] * tl.reshape(values[4 * half + i], (1, EACH, THREADS))
+    sums = merged(tl.reshape(chains, (ROWS * n.shape[0], CHAINS)))
+    return tl.reshape(sums, (ROWS, n.shape[0]))
