@@ -51,9 +51,15 @@ float portableLog(float x) {
     return float(exponent) * 0.693147181 + z * series;
 }
 
+// Values of that type, as factors. No float16 is under FLOOR but 0.
+Eight factors(Eight values, DType type) {
+    if (type != DType.f16) FOR(i, RUN) values[i] = flushed(values[i]);
+    return values;
+}
+
 // Continues a chain by one run.
 float extend(float sum, Eight x, Eight other) {
-    FOR(i, RUN) sum = sum + x[i] * flushed(other[i]);
+    FOR(i, RUN) sum = sum + x[i] * other[i];
     return sum;
 }
 

@@ -1,12 +1,16 @@
-// Attention in the portable arithmetic. A workgroup takes one query and head.
+// Attention in the portable arithmetic. A workgroup takes HEADS heads of one token that share their keys.
 //
 // It works out each block of keys by itself, and merges them in ascending order. With SPLITS, that
 // many workgroups share out the blocks and leave them in `out`; MERGE then finds them in `q`.
+//
+// It is four teams of KEYS threads. In both products a team has a quarter of the chains, for all
+// heads. Everything else it does for one head, or again for the last.
 #include "attention.slang"
 #include "portable.slang"
 
-static const uint EIGHTS = (DIM + 7) / 8;
+static const uint TEAMS = 4;
 static const uint RUNS = KEYS / RUN;
+static const uint EACH = WIDTH / RUN / TEAMS;     // a team's runs of a query. WIDTH is a power of two.
 static const uint OWN = (DIM + KEYS - 1) / KEYS;  // the dimensions of a thread, KEYS apart
 
 struct Partial {
@@ -23,79 +27,125 @@ struct Partial {
     }
 };
 
-groupshared Eight shortened[EIGHTS];
-groupshared float scores[KEYS];
-groupshared Eight weights[RUNS];
-groupshared float runs[8 * EIGHTS][RUNS];
+groupshared Eight shortened[HEADS][WIDTH / RUN];
+groupshared uint64_t valuesAt[KEYS];
+groupshared float quarters[TEAMS][HEADS][OWN * KEYS];  // of one product's sums, and then the other's
+groupshared float scores[TEAMS][KEYS];
+groupshared Eight weights[TEAMS][RUNS];
 
-Partial weigh(uint batch, uint head, uint first, Range visible, uint t) {
-    let key = Slot(batch, head, first + t, visible);
-    float chains[EIGHTS];
-    FOR(i, EIGHTS) chains[i] = extend(0, shortened[i], key.read(Pool.keys, 8 * i));
-    let score = key.wanted ? tidy(tree(chains) * a.scale) : LOWEST;
-    scores[t] = score;
+float whole(uint head, uint at) {
+    float parts[TEAMS];
+    FOR(team, TEAMS) parts[team] = quarters[team][head][at];
+    return tree(parts);
+}
+
+void multiplyKeys(Row key, uint team, uint lane) {
+    float chains[HEADS][EACH] = {};
+    FOR(i, EACH) {
+        let run = team * EACH + i;
+        if (RUN * run < DIM) {
+            let values = factors(key.read8(RUN * run), DType(KV_TYPE));
+            FOR(h, HEADS) chains[h][i] = extend(0, shortened[h][run], values);
+        }
+    }
+    FOR(h, HEADS) quarters[team][h][lane] = tree(chains[h]);
+}
+
+void multiplyValues(uint team, uint lane) {
+    [loop] for (uint i = 0; i < OWN; i++) {
+        float chains[HEADS][RUNS / TEAMS];
+        FOR(j, RUNS / TEAMS) {
+            let run = team * (RUNS / TEAMS) + j;
+            let d = min(lane + i * KEYS, DIM - 1);
+            Eight values;
+            FOR(key, RUN) values[key] = Elements(a.v, DType(KV_TYPE)).read(valuesAt[RUN * run + key] + d);
+            values = factors(values, DType(KV_TYPE));
+            FOR(h, HEADS) chains[h][j] = extend(0, weights[h][run], values);
+        }
+        FOR(h, HEADS) quarters[team][h][lane + i * KEYS] = tree(chains[h]);
+    }
+}
+
+Partial weigh(uint batch, uint head, int first, Range visible, uint team, uint lane) {
+    // A key that the query may not see has no weight, and stands on one that it may. If that one's
+    // value is not finite, the sum is spoilt anyway.
+    let wanted = visible.holds(first + int(lane));
+    let slot = Slot(batch, head, clamp(first + int(lane), visible.begin, visible.end - 1), visible);
+    let mapped = slot.page < a.pages;
+    let key = Row(Pool.keys, mapped ? slot.page : 0, slot.kvHead, slot.slot);
+    GroupMemoryBarrierWithGroupSync();
+    if (team == 0) valuesAt[lane] = key.at;
+    multiplyKeys(key, team, lane);
+    GroupMemoryBarrierWithGroupSync();
+
+    let own = min(team, HEADS - 1);
+    let score = !wanted ? LOWEST : mapped ? tidy(whole(own, lane) * a.scale) : NAN;
+    scores[team][lane] = score;
     GroupMemoryBarrierWithGroupSync();
 
     Partial block = { {}, 0, LOWEST };
-    for (uint j = 0; j < KEYS; j++) block.peak = max(block.peak, scores[j]);
+    FOR(j, KEYS) block.peak = max(block.peak, scores[team][j]);
     let weight = shorten(portableExp2(score - block.peak), DType(KV_TYPE));
-    weights[t / RUN][t % RUN] = key.wanted ? weight : 0;
+    weights[team][lane / RUN][lane % RUN] = wanted ? weight : 0;
     GroupMemoryBarrierWithGroupSync();
 
-    for (uint part = t / RUNS; part < EIGHTS; part += KEYS / RUNS) {
-        Eight sums = {};
-        for (uint j = 0; j < RUN; j++) {
-            let values = Slot(batch, head, first + t % RUNS * RUN + j, visible).read(Pool.values, 8 * part);
-            FOR(d, 8) sums[d] = sums[d] + weights[t % RUNS][j] * flushed(values[d]);
-        }
-        FOR(d, 8) runs[8 * part + d][t % RUNS] = sums[d];
-    }
+    multiplyValues(team, lane);
     float masses[RUNS] = {};
-    for (uint j = 0; j < RUN; j++) FOR(run, RUNS) masses[run] = masses[run] + weights[run][j];
+    FOR(run, RUNS) FOR(j, RUN) masses[run] = masses[run] + weights[team][run][j];
     block.mass = tree(masses);
     GroupMemoryBarrierWithGroupSync();
-    FOR(i, OWN) block.sums[i] = tidy(tree(runs[min(t + i * KEYS, DIM - 1)]));
+    FOR(i, OWN) block.sums[i] = tidy(whole(own, lane + i * KEYS));
     return block;
 }
 
-[shader("compute")][numthreads(KEYS, 1, 1)]
+[shader("compute")][numthreads(TEAMS * KEYS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    let team = t / KEYS;
+    let lane = t % KEYS;
     let blocks = tiles(capacity(), KEYS);
     let splits = SPLITS > 0 ? min(blocks, SPLITS) : 1;
     let workgroup = id.x + a.firstWorkgroup;
-    let row = workgroup / splits;
-    let head = row % a.heads;
-    let token = row / a.heads % a.tokens;
-    let batch = row / a.heads / a.tokens;
+    let sharing = a.heads / a.kvHeads;
+    let bundles = tiles(sharing, HEADS);
+    let among = workgroup / splits % bundles * HEADS + team;
+    let writes = team < HEADS && among < sharing;
+    let head = workgroup / splits / bundles % a.kvHeads * sharing + min(among, sharing - 1);
+    let query = workgroup / splits / bundles / a.kvHeads;
+    let row = query * a.heads + head;
+    let token = query % a.tokens;
+    let batch = query / a.tokens;
     let visible = visibleTo(token, lengthOf(batch));
+    let start = visible.begin / KEYS + workgroup % splits;
 
-    if (!MERGE && t < EIGHTS) {
+    if (!MERGE && team < HEADS && start * KEYS < visible.end) {
         let at = wide(batch, a.qStrides.x) + wide(head, a.qStrides.y) + wide(token, a.qStrides.z);
-        let q = Elements(a.q, a.type).from(at).read8(8 * t, DIM, ALIGNED);
-        FOR(i, 8) shortened[t][i] = shorten(q[i], DType(KV_TYPE));
+        for (uint d = lane; d < WIDTH; d += KEYS) {
+            float value = 0;
+            if (d < DIM) value = Elements(a.q, a.type).read(at + d);
+            shortened[team][d / RUN][d % RUN] = shorten(value, DType(KV_TYPE));
+        }
     }
-    GroupMemoryBarrierWithGroupSync();
 
     Partial all = { {}, 0, LOWEST };
-    for (uint index = visible.begin / KEYS + workgroup % splits; index * KEYS < visible.end; index += splits) {
+    for (uint index = start; index * KEYS < visible.end; index += splits) {
         let stored = floats(MERGE ? a.q : a.out).from((wide(row, blocks) + index) * (DIM + 2));
         Partial block;
         if (MERGE) {
-            FOR(i, OWN) block.sums[i] = stored.read(min(t + i * KEYS, DIM - 1));
+            FOR(i, OWN) block.sums[i] = stored.read(min(lane + i * KEYS, DIM - 1));
             block.mass = stored.read(DIM);
             block.peak = stored.read(DIM + 1);
         } else {
-            block = weigh(batch, head, index * KEYS, visible, t);
+            block = weigh(batch, head, int(index * KEYS), visible, team, lane);
         }
-        if (SPLITS > 0) {
-            FOR(i, OWN) if (t + i * KEYS < DIM) stored.write(t + i * KEYS, block.sums[i]);
-            if (t < 2) stored.write(DIM + t, t == 0 ? block.mass : block.peak);
-        } else {
+        if (SPLITS == 0) {
             all.merge(block);
+        } else if (writes) {
+            FOR(i, OWN) if (lane + i * KEYS < DIM) stored.write(lane + i * KEYS, block.sums[i]);
+            if (lane < 2) stored.write(DIM + lane, lane == 0 ? block.mass : block.peak);
         }
     }
-    if (SPLITS > 0) return;
+    if (SPLITS > 0 || !writes) return;
     let out = Elements(a.out, a.outType).from(wide(row, DIM));
     let share = reciprocal(max(all.mass, 1));
-    FOR(i, OWN) if (t + i * KEYS < DIM) out.write(t + i * KEYS, tidy(all.sums[i] * share));
+    FOR(i, OWN) if (lane + i * KEYS < DIM) out.write(lane + i * KEYS, tidy(all.sums[i] * share));
 }

@@ -1,113 +1,76 @@
-// Linear in the portable arithmetic. A thread runs one chain of ROWS x COLUMNS sums, and a
-// workgroup is TEAMS sets of chains side by side.
+// Linear in the portable arithmetic. x comes from portable_stage.slang.
+//
+// A thread runs one chain of ROWS x EACH sums, and loads its weights AHEAD turns before it needs
+// them. A team is the 32 chains of those sums, and a workgroup is teams side by side.
 //
 // The rows and columns are those of linear.slang. With one row a tile, pairs need no sorting.
 #include "linear.slang"
+#include "portable_weights.slang"
 
-static const uint WIDTH = TEAMS * COLUMNS;
+static const uint WIDTH = THREADS / CHAINS * EACH;
+static const uint AT_ONCE = ROWS * EACH > 16 ? 16 / EACH : ROWS;  // rows whose chains are added in a round
 
-typedef float Sums[ROWS][COLUMNS];
-
-groupshared float partials[ROWS * WIDTH][CHAINS + 1];
+groupshared float chains[AT_ONCE * WIDTH][CHAINS + 1];
+groupshared float totals[ROWS * WIDTH];
 
 uint rowAt(uint place) { return ROWS == 1 ? place : rowIn(place); }
 
-Eight input(uint row, uint k) {
-    let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(row);
-    Eight values = {};
-    if (k < a.depth) values = x.read8(k, a.depth, ALIGNED);
-    return values;
-}
-
-#ifndef AS_FLOATS
-// A run is a group, whose inputs become 16-bit integers times a power of two.
-Sums runChain(uint chain, uint rows[ROWS], Address weights[COLUMNS], uint groups) {
-    Sums sums = {};
-    for (uint group = chain; group < groups; group += CHAINS) {
-        uint peaks[ROWS];
-        FOR(r, ROWS) peaks[r] = FLOOR;
-        for (uint part = 0; part < EIGHTS; part++) FOR(r, ROWS) {
-            let x = input(rows[r], GROUP * group + 8 * part);
-            FOR(i, 8) peaks[r] = max(peaks[r], magnitude(x[i]));
+void addChains(float sums[ROWS][EACH], uint t) {
+    FOR(round, ROWS / AT_ONCE) {
+        FOR(r, AT_ONCE) FOR(c, EACH) {
+            chains[r * WIDTH + t / CHAINS * EACH + c][t % CHAINS] = sums[round * AT_ONCE + r][c];
         }
-
-        int dots[ROWS][COLUMNS] = {}, totals[ROWS] = {};
-        for (uint part = 0; part < EIGHTS; part++) {
-            int integers[ROWS][8];
-            FOR(r, ROWS) {
-                let x = input(rows[r], GROUP * group + 8 * part);
-                let stretch = powerOfTwo(127 + 14 - int(peaks[r] >> 23));
-                FOR(i, 8) {
-                    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-                    let nearest = asint(flushed(x[i]) * stretch + 12582912.0) - 0x4b400000;
-                    integers[r][i] = clamp(nearest, -32767, 32767);
-                    totals[r] += integers[r][i];
-                }
-            }
-            let endsShare = 8 * (part + 1) % SHARE == 0;
-            FOR(c, COLUMNS) {
-                let raw = quantised.fetch(weights[c], groups, group, part);
-                let levels = quantised.levels(raw, part);
-                FOR(r, ROWS) FOR(i, 8) dots[r][c] += int(levels[i]) * integers[r][i];
-                if (endsShare) {
-                    let by = quantised.scaleAndOffset(raw, part);
-                    FOR(r, ROWS) {
-                        var term = float(dots[r][c] - ZERO * totals[r]) * by.x;
-                        if (OFFSETS) term = term + float(totals[r]) * by.y;
-                        let step = powerOfTwo(int(peaks[r] >> 23) - 127 - 14);
-                        sums[r][c] = sums[r][c] + term * (peaks[r] < 0x7f800000u ? step : NAN);
-                        dots[r][c] = 0;
-                    }
-                }
-            }
-            if (endsShare) FOR(r, ROWS) totals[r] = 0;
+        GroupMemoryBarrierWithGroupSync();
+        if (t < AT_ONCE * WIDTH) {
+            float own[CHAINS];
+            FOR(i, CHAINS) own[i] = chains[t][i];
+            totals[round * AT_ONCE * WIDTH + t] = tree(own);
         }
+        GroupMemoryBarrierWithGroupSync();
     }
-    return sums;
-}
-#else
-Sums runChain(uint chain, uint rows[ROWS], Address weights[COLUMNS], uint groups) {
-    Sums sums = {};
-    for (uint k = RUN * chain; k < a.depth; k += RUN * CHAINS) {
-        let part = k / 8 % EIGHTS;
-        Raw raw[COLUMNS];
-        FOR(c, COLUMNS) raw[c] = FORMAT.fetch(weights[c], groups, k / GROUP, part);
-        FOR(r, ROWS) {
-            var x = input(rows[r], k);
-            FOR(i, 8) x[i] = shorten(x[i], DType.AS_FLOATS);
-            FOR(c, COLUMNS) sums[r][c] = extend(sums[r][c], x, FORMAT.decode(raw[c], part));
-        }
-    }
-    return sums;
-}
-#endif
-
-float total(uint index) {
-    float chains[CHAINS];
-    FOR(i, CHAINS) chains[i] = partials[index][i];
-    return tree(chains);
 }
 
-[shader("compute")][numthreads(TEAMS * CHAINS, 1, 1)]
+[shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     // Workgroups that read the same weights are neighbours, so that the cache serves all but one.
     let workgroup = id.x + a.firstWorkgroup;
-    let firstPlace = workgroup % tiles(places(), ROWS) * ROWS;
-    let first = workgroup / tiles(places(), ROWS) * WIDTH;
-    if (rowAt(firstPlace) >= a.rows) return;
-    let packed = weightsOf(rowAt(firstPlace));
+    let top = workgroup % tiles(places(), ROWS) * ROWS;
+    let side = workgroup / tiles(places(), ROWS) * WIDTH;
+    if (rowAt(top) >= a.rows) return;
+    let packed = weightsOf(rowAt(top));
+    let groups = packed.groups;
+    let last = TURNS * groups - 1;
     uint rows[ROWS];
-    FOR(r, ROWS) rows[r] = inputOf(rowAt(firstPlace + r));
-    let own = t / CHAINS * COLUMNS;
-    Address weights[COLUMNS];
-    FOR(c, COLUMNS) weights[c] = packed.row(first + own + c);
+    FOR(r, ROWS) rows[r] = inputOf(rowAt(top + r));
+    Address columns[EACH];
+    FOR(c, EACH) columns[c] = packed.row(side + t / CHAINS * EACH + c);
 
-    let sums = runChain(t % CHAINS, rows, weights, packed.groups);
-    FOR(r, ROWS) FOR(c, COLUMNS) partials[r * WIDTH + own + c][t % CHAINS] = sums[r][c];
-    GroupMemoryBarrierWithGroupSync();
+    Fetched ahead[AHEAD][EACH];
+    FOR(u, AHEAD) FOR(c, EACH) ahead[u][c] = Fetched(columns[c], groups, min(t % CHAINS + u * CHAINS, last));
+    prepareLevels(t);
 
+    float sums[ROWS][EACH] = {};
+    for (uint first = t % CHAINS; first <= last; first += AHEAD * CHAINS) FOR(u, AHEAD) {
+        let turn = first + u * CHAINS;
+        if (turn <= last) {
+            var next = Input.load(a.x.address, rows[0], groups, turn);
+            Weights weights[EACH];
+            FOR(c, EACH) weights[c] = Weights(ahead[u][c], turn);
+            // A branch keeps these loads here, and not where they are needed.
+            if (turn + AHEAD * CHAINS <= last) {
+                FOR(c, EACH) ahead[u][c] = Fetched(columns[c], groups, turn + AHEAD * CHAINS);
+            }
+            FOR(r, ROWS) {
+                let x = next;
+                if (r + 1 < ROWS) next = Input.load(a.x.address, rows[(r + 1) % ROWS], groups, turn);
+                FOR(c, EACH) sums[r][c] = weights[c].continued(sums[r][c], x);
+            }
+        }
+    }
+
+    addChains(sums, t);
     let sides = GATED ? 2 : 1;
-    if (t >= ROWS * WIDTH || t % sides != 0) return;
-    let row = rowAt(firstPlace + t / WIDTH);
-    finish(row, (first + t % WIDTH) / sides, total(t), GATED ? total(t + 1) : 0);
+    for (uint at = sides * t; at < ROWS * WIDTH; at += sides * THREADS) {
+        finish(rowAt(top + at / WIDTH), (side + at % WIDTH) / sides, totals[at], totals[at + sides - 1]);
+    }
 }

@@ -1,0 +1,69 @@
+// What a chain of a portable product takes from a row of weights in one turn.
+//
+// Fetched is that as it is stored, and Weights the same, decoded once for any number of rows of x.
+#pragma once
+#include "portable_inputs.slang"
+
+#ifdef AS_FLOATS
+void prepareLevels(uint t) {}
+
+struct Fetched {
+    Raw raw;
+
+    __init(Address row, uint groups, uint run) { raw = FORMAT.fetch(row, groups, run / EIGHTS, run % EIGHTS); }
+};
+
+struct Weights {
+    Eight values;
+
+    __init(Fetched fetched, uint run) { values = factors(FORMAT.decode(fetched.raw, run % EIGHTS), DType.AS_FLOATS); }
+
+    float continued(float sum, Input x) { return extend(sum, x.values, values); }
+};
+#else
+#define CENTRED true
+#include "levels.slang"
+
+typealias Fetched = Stored;
+
+// Of four signed bytes each. DOTS says whether the device has an instruction for it.
+int byteDot(uint x, uint y) {
+#if DOTS
+    return dot4(x, y);
+#else
+    int sum = 0;
+    FOR(i, 4) sum += quantised.field(x, i, 8, true) * quantised.field(y, i, 8, true);
+    return sum;
+#endif
+}
+
+struct Weights {
+    static const uint WORDS = SHARE / 4;
+
+    Levels levels;
+    int middle[SHARES];  // what the 128 in each of x's integers adds
+
+    __init(Fetched fetched, uint group) {
+        levels = fetched.decode();
+        middle = {};
+        FOR(share, SHARES) {
+            FOR(i, WORDS) middle[share] += byteDot(0x01010101, levels.word(WORDS * share + i));
+            middle[share] *= 128;
+        }
+    }
+
+    float continued(float sum, Input x) {
+        FOR(share, SHARES) {
+            int whole = 0;
+            FOR(digit, DIGITS) {
+                if (digit == 1) whole = 256 * whole + middle[share];
+                FOR(i, WORDS) whole += byteDot(x.word(digit, WORDS * share + i), levels.word(WORDS * share + i));
+            }
+            var term = float(whole) * levels.scale(share);
+            if (OFFSETS) term = term + (SHARES == 1 ? x.sum() : x.halfSum(share)) * levels.offset(share);
+            sum = sum + term * x.step();
+        }
+        return sum;
+    }
+};
+#endif
