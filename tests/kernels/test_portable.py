@@ -1,6 +1,8 @@
 """numerics="portable": every device gives the bits of the NumPy reference."""
 
 import math
+from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -69,16 +71,60 @@ def test_products(dev, random, format):
     x[1] *= 2.0**-44
     x[2] *= 2.0**70
     x[3, :64], x[3, 64:96], x[4, 5], x[5, -1] = 0, 1 - 2.0**-20, np.inf, np.nan
+    x[3, 65:96:3] *= -1  # The integers reach both ends of their range.
     want = ops.linear(Linear(in_features=depth, out_features=35), x, encoded(matrix))
     assert np.isfinite(want).all(axis=1).tolist() == [True] * 4 + [False, False, True]
     weight = greta.Weight(matrix, dev)
-    for phase in PHASES:
-        assert_same_bits(greta.linear(dev.tensor(x), weight, phase=phase, **PORTABLE), want)
-    assert_same_bits(greta.linear(dev.tensor(x[:1]), weight, phase="decode", **PORTABLE), want[:1])
+    for phase, count in (
+        ("prefill", 37),
+        ("prefill", 7),
+        ("decode", 7),
+        ("decode", 3),
+        ("decode", 1),
+    ):
+        some = np.arange(count) % len(x)  # On a GPU, each count takes another tile.
+        got = greta.linear(dev.tensor(x[some]), weight, phase=phase, **PORTABLE)
+        assert_same_bits(got, want[some])
 
     ids = np.int32([0, 34, 17])
     rows = greta.embedding(dev.tensor(ids), weight, **PORTABLE)
     assert_same_bits(rows, encoded(matrix).decode()[ids, :depth])
+
+
+@pytest.mark.parametrize("format", ["bf16", "q4_0"])
+def test_a_product_norms_rows_that_are_longer_than_a_workgroup(dev, random, format):
+    depth = 4128
+    matrix, (gains, *x) = awkward_matrix(random, format, 5, depth), awkward(random, 4, depth)
+    x = np.float32(x) * np.float32([1, 2**-40, 2**80])[:, None]
+    intent = Linear(in_features=depth, out_features=5, format=format, norm_eps=0, **PORTABLE)
+    want = ops.linear(intent, x, encoded(matrix), None, gains)
+    assert np.isnan(want).any(axis=1).tolist() == [False, False, True]
+    got = plan(intent, dev)(dev.tensor(x), greta.Weight(matrix, dev), norm=dev.tensor(gains))
+    assert_same_bits(got, want)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["bf16", "q4_k", "q6_k"])
+@pytest.mark.parametrize("card", ["H200", "Radeon"])
+@pytest.mark.parametrize("name", [name for name in NAMES if "cpu" not in name])
+def test_the_tiles_of_other_cards(monkeypatch, random, name, card, format):
+    """A software device takes small tiles, and only a Hopper takes its own."""
+    family = import_module(f"greta.kernels.{'slang' if 'vulkan' in name else 'triton'}.portable")
+    facts = dict(name=card, target="sm_90" if card == "H200" else "gfx942", software=False)
+
+    def theirs(device, *problem, choose=family._tile):
+        tile = choose(replace(device, **facts), *problem)
+        return tile._replace(stages=1, registers=0) if name == "rocm" else tile
+
+    monkeypatch.setattr(family, "_tile", theirs)
+    gate, up = (awkward_matrix(random, format, 35, 2304) for _ in range(2))
+    x, sizes = awkward(random, 37, 2304), dict(in_features=2304, out_features=35)
+    intent = Linear(**sizes, format=format, up_format=format, activation="silu", **PORTABLE)
+    want = ops.linear(intent, x, encoded(gate), encoded(up))
+    with open_device(name) as dev:
+        weights = greta.Weight(gate, dev), greta.Weight(up, dev)
+        for rows in 1, 3, 7, 37:
+            assert_same_bits(plan(intent, dev)(dev.tensor(x[:rows]), *weights), want[:rows])
 
 
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
@@ -155,6 +201,24 @@ def test_attention(dev, random, phase, dtype, dim, window):
     want = ops.attention(intent, q[0], k[0], v[0])
     assert np.isnan(want).sum() == 3 * dim
     assert_same_bits(plan(intent, dev)(*map(dev.tensor, (q, k, v))), want[None])
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("sharing", [3, 6])
+def test_heads_that_share_their_pages(dev, random, phase, sharing):
+    """A GPU takes four such heads together. The second sequence has a page that is out of range."""
+    q, (k, v) = awkward(random, 2, 2 * sharing, 2, 128), awkward(random, 2, 2, 80, 128, dtype="f2")
+    table, lengths = np.int32([[4, 2, 0, 1, 3], [4, 2, 5, 1, 3]]), np.int32([65, 65])
+    intent = Attention(heads=2 * sharing, kv_heads=2, head_dim=128, causal=True)
+    want = ops.attention(intent, q[0], k[:, :65], v[:, :65])
+    sizes = dict(layers=1, kv_heads=2, head_dim=128, pages=5, page_size=16)
+    with greta.KVCache(dev, format="f16", **sizes) as cache:
+        for pool, x in (cache.keys[0], k), (cache.values[0], v):
+            pages = x.reshape(2, 5, 16, 128).swapaxes(0, 1)[np.argsort(table[0])]
+            greta.cast(dev.tensor(pages), "float16", out=pool)
+        given = dev.tensor(q), cache, 0, dev.tensor(table), dev.tensor(lengths)
+        got = greta.paged_attention(*given, phase=phase, **PORTABLE)
+        assert_same_bits(got, np.stack([want, want * np.nan]))
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])

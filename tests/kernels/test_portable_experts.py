@@ -21,15 +21,9 @@ PHASES = ["prefill", "decode"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of NaN and overflow
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(name, marks=[pytest.mark.slow] * ("vulkan" in name))
-        for name in NAMES
-        if name != "vulkan-plain"
-    ]
-)
+@pytest.fixture(params=[pytest.param(n, marks=[pytest.mark.slow] * ("vulkan" in n)) for n in NAMES])
 def dev(request):
-    """Lavapipe is slow to compile, and the digest shows "vulkan-plain" with the same shaders."""
+    """Lavapipe is slow to compile, so `make test` leaves it the digest alone."""
     return shared_device(request.param)
 
 
@@ -130,14 +124,18 @@ def check_products(dev, random, format):
     intent = ExpertLinear(in_features=depth, out_features=weight.shape[1], experts=4, top_k=2)
     want = experts.expert_linear(intent, x, choices, matrices)
     assert np.flatnonzero(~np.isfinite(want).all(axis=2)).tolist() == [6, 9]
-    for phase, rows in ("prefill", 5), ("decode", 5), ("decode", 1):
-        given = dev.tensor(x[:rows]), dev.tensor(choices[:rows])
-        assert_same_bits(expert_linear(*given, weight, phase=phase, **PORTABLE), want[:rows])
+    for phase, count in ("prefill", 42), ("prefill", 5), ("decode", 5), ("decode", 1):
+        some = np.arange(count) % len(x)
+        given = dev.tensor(x[some]), dev.tensor(choices[some])
+        assert_same_bits(expert_linear(*given, weight, phase=phase, **PORTABLE), want[some])
 
 
-def test_products(dev, random):
+@pytest.mark.parametrize(
+    "format", [pytest.param(f, marks=[pytest.mark.slow] * (f != "q5_1")) for f in COVERED]
+)
+def test_products(dev, random, format):
     """On GPUs the decoders are those of `linear`, and the digest has experts of floats."""
-    check_products(dev, random, "q5_1")
+    check_products(dev, random, format)
 
 
 @pytest.mark.parametrize("format", COVERED)

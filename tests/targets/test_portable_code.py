@@ -13,25 +13,31 @@ import greta
 from greta.compilers import spirv, triton
 from greta.compilers.triton import worker
 from greta.diagnostics.cases.table import random_blocks
-from greta.intents import Norm, Route, Steer
+from greta.diagnostics.random_model import random_matrix
+from greta.intents import Linear, Norm, Route, Steer
+from greta.intents.formats import FORMATS
 from greta.ops.experts import mix, route
 from greta.ops.planner import plan
 from tests.support import dry, portable_model
+from tests.targets.gfx942 import CodeObject
 
 SINGLE_OPERATIONS = "elementwise"  # A model uses it to cast, add and multiply.
 KERNELS = {"embedding", "linear", "norm", "rope", "attention", "sample", "score", "steer"}
-KERNELS |= {"route", "mix"}
+KERNELS |= {"route", "mix", "stage"}
+SPILLS = "vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size"
 
 
 def run_everything(dev):
     """A model with experts in both phases, whose shared expert is a dense MLP. Then what it leaves
-    out: GELU, a layer norm, offsets, steering, and routing by groups."""
+    out: GELU, a layer norm, offsets in each tile, steering, and routing by groups."""
     model = portable_model.checkpoint("experts")
     with greta.LLM(model, dev, numerics="portable", max_batch=1) as llm:
         llm.generate([portable_model.PROMPT], max_tokens=2, ignore_eos=True)
     x, words = dev.empty((1, 256)), dev.empty((1, 8), "int32")
     weight = greta.Weight(random_blocks(np.random.default_rng(0), "q2_k", 16, 256), dev)
     greta.linear(x, weight, activation="gelu", phase="decode", numerics="portable")
+    for rows in 4, 64:
+        greta.linear(dev.empty((rows, 256)), weight, numerics="portable")
     greta.embedding(words, weight, numerics="portable")
     greta.layer_norm(x, x[0], x[0], numerics="portable")
     steer = plan(Steer(vocabulary=256, numerics="portable"), dev)
@@ -111,3 +117,28 @@ def test_ptx_neither_fuses_nor_approximates(compiled):
             "fma",
             "rsqrt",
         }
+
+
+@pytest.mark.parametrize("format", ["bf16", "f32", "fp8", "q4_k", "q6_k", "q8_0", "iq4_nl"])
+def test_on_gfx942_nothing_spills_and_only_integers_use_mfma(format):
+    dev, binaries = dry.device("gfx942")
+    matrix = random_matrix(FORMATS[format], (32, 4096), np.random.default_rng(0))
+    sizes = dict(in_features=4096, out_features=32, format=format, up_format=format)
+    intent = Linear(**sizes, activation="silu", norm_eps=1e-5, numerics="portable")
+    with dev, greta.KVCache(dev, layers=1, kv_heads=8, head_dim=128, pages=8) as cache:
+        weight, x = greta.Weight(matrix, dev), dev.empty((512, 4096))
+        for rows in 1, 4, 512:
+            plan(intent, dev)(x[:rows], weight, weight, x[0])
+        sequence = cache, 0, dev.empty((1, 8), "int32"), dev.empty(1, "int32")
+        for phase in "prefill", "decode":
+            q = dev.empty((1, 32, 8, 128))
+            greta.paged_attention(q, *sequence, phase=phase, numerics="portable")
+        dev.synchronize()
+    assert {binary.name for binary in binaries} >= {"stage", "linear", "attention"}
+    for binary in binaries:
+        code = CodeObject(binary.code)
+        assert not any(code.metadata[counter] for counter in SPILLS), binary.name
+        assert code.lds_bytes + binary.shared_bytes <= 64 << 10
+        units = {line.split()[0] for line in code.listing.values() if "v_mfma" in line}
+        in_integers = binary.name == "linear" and FORMATS[format].integral
+        assert units == ({"v_mfma_i32_16x16x32_i8"} if in_integers else set())
