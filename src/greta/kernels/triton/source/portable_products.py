@@ -31,7 +31,7 @@ def _sums(
     if CODEC is None or CODEC.e4m3_codes:
         return float_sums(x[0], source, weight, stride, n, depth, CODEC, STEPS, THREADS)
     else:
-        return integer_sums(x, source, weight, stride, n, depth, CODEC, STEPS, STAGES, PTX)
+        return integer_sums(x, source, weight, stride, n, depth, CODEC, STEPS, STAGES, THREADS, PTX)
 
 
 @triton.jit
