@@ -158,7 +158,7 @@ def _specialised(call: _Call) -> None:
         call.work,
         "hopper_attention.specialised",
         min(count, call.work.info.sms),
-        Options(),
+        Options(descriptors=2),
         *call.cost,
         q=s.q,
         k=s.k,
@@ -171,18 +171,34 @@ def _specialised(call: _Call) -> None:
         k_strides=s.k_strides,
         **call.sizes(),
         tiles=Varying(count),
+        pool_rows=Varying(_pool_rows(s.k)),
         STAGES=RING // call.tile.keys,
     )
+
+
+def _pool_rows(keys: Tensor) -> int:
+    """Of the matrix that holds them all, with a row for each step from key to key."""
+    last = sum((size - 1) * step for size, step in zip(keys.shape, keys.strides, strict=True))
+    return last // keys.strides[2] + 1
+
+
+def _tma_reads(s: structs.Attention) -> bool:
+    page, head, key = s.k_strides
+    if s.v_strides != s.k_strides or key < s.dim or any(step % 8 or step < 0 for step in s.k_strides):
+        return False
+    # A head lies in rows of its own, or beside the others. No row reaches past the tensor.
+    in_rows = key == s.dim and head % key == 0 or s.kv_heads * s.dim == s.kv_heads * head == key
+    whole = s.page_table is None or (s.page_size >= 8 and s.page_size.bit_count() == 1)
+    aligned = all(internal.is_aligned(x, 16) for x in (s.k, s.v))
+    return in_rows and page % key == 0 and whole and aligned and 0 < _pool_rows(s.k) < 2**31
 
 
 def _fits_specialised(call: _Call) -> bool:
     _, intent, s, tile = call
     plain = s.mask is None and not (intent.window or intent.softcap or intent.quantised)
-    alike = s.dim == s.v_dim in (64, 128) and s.k_strides == s.v_strides
-    aligned = all(internal.is_aligned(x, 16) for x in (s.k, s.v))
-    aligned = aligned and not any(stride % 16 for stride in s.k_strides)
-    tall = tile.rows >= 64 and s.tokens * intent.heads // intent.kv_heads > 64
-    return intent.causal and tile.splits == 1 and plain and alike and aligned and tall and RING > 0
+    tall = tile.rows >= 64 and tile.splits == 1 and s.tokens * s.heads // s.kv_heads > 64
+    heads = s.dim == s.v_dim in (64, 128)
+    return intent.causal and plain and tall and heads and call.keys > 0 and _tma_reads(s) and RING > 0
 
 
 _VARIANTS = (

@@ -246,7 +246,7 @@ def _specialised(call: Call) -> None:
         work,
         "hopper_products.specialised",
         min(count, work.info.sms),
-        Options(),
+        Options(descriptors=tiles(tile.rows, tile.part_rows) + (0 if call.codec else len(call.weights))),
         *call.cost(x, down),
         x=x,
         x_stride=x.strides[0],
@@ -256,7 +256,7 @@ def _specialised(call: Call) -> None:
         **_results(partial, epilogue),
         rows=Varying(call.rows),
         columns=call.columns,
-        steps=Varying(x.shape[1] // STEP),
+        depth=Varying(x.shape[1]),
         CODEC=call.codec,
         ROWS=tile.rows,
         PART=tile.part_rows,
@@ -268,10 +268,12 @@ def _specialised(call: Call) -> None:
 
 
 def _fits_specialised(call: Call) -> bool:
-    x, width = call.as_given, call.form.width(call.intent.in_features)
-    stride = width if x is None else x.strides[0]
-    aligned = x is None or (hopper.tma_reads(x) and stride % 16 == 0)
-    return call.tile.specialised and width % STEP == 0 and aligned and call.rows * stride < 2**31
+    return call.tile.specialised and _tma_reads(call)
+
+
+def _tma_reads(call: Call) -> bool:
+    x = call.as_given
+    return call.form.width(call.intent.in_features) % 8 == 0 if x is None else hopper.tma_reads(x)
 
 
 def _lone_row(call: Call) -> None:
@@ -292,9 +294,7 @@ def _persistent(call: Call) -> None:
 
 
 def _fits_persistent(call: Call) -> bool:
-    x = call.as_given
-    aligned = call.intent.in_features % 8 == 0 if x is None else hopper.tma_reads(x)
-    return call.splits == 1 and call.tile.persistent > 0 and aligned
+    return call.splits == 1 and call.tile.persistent > 0 and _tma_reads(call)
 
 
 def _streaming(call: Call) -> None:

@@ -134,6 +134,7 @@ def _linear(
             STEPS=tile.steps,
             STAGES=tile.stages,
             THREADS=tile.threads,
+            PTX=work.info.backend == "cuda",
         )
 
 

@@ -152,6 +152,25 @@ def _field(
 
 
 @triton.jit
+def level_bytes(words: Several, FOUR: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
+    """A group's levels from 4 * FOUR on, as the int8 of a word."""
+    EACH: tl.constexpr = 0x01010101
+    if CODEC.tabled or CODEC.e2m1_codes:  # Around 1,536, a float16's low byte counts in ones.
+        even = pairs.add(levels(words, 2 * FOUR, CODEC, PTX), pairs.of_bits(0x6600), PTX)
+        odd = pairs.add(levels(words, 2 * FOUR + 1, CODEC, PTX), pairs.of_bits(0x6600), PTX)
+        return even & 0xFF00FF | (odd & 0xFF00FF) << 8
+    else:
+        LOW: tl.constexpr = CODEC.low
+        HIGH: tl.constexpr = CODEC.high
+        word = words[FOUR % LOW] >> FOUR // LOW * LOW & ((1 << LOW) - 1) * EACH
+        if HIGH:
+            word |= (words[LOW + FOUR % HIGH] >> FOUR // HIGH * HIGH & ((1 << HIGH) - 1) * EACH) << LOW
+        if CODEC.bias != CODEC.middle:  # Counted from -128, no byte borrows from its neighbour.
+            word = word + (128 - CODEC.bias + CODEC.middle) * EACH ^ 128 * EACH
+        return word
+
+
+@triton.jit
 def values(step: Tile, rows: Tile, groups: Tile, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
     """Each group's exact values in float32, along a new last axis."""
     words = codes(step, rows, groups, True, CODEC, read)

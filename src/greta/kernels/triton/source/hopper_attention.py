@@ -1,12 +1,13 @@
 """Prefill attention on Hopper, with the bits of `attention.attention`.
 
-Four warps only fetch keys and values, into a ring. Two groups of four take 64 rows
+One warp only fills a ring with keys and values. Two groups of four take 64 rows
 each, at their own pace, so one's softmax runs while the tensor cores work for the other.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from greta.kernels.triton.source import ring
 from greta.kernels.triton.source.attention import finish, hidden, rounded, seen_by, softmax, tile_of
@@ -40,6 +41,7 @@ def specialised(
     window: Scalar,
     scale: Scalar,
     tiles: Scalar,
+    pool_rows: Scalar,
     SHARING: gl.constexpr,
     DIM: gl.constexpr,
     PAGE: gl.constexpr,
@@ -47,16 +49,20 @@ def specialised(
     STAGES: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """Causal attention with no sliding window. k and v have the same strides.
+    """Causal attention with no sliding window. k and v have the same strides, and are
+    taken as matrices of `pool_rows`, with a row for each step from key to key.
 
     A thread block walks through many tiles, so that the next one's keys come early.
     """
     TYPE: gl.constexpr = k.dtype.element_ty
     held = ring.stages(TYPE, STAGES, KEYS, DIM), ring.stages(TYPE, STAGES, KEYS, DIM), ring.barriers(STAGES, 2)
 
+    RUN: gl.constexpr = KEYS if PAGE is None else min(PAGE, KEYS)
+    sources = [ring.source(x, pool_rows, k_strides[2], k_strides[2], RUN) for x in (k, v)]
+
     begin(OVERLAP)
     sizes = tiles, kv_heads, tokens, keys, window
-    pool, given = (k, v, k_strides), (q, q_strides, scale, out)
+    pool, given = (sources, k_strides), (q, q_strides, scale, out)
     sinks, lse = ending
     first, second = tiles * 0, tiles * 0 + ROWS
     gl.warp_specialize(
@@ -65,8 +71,8 @@ def specialised(
             (_attend, (held, sizes, lengths, paging, given, sinks, lse, second, SHARING, PAGE)),
             (_fetch, (held, sizes, lengths, paging, pool, SHARING, PAGE)),
         ],
-        [4, 4],
-        [216, 72],
+        [4, 1],
+        [232, 40],
     )
 
 
@@ -104,33 +110,32 @@ def _fetch(
     SHARING: gl.constexpr,
     PAGE: gl.constexpr,
 ) -> None:
-    k, v, strides = pool
+    sources, strides = pool
     KEYS: gl.constexpr = held[0].shape[1]
-    within, d = ring.places(held[0])
+    DIM: gl.constexpr = held[0].shape[2]
+    RUN: gl.constexpr = KEYS if PAGE is None else min(PAGE, KEYS)
+    page_rows = (strides[0] // strides[2]).to(gl.int32)
     done = 0  # blocks, of all tiles
     for round in range(_rounds(sizes[0])):
         batch, kv_head, _, _, _, stop = _tile(round, sizes, lengths, SHARING)
-        start = wide(kv_head) * strides[1] + (batch * strides[0] if PAGE is None else 0)
-        coming = _pages(paging, batch, within, stop, PAGE)
+        start = wide(kv_head) * strides[1]
+        top, left = (start // strides[2]).to(gl.int32), (start % strides[2]).to(gl.int32)
         for first in range(0, gl.maximum(stop, 1), KEYS):
-            key, page = first + within, coming
-            coming = _pages(paging, batch, key + KEYS, stop, PAGE)
-            if PAGE is None:
-                at = start + wide(key) * strides[2]
-            else:
-                slot = (within if KEYS % PAGE == 0 else key) % PAGE
-                page = gl.minimum(page.to(gl.uint32), paging[2] - 1)
-                at = start + wide(slot) * strides[2] + wide(page) * strides[0]
-            at, wanted = at[:, None] + d, (key < stop)[:, None]  # The others may be NaN.
-            ring.fill(held[2], done, ((held[0], k + at, wanted), (held[1], v + at, wanted)))
+            rows: Several = ()
+            for run in gl.static_range(0, KEYS, RUN):
+                key = first + run
+                if PAGE is None:
+                    rows += (top + batch.to(gl.int32) * page_rows + key,)
+                else:
+                    page = gl.load(paging[0] + batch * paging[1] + key // PAGE, key < stop, 0)
+                    rows += (top + page * page_rows + key % PAGE,)
+            full = ring.claim(held[2], done, 4 * KEYS * DIM)
+            for side in gl.static_range(2):
+                for i in gl.static_range(len(rows)):
+                    for d in gl.static_range(0, DIM, 64):
+                        room = ring.at(held[side], done).slice(d, 64, 1).slice(i * RUN, RUN)
+                        tma.async_copy_global_to_shared(sources[side], [rows[i], left + d], full, room)
             done += 1
-
-
-@gluon.jit
-def _pages(paging: Several, batch: Scalar, key: Tile, stop: Scalar, PAGE: gl.constexpr) -> Tile:
-    if PAGE is not None:
-        key = gl.load(paging[0] + batch * paging[1] + key.to(gl.uint32) // PAGE, key < stop, 0)
-    return key
 
 
 @gluon.jit
@@ -183,6 +188,8 @@ def _attend(
             state = _block(state, held, view, block, end, None)
         for block in range(whole, end):
             state = _block(state, held, view, block, end, window)
+        if stop % KEYS != 0 or stop == 0:
+            _clear(ring.at(held[1], end - 1), stop % KEYS)
         sums = hopper.warpgroup_mma(state[0], ring.at(held[1], end - 1), state[1])
         ring.release(held[2], end - 1)
         done = end
@@ -195,6 +202,16 @@ def _attend(
         slots = ((batch * tokens + r // SHARING) * kv_heads + kv_head) * SHARING + r % SHARING
         at = slots[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, WHOLE_ROWS))[None, :]
         gl.store(out + at, gl.convert_layout(result, WHOLE_ROWS), (r // SHARING < tokens)[:, None])
+
+
+@gluon.jit
+def _clear(values: Tile, count: Scalar) -> None:
+    """Those after the first `count` may be NaN, which a weight of zero would not hide. Both groups
+    write the same, so neither waits for the other."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    key = gl.arange(0, values.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    values.store(gl.where(key < count, values.load(LAYOUT), 0.0))
+    hopper.fence_async_shared()
 
 
 @gluon.jit

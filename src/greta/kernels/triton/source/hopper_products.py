@@ -1,6 +1,6 @@
 """Products of many rows on Hopper, with the bits of `products.linear`.
 
-Four warps only fetch, into a ring. Each group of four others takes 64 rows of the weights, at its
+One warp only fills a ring. Each group of four others takes 64 rows of the weights, at its
 own pace, so one decodes while the tensor cores work for the other. A thread block walks through
 many tiles.
 """
@@ -8,6 +8,7 @@ many tiles.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from greta.kernels.triton.source import fragments, ring
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, named, parted, prefetch, wide
@@ -31,7 +32,7 @@ def specialised(
     epilogue: Several,
     rows: Scalar,
     columns: Scalar,
-    steps: Scalar,
+    depth: Scalar,
     CODEC: gl.constexpr,
     FUNCTION: gl.constexpr,
     ROWS: gl.constexpr,
@@ -41,7 +42,7 @@ def specialised(
     STAGES: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """The depth is so many whole `steps`. Only weights of 16 bits go through the ring."""
+    """Only weights of 16 bits go through the ring."""
     TYPE: gl.constexpr = x.dtype.element_ty if CODEC is None else named(CODEC.operand)
     DEPTH: gl.constexpr = 1024 // TYPE.primitive_bitwidth
     parts: Several = ()
@@ -52,72 +53,70 @@ def specialised(
         held += (ring.stages(TYPE, STAGES, HEIGHT, DEPTH),)
     state = ring.barriers(STAGES, GROUPS), parts, held
 
+    x = x.to(gl.pointer_type(TYPE))
+    sources = [ring.source(x, rows, depth, x_stride, part.shape[1]) for part in parts]
+    if CODEC is None:  # A gate and an up weight take turns, as in `fragments.own_rows`.
+        RUN: gl.constexpr = HEIGHT if len(weights) == 1 else PANEL // 2
+        sources += [ring.source(weight, columns, depth, row_stride, RUN) for weight in weights]
     COLUMNS: gl.constexpr = GROUPS * HEIGHT // len(weights)
-    sizes = gl.cdiv(rows, ROWS), gl.cdiv(columns, COLUMNS), rows, columns, steps, row_stride
-    source = x.to(gl.pointer_type(TYPE)), x_stride
+    sizes = gl.cdiv(rows, ROWS), gl.cdiv(columns, COLUMNS), rows, columns, depth, row_stride
     gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
     if GROUPS == 1:
         gl.warp_specialize(
             [
                 (_multiply, (state, sizes, weights, fits, partial, epilogue, FIRST, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
-                (_fetch, (state, sizes, weights, source, CODEC, ROWS, COLUMNS, SPLITS)),
+                (_fetch, (state, sizes, sources, ROWS, COLUMNS, SPLITS)),
             ],
-            [4],
-            [168],
+            [1],
+            [40],
         )
     else:
         gl.warp_specialize(
             [
                 (_multiply, (state, sizes, weights, fits, partial, epilogue, FIRST, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
                 (_multiply, (state, sizes, weights, fits, partial, epilogue, SECOND, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
-                (_fetch, (state, sizes, weights, source, CODEC, ROWS, COLUMNS, SPLITS)),
+                (_fetch, (state, sizes, sources, ROWS, COLUMNS, SPLITS)),
             ],
-            [4, 4],
-            [192, 120] if CODEC is None else [224, 56],
+            [4, 1],
+            [232, 40],
         )
 
 
 @gluon.jit
 def _tile(index: Scalar, sizes: Several, SPLITS: gl.constexpr) -> Several:
-    """Its place down the rows and across the columns, its split, and that one's range of steps."""
-    down, across, _, _, steps, _ = sizes
+    """Its place down the rows and across the columns, its split, and that one's range of depth."""
+    down, across, _, _, depth, _ = sizes
     row, column = place(index % (down * across), down, across, 1)
-    split = index // (down * across)
-    return row, column, split, split * steps // SPLITS, (split + 1) * steps // SPLITS
+    split, steps = index // (down * across), gl.cdiv(depth, STEP)
+    last = gl.minimum((split + 1) * steps // SPLITS * STEP, depth)
+    return row, column, split, split * steps // SPLITS * STEP, last
 
 
 @gluon.jit
 def _fetch(
     state: Several,
     sizes: Several,
-    weights: Several,
-    source: Several,
-    CODEC: gl.constexpr,
+    sources: Several,
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
     SPLITS: gl.constexpr,
 ) -> None:
     barriers, parts, held = state
-    down, across, rows, columns, _, row_stride = sizes
-    SIDES: gl.constexpr = len(weights)
-    DEPTH: gl.constexpr = parts[0].shape[2]
+    SIDES: gl.constexpr = len(sources) - len(parts)
+    RUN: gl.constexpr = HEIGHT if SIDES == 1 else PANEL // 2
     turn = 0
-    for index in range(gl.program_id(0), down * across * SPLITS, gl.num_programs(0)):
+    for index in range(gl.program_id(0), sizes[0] * sizes[1] * SPLITS, gl.num_programs(0)):
         row, column, _, first, last = _tile(index, sizes, SPLITS)
-        # What lies past the end is not stored, so the last row and column will do for it.
-        tiles: Several = ()
-        for i in gl.static_range(len(parts)):
-            m, k = ring.places(parts[i])
-            m = gl.minimum(row * ROWS + i * parts[0].shape[1] + m, rows - 1)
-            tiles += ((parts[i], source[0], m[:, None] * source[1] + k),)
-        for i in gl.static_range(len(held)):
-            r, k = ring.places(held[i])
-            r += i * HEIGHT
-            n = column * COLUMNS + r // PANEL * (PANEL // SIDES) + r % (PANEL // SIDES)
-            weight = gl.where(r % PANEL >= 8, weights[SIDES - 1], weights[0])
-            tiles += ((held[i], (weight + wide(gl.minimum(n, columns - 1)) * row_stride)[:, None], k),)
-        for done in range(first * STEP, last * STEP, DEPTH):
-            ring.fill(barriers, turn, [(each[0], each[1] + done + each[2], done >= 0) for each in tiles])
+        for done in range(first, last, parts[0].shape[2]):
+            full = ring.claim(barriers, turn, 128 * (ROWS + len(held) * HEIGHT))
+            for i in gl.static_range(len(held)):
+                for r in gl.static_range(0, HEIGHT, RUN):
+                    n = column * COLUMNS + (i * HEIGHT + r) // (SIDES * RUN) * RUN
+                    source, room = sources[len(parts) + r // RUN % SIDES], ring.at(held[i], turn)
+                    tma.async_copy_global_to_shared(source, [n, done], full, room.slice(r, RUN))
+            for i in gl.static_range(len(parts)):
+                m = row * ROWS + i * parts[0].shape[1]
+                tma.async_copy_global_to_shared(sources[i], [m, done], full, ring.at(parts[i], turn))
             turn += 1
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
 
@@ -146,7 +145,7 @@ def _multiply(
         span = column * COLUMNS + GROUP * (HEIGHT // SIDES), columns - 1, row_stride
         sums = [_zeros(part) for part in parts]
         if CODEC is None:
-            sums, turn = _plain(state, sums, turn, GROUP, (last - first) * (STEP // 64))
+            sums, turn = _plain(state, sums, turn, GROUP, gl.cdiv(last - first, 64))
         else:
             sums, turn = _quantised(state, sums, turn, weights, fits, span, first, last, CODEC)
 
@@ -225,14 +224,14 @@ def _quantised(
     DEPTH: gl.constexpr = CODEC.dot_depth
     warp, row, group = fragments.places(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), 32)
     own = fragments.own_rows(weights, fits, span, warp, row, 32)
-    held = _shares(own, first * STEP, group, first < last, CODEC)
+    held = _shares(own, first, group, first < last, CODEC)
     size = gl.where(row + group == 0, 4 * CODEC.panel_words, 0)  # One lane of a warp asks.
-    for done in range(first * STEP, last * STEP, 2 * DEPTH):
+    for done in range(first, last, 2 * DEPTH):
         further = done + 2 * DEPTH
-        coming = _shares(own, further, group, further < last * STEP, CODEC)
+        coming = _shares(own, further, group, further < last, CODEC)
         step = further // STEP + AHEAD
         for side in gl.static_range(len(weights)):
-            asked = gl.where((further % STEP == 0) & (step < last), size, 0)
+            asked = gl.where((further % STEP == 0) & (step * STEP < last), size, 0)
             prefetch(own[side][0] + step * CODEC.panel_words, asked)
         for k in gl.static_range(0, 2 * DEPTH, DEPTH):
             tile = fragments.decoded(held[k // TURN], k % TURN // DEPTH, CODEC, True)

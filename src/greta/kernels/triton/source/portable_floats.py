@@ -6,7 +6,7 @@ import triton.language as tl
 from greta.kernels.triton.source import formats
 from greta.kernels.triton.source.arithmetic import CHAINS, RUN, flushed, merged, places
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, wide
-from greta.kernels.triton.source.formats import STEP
+from greta.kernels.triton.source.formats import PANEL, STEP
 from greta.kernels.triton.source.portable_rows import ROUND, SPAN
 
 
@@ -17,7 +17,7 @@ def _repeated(x: Tile, TIMES: tl.constexpr) -> Tile:
 
 @triton.jit
 def _round(
-    weight: Pointer, stride: Scalar, n: Tile, done: Scalar, CODEC: tl.constexpr, depth: Scalar
+    weight: Pointer, stride: Scalar, n: Tile, done: Scalar, CODEC: tl.constexpr, depth: Scalar, PTX: tl.constexpr
 ) -> Tile:
     """A run for each chain of each of the rows n."""
     if CODEC is None:
@@ -26,7 +26,10 @@ def _round(
         return tl.load(weight + tl.multiple_of(at, RUN)[:, None] + tl.arange(0, RUN)[None, :])
     else:
         step = tl.minimum(done, depth - 1) // STEP * CODEC.panel_words
-        return formats.in_order(formats.panels(weight, n, stride) + step, n, CODEC)
+        rows = _repeated(n, STEP // 32)
+        groups = tl.arange(0, rows.shape[0]) % (STEP // 32)
+        values = formats.values(formats.panels(weight, rows, stride) + step, rows % PANEL, groups, CODEC, PTX)
+        return tl.reshape(values, (n.shape[0] * CHAINS, RUN))
 
 
 @triton.jit
@@ -40,6 +43,7 @@ def float_sums(
     CODEC: tl.constexpr,
     ROUNDS: tl.constexpr,
     THREADS: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> Tile:
     """Each 32 threads have a chain each, and columns of their own. Every thread loads its runs of
     all rows of x for itself, so nothing passes between threads until the end."""
@@ -53,7 +57,7 @@ def float_sums(
     for done in range(0, depth, ROUNDS * ROUND):
         loaded: Several = ()
         for turn in tl.static_range(ROUNDS):
-            loaded += (_round(weight, stride, n, done + turn * ROUND, CODEC, depth),)
+            loaded += (_round(weight, stride, n, done + turn * ROUND, CODEC, depth, PTX),)
         for turn in tl.static_range(ROUNDS):
             values = places(flushed(loaded[turn]))
             for half in tl.static_range(2):

@@ -5,59 +5,22 @@ import triton.language as tl
 
 from greta.kernels.triton.source import formats
 from greta.kernels.triton.source.arithmetic import CHAINS, merged
-from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, wide
-from greta.kernels.triton.source.formats import STEP
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, joined, wide
+from greta.kernels.triton.source.formats import PANEL, STEP, read
 from greta.kernels.triton.source.portable_rows import SPAN
 
 
 @triton.jit
-def _as_bytes(levels: Tile, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """Around 1,536, a float16's low byte counts in ones."""
-    bits = (levels + (1536.0 + CODEC.middle)).to(tl.int16, bitcast=True)
-    if PTX:  # Four at a time, which the compiler would not do.
-        LOW_BYTES: tl.constexpr = "prmt.b32 $0, $1, $2, 0x6420;"
-        return tl.inline_asm_elementwise(LOW_BYTES, "=r,r,r", [bits], tl.int8, True, 4)
-    else:
-        return bits.to(tl.int8)
-
-
-@triton.jit
-def _side_by_side(pieces: Several) -> Tile:
-    """Of a power of two of matrices."""
-    for _ in tl.static_range(4):
-        if len(pieces) > 1:
-            pairs: Several = ()
-            for i in tl.static_range(0, len(pieces), 2):
-                both = tl.permute(tl.join(pieces[i], pieces[i + 1]), (0, 2, 1))
-                pairs += (tl.reshape(both, (both.shape[0], 2 * both.shape[2])),)
-            pieces = pairs
-    return pieces[0]
-
-
-@triton.jit
-def _groups(
-    step: Tile,
-    rows: Tile,
-    CODEC: tl.constexpr,
-    SHARE: tl.constexpr,
-    STEPS: tl.constexpr,
-    PTX: tl.constexpr,
-) -> Tile:
-    """The levels of STEPS steps as [columns, groups, 32], with 0 outside that share of a group.
-
-    In the terms of ../layout.py, level 16r + 4s + e is that of place 64s + 32h + 16r + 4g + e.
-    """
-    COLUMNS: tl.constexpr = rows.shape[0] // STEPS
-    # Loads stay wide within one field of the narrowest plane.
-    COUNT: tl.constexpr = min(64, 16 * (CODEC.high if CODEC.high else CODEC.low))
-    pieces: Several = ()
-    for first in tl.static_range(0, STEP, COUNT):
-        if CODEC.share == 32 or first // 64 % 2 == SHARE:
-            pieces += (_as_bytes(formats.levels(step, rows, CODEC, first, COUNT, PTX), CODEC, PTX),)
-        else:
-            pieces += (tl.zeros((rows.shape[0], COUNT), tl.int8),)
-    levels = tl.reshape(_side_by_side(pieces), (COLUMNS, STEPS, 4, 2, 2, 4, 4))
-    return tl.reshape(tl.permute(levels, (0, 1, 3, 5, 4, 2, 6)), (COLUMNS, 8 * STEPS, 32))
+def _levels(words: Several, SHARE: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
+    """Each group's levels along a new last axis, with 0 outside that share of the group."""
+    levels: Several = ()
+    for four in tl.static_range(8):
+        word = formats.level_bytes(words, four, CODEC, PTX)
+        if 4 * four // CODEC.share != SHARE:
+            word &= 0
+        for bit in tl.static_range(0, 32, 8):
+            levels += ((word >> bit).to(tl.int8),)
+    return joined(levels)
 
 
 @triton.jit
@@ -111,9 +74,10 @@ def integer_sums(
     row, own = wide(source)[None, None, :], k // 32 == side
     digits = x[0] + row * (2 * SPAN * spans) + (32 * groups + k + 0 * side)
     planes = x[1] + row * (4 * CHAINS * spans) + (groups + side)
-    # To the decoder, each step of a row is a row.
-    rows = tl.reshape(tl.broadcast_to(n[:, None], (COLUMNS, STEPS)), (COLUMNS * STEPS,))
-    panels, ahead = formats.panels(weight, rows, stride), tl.arange(0, COLUMNS * STEPS) % STEPS
+    each = tl.arange(0, COLUMNS * 8 * STEPS)  # group of a column
+    rows = tl.reshape(tl.broadcast_to(n[:, None], (COLUMNS, 8 * STEPS)), each.shape)
+    panels, ahead = formats.panels(weight, rows, stride), each // 8 % STEPS
+    rows, group = rows % PANEL, tl.max_contiguous(each % 8, 1)
 
     pair = tl.zeros((COLUMNS * ROWS,), tl.float32)
     half, sums = pair, pair
@@ -124,10 +88,12 @@ def integer_sums(
             high = tl.load(digits + first * STEP, own, 0)
             low = tl.load(digits + (first * STEP + spans * SPAN), own, 0)
             unit = tl.load(planes + 8 * first)
+            words = formats.codes(step, rows, group, True, CODEC, read)
+            bits = formats.side(step, rows, group, True, CODEC)
             for share in tl.static_range(32 // CODEC.share):
-                levels = _groups(step, rows, CODEC, share, STEPS, PTX)
+                levels = _levels(words, share, CODEC, PTX)
                 dots = _exact_dots(_by_product(levels, COLUMNS, PRODUCTS), high, low)
-                scale, offset = formats.scales_at(step, rows, 64 * share, CODEC, 64)
+                scale, offset = formats.scales(bits, share, CODEC)
                 term = dots.to(tl.float32) * _by_product(scale, COLUMNS, PRODUCTS)
                 if CODEC.offsets:
                     plane = 1 if CODEC.share == 32 else 2 + share

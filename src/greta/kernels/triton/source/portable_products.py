@@ -29,7 +29,7 @@ def _sums(
     PTX: tl.constexpr,
 ) -> Tile:
     if CODEC is None or CODEC.e4m3_codes:
-        return float_sums(x[0], source, weight, stride, n, depth, CODEC, STEPS, THREADS)
+        return float_sums(x[0], source, weight, stride, n, depth, CODEC, STEPS, THREADS, PTX)
     else:
         return integer_sums(x, source, weight, stride, n, depth, CODEC, STEPS, STAGES, THREADS, PTX)
 
@@ -52,6 +52,7 @@ def linear(
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
     THREADS: tl.constexpr,
+    PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A thread block takes ROWS x COLUMNS sums, and STEPS x 256 of the depth at a time.
@@ -74,10 +75,10 @@ def linear(
             up += wide(expert) * routing[1]
 
     held = tl.minimum(n, columns - 1)
-    sums = _sums(x, source, weight, stride, held, depth, CODEC, STEPS, STAGES, THREADS, OVERLAP)
+    sums = _sums(x, source, weight, stride, held, depth, CODEC, STEPS, STAGES, THREADS, PTX)
     ups = sums
     if up is not None:
-        ups = _sums(x, source, up, stride, held, depth, CODEC, STEPS, STAGES, THREADS, OVERLAP)
+        ups = _sums(x, source, up, stride, held, depth, CODEC, STEPS, STAGES, THREADS, PTX)
     m, n, inside = m[:, None], n[None, :], inside[:, None]
     fetched = fetch(epilogue, m, m, n, inside, columns)
     apply(sums, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)

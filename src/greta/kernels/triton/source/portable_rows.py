@@ -94,10 +94,9 @@ def _store_digits(values: Tile, digits: Pointer, groups: Pointer, width: Scalar)
     # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
     nearest = bits(values * power_of_two(-exponent)[:, None] + 12582912.0) - 0x4B400000
     integers = tl.minimum(tl.maximum(nearest, -32767), 32767)
-    ordered = tl.permute(tl.reshape(integers, (CHAINS, 2, 2, 4, 2)), (0, 2, 4, 1, 3))
-    ordered = tl.reshape(ordered, (SPAN,))
-    tl.store(digits + tl.arange(0, SPAN), (ordered >> 8).to(tl.int8))
-    tl.store(digits + width + tl.arange(0, SPAN), ((ordered & 255) - 128).to(tl.int8))
+    flat = tl.reshape(integers, (SPAN,))
+    tl.store(digits + tl.arange(0, SPAN), (flat >> 8).to(tl.int8))
+    tl.store(digits + width + tl.arange(0, SPAN), ((flat & 255) - 128).to(tl.int8))
 
     first, second = tl.split(tl.sum(tl.reshape(integers, (CHAINS, 2, 16)), 2).to(tl.float32))
     unit = tl.where(exponent < 128 - 14, power_of_two(exponent), nan())

@@ -1,4 +1,5 @@
-"""A ring of stages in Hopper's shared memory, which four warps fill and groups of four read.
+"""A ring of stages in Hopper's shared memory, which one warp has the copy engine (TMA) fill,
+and groups of four warps read.
 
 Kernels that use it are written in Gluon, Triton's lower-level dialect, as Triton cannot give warps
 different jobs. A `turn` counts the stages that have been used so far.
@@ -6,9 +7,9 @@ different jobs. A `turn` counts the stages that have been used so far.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from greta.kernels.triton.source.common import Scalar, Several, Tile
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile
 
 
 @gluon.jit
@@ -17,8 +18,8 @@ def barriers(STAGES: gl.constexpr, GROUPS: gl.constexpr) -> Several:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 128)  # Each thread that fills it arrives,
-        mbarrier.init(free.index(stage), GROUPS)  # and each group that reads.
+        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(free.index(stage), GROUPS)
     return full, free
 
 
@@ -34,24 +35,20 @@ def at(held: Tile, turn: Scalar) -> Tile:
 
 
 @gluon.jit
-def places(held: Tile) -> tuple[Tile, Tile]:
-    """A stage's rows and columns, of which a thread that fills it takes 16 bytes at a time."""
-    ROWS: gl.constexpr = held.shape[1]
-    WIDTH: gl.constexpr = held.shape[2]
-    RUN: gl.constexpr = 128 // held.dtype.primitive_bitwidth
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, RUN], [32 * RUN // WIDTH, WIDTH // RUN], [4, 1], [1, 0])
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    return rows, gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+def source(start: Pointer, rows: Scalar, width: Scalar, stride: Scalar, ROWS: gl.constexpr) -> Tile:
+    """A matrix, of which TMA takes 128 bytes of so many ROWS at a time. Past its ends are zeros."""
+    BITS: gl.constexpr = start.dtype.element_ty.primitive_bitwidth
+    WIDTH: gl.constexpr = 1024 // BITS
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, BITS)
+    return tma.make_tensor_descriptor(start, [rows, width], [stride, 1], [ROWS, WIDTH], SWIZZLED)
 
 
 @gluon.jit
-def fill(ring: Several, turn: Scalar, copies: Several) -> None:
-    """Each copy is the stages, the addresses of a tile, and where it is not to be zero."""
+def claim(ring: Several, turn: Scalar, BYTES: gl.constexpr) -> Tile:
+    """Wait until the stage is free. The barrier that TMA is to be given waits for so many bytes."""
     mbarrier.wait(at(ring[1], turn), turn // ring[1].shape[0] % 2 ^ 1)
-    for i in gl.static_range(len(copies)):
-        held, source, wanted = copies[i]
-        async_copy.async_copy_global_to_shared(at(held, turn), source, wanted)
-    async_copy.mbarrier_arrive(at(ring[0], turn), increment_count=False)
+    mbarrier.expect(at(ring[0], turn), BYTES)
+    return at(ring[0], turn)
 
 
 @gluon.jit
