@@ -79,7 +79,6 @@ class LLM:
         return [Fields(outputs=[Fields(token_ids=[0] * count)]) for _ in prompts]
 """
 ROWS = {row.name: row for row in SUITES["cuda"]}
-ON_THE_CPU = [name for name in ROWS if "fp8" not in name]
 
 
 def benchmark(*arguments, **environment):
@@ -120,14 +119,14 @@ def finished(tmp_path_factory, with_vllm):
     (program := folder / "llama-bench").write_text(f"#!{sys.executable}{LLAMA_BENCH}")
     program.chmod(0o755)
     options = "--suite", "cuda", "--tiny", "--repeats", 3, "--llama-bench", program
-    options += "--skip", "*fp8*", "--scratch", folder, "--out", folder / "out.json"
+    options += "--scratch", folder, "--out", folder / "out.json"
     return benchmark(*options, **with_vllm), folder
 
 
 def test_every_row_is_run_and_a_missing_peer_spoils_only_its_own(finished):
     done, folder = finished
     rows = {row["name"]: row for row in json.loads((folder / "out.json").read_text())["rows"]}
-    assert list(rows) == ON_THE_CPU
+    assert list(rows) == list(ROWS)
     sides = [s for row in rows.values() for c in row["cases"] for s in (c["ours"], *c["peers"])]
     failed = {side["side"] for side in sides if side.get("error") not in (None, results.TOO_BUSY)}
     assert failed == {base.CUDNN}, done.stderr
@@ -145,7 +144,7 @@ def test_the_report_has_every_row_in_its_table_and_the_measured_in_its_chart(fin
     chart = folder.parent / "chart.svg"
     report.main([str(folder / "out.json"), "--chart", str(chart)])
     table, labels = capsys.readouterr().out, set(ElementTree.parse(chart).getroot().itertext())
-    assert all(f"| `{name}` |" in table for name in ON_THE_CPU)
+    assert all(f"| `{name}` |" in table for name in ROWS)
     assert "vLLM 0.26.0" in table
     assert "gemm/1-16" in labels
     assert "attention/prefill/cudnn" not in labels
@@ -214,13 +213,13 @@ def test_the_engines_of_vllm_start_together_as_far_as_the_card_holds_them(tmp_pa
 
 
 def test_a_model_that_is_quantised_as_it_loads_takes_the_16_bit_file(tmp_path):
-    model = replace(LARGE_FP8, quantize="q8_0").tiny()
+    model = LARGE_FP8.tiny()
     trials = [Trial(base.GRETA, work) for work in (Prefill(model, 64), Requests(model).tiny())]
     team = GretaModel(base.Setup("cpu:0", tmp_path, 1, llama_bench=None, tiny=True), trials)
     for trial in trials:
         team.prepare(trial)
         assert next(team.seconds(trial)) > 0
-    assert team._llm._engine.model.formats[0] == "q8_0"
+    assert team._llm._engine.model.formats[0] == "fp8"
     assert [path.stem for path in tmp_path.glob("*.gguf")] == [LARGE.tiny().name]
 
 

@@ -15,6 +15,12 @@ def _vendor(backend, sms, lanes, shared_memory):
 TARGETS = {
     "sm_90": _vendor("cuda", 132, 32, 227 << 10),  # H100
     "gfx942": _vendor("rocm", 304, 64, 64 << 10),  # MI300X
+    "sm_80": _vendor("cuda", 108, 32, 163 << 10),  # A100
+    "sm_89": _vendor("cuda", 128, 32, 99 << 10),  # RTX 4090
+    "sm_100": _vendor("cuda", 148, 32, 227 << 10),  # B200
+    "sm_120": _vendor("cuda", 170, 32, 99 << 10),  # RTX 5090
+    "gfx950": _vendor("rocm", 256, 64, 160 << 10),  # MI355X
+    "gfx1100": _vendor("rocm", 48, 32, 64 << 10),  # Radeon RX 7900 XTX
     "gfx1103": _vendor("rocm", 6, 32, 64 << 10),  # Radeon 780M
     "spirv": dict(backend="vulkan", subgroup_size=32, shared_memory=32 << 10),
 }

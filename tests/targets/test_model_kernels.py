@@ -2,8 +2,10 @@
 
 import io
 import os
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 from numpy.random import default_rng
@@ -24,7 +26,7 @@ SHAPES = {
 }
 RECENT = {"qwen3.5-9b": "q4_k_m", "qwen3.6-35b-a3b": "q4_k_m", "gpt-oss-20b": "mxfp4"}
 FORMATS = ["bf16", "q4_k_m"]
-MATRIX_KERNELS = {"linear", "attention"}
+MATRIX_KERNELS = {"linear", "attention", "stream"}
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ def kernels(monkeypatch, started):
             llm.generate([[1] * 512], max_tokens=2, ignore_eos=True)
             if every_batch:
                 llm._engine.runner.warm_up()
-        assert {job.function for job in started} >= {*MATRIX_KERNELS, "merge", "sample"}
+        assert {job.function for job in started} >= {"linear", "attention", "merge", "sample"}
         return [(title(job), binary.result()) for job, binary in started.items()]
 
     return compiled
@@ -99,7 +101,7 @@ def test_on_gfx942_products_use_mfma_nothing_spills_and_lds_fits(kernels, shape,
     assert_fit(kernels("gfx942", shape, format, every_batch=True))
 
 
-@pytest.mark.parametrize("format", ["iq2_xs", "nvfp4", "fp8", "int4_128"])
+@pytest.mark.parametrize("format", ["iq2_xs", "nvfp4", "fp8", "fp8_64", "int4_128"])
 def test_on_gfx942_the_other_kinds_of_decoder_fit_the_largest_tile(started, format):
     matrix = random_model.random_matrix(formats.resolve(format), (14336, 4096), default_rng(0))
     dev, _ = dry.device("gfx942")
@@ -146,6 +148,63 @@ def test_on_sm_90_keys_and_values_never_share_their_memory():
     (binary,) = (binary for binary in binaries if binary.name == "attention")
     queries, keys, values = (64 * width * 2 for width in (64, 64, 32))
     assert binary.shared_bytes >= queries + keys + values
+
+
+def product(target, format, rows, phase):
+    """The binary of the 8B's gate and up weights' product."""
+    matrix = random_model.random_matrix(formats.resolve(format), (14336, 4096), default_rng(0))
+    sizes = dict(in_features=4096, out_features=14336, format=format, up_format=format)
+    dev, binaries = dry.device(target)
+    with dev:
+        weight = greta.Weight(matrix, dev)
+        plan = greta.plan(greta.Linear(**sizes, activation="silu", phase=phase), dev)
+        plan(dev.empty((rows, 4096)), weight, weight).numpy()
+    (binary,) = (each for each in binaries if each.name in ("linear", "stream", "specialised"))
+    return binary
+
+
+def loop_of(binary):
+    """The instructions from the target of the last jump back over MFMAs, up to that jump."""
+    listing = CodeObject(binary.code).listing
+    units = [at for at, line in listing.items() if "v_mfma" in line]
+    jumps = [(at, line.split()[1]) for at, line in listing.items() if "branch" in line.split()[0]]
+    spans = [(at + 4 + 4 * int(np.uint16(words).view(np.int16)), at) for at, words in jumps]
+    first, last = min(
+        (first, -last) for first, last in spans if first <= units[-1] and first <= last >= units[0]
+    )
+    return [line for at, line in listing.items() if first <= at <= max(-last, units[-1])]
+
+
+@pytest.mark.parametrize("newest", [False, True])
+def test_on_gfx942_q4_k_decode_is_lean(started, request, newest):
+    if newest:
+        request.getfixturevalue("newest_triton")
+    names = [line.split()[0] for line in loop_of(product("gfx942", "q4_k", 1, "decode"))]
+    weights = 4 * names.count("v_mfma_f32_16x16x16_f16")  # of a lane
+    assert weights == 64
+    assert sum(name.startswith("v_") for name in names) <= 3 * weights
+    assert not [name for name in names if name.startswith("ds_")]
+    # Two loads of codes and eight of x have 16 bytes. The others are the scales' three words.
+    loads = Counter(name for name in names if "_load_" in name and not name.startswith("s_"))
+    assert loads == {"global_load_dwordx4": 10, "global_load_dword": 3}
+
+
+@pytest.mark.parametrize("rows", [1, 512])
+def test_on_gfx942_fp8_takes_its_own_units(started, rows):
+    listing = CodeObject(product("gfx942", "fp8", rows, "decode").code).listing.values()
+    units = {line.split()[0] for line in listing if "v_mfma" in line}
+    assert units == {"v_mfma_f32_16x16x32_fp8_fp8"}
+
+
+def test_hoppers_own_kernels_compile_with_the_newest_triton(started, newest_triton):
+    for format in "q4_k", "fp8":
+        assert product("sm_90", format, 2048, "prefill").name == "specialised"
+    assert product("sm_90", "bf16", 192, "decode").name == "specialised"
+    dev, binaries = dry.device("sm_90")
+    with dev:
+        q = dev.empty((1, 8, 256, 128), "bfloat16")
+        greta.attention(q, q, q, causal=True).numpy()
+    assert [binary.name for binary in binaries] == ["specialised"]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -11,7 +11,6 @@ from greta import lock, telemetry
 from greta.cli import options, receipts, terminal
 from greta.errors import InvalidArgument
 from greta.llm import DEFAULT_MODEL
-from greta.llm.api import MAX_BATCH
 from greta.serve import WorkerPool
 from greta.serve.limits import Limits
 from greta.serve.pool import replicas_of
@@ -50,7 +49,7 @@ def serve(
     no_graphs: options.NoGraphs = False,
     receipt: options.Receipt = None,
     context: Annotated[int | None, Option(help="The most tokens of a prompt and answer.")] = None,
-    max_batch: Annotated[int, Option(help="Sequences that a worker runs at once.")] = MAX_BATCH,
+    max_batch: Annotated[int | None, Option(help="Sequences that a worker runs at once.")] = None,
     prefill_chunk: Annotated[int | None, Option(help="Prompt tokens in one step.")] = None,
     cache_tokens: Annotated[int | None, Option(help="The size of a worker's KV cache.")] = None,
     max_queue: Annotated[

@@ -121,6 +121,13 @@ def _decoding(x: Array, matrix: Blocks, dtype: DType) -> Any:
     return sum((_rounding(term, dtype, always=True) ** 2).sum(-1) for term in terms)
 
 
+def _cutting(x: Array, w: Array) -> Array:
+    """What an instruction of 32 products loses has the running sum's sign, and adds up. What the
+    products lose has either sign."""
+    depth, largest = x.shape[-1], 3 * np.sqrt(x**2 @ w.T**2) + abs(x @ w.T)
+    return np.asarray(largest * (depth / 32 + math.sqrt(depth)))
+
+
 def _product(c: _Context, x: Known, name: str, choices: Array | None = None) -> Known:
     weight = c.case.operands[name]
     if not isinstance(weight, Matrices):
@@ -132,7 +139,8 @@ def _product(c: _Context, x: Known, name: str, choices: Array | None = None) -> 
         w_rounding = _rounding(w, promise.weight, promise.decoded)
         y = _sums(x, w, _input_rounding(x.value, promise), w_rounding)
         shared = _decoding(x.value, matrix, promise.weight) if promise.decoded else 0
-        return Known(y.value, np.sqrt(y.error**2 + shared))
+        cut = promise.cut * _cutting(x.value, w)
+        return Known(y.value, np.sqrt(y.error**2 + shared) + cut)
 
     both = zip(*map(one, weight.stored()), strict=True)
     if choices is None:

@@ -19,6 +19,7 @@ class Precision(NamedTuple):
     levels: int = 0  # For an integer input: the least that the largest of each 32 becomes.
     weight: DType = dtypes.float32
     decoded: bool = False  # Scales and offsets are rounded to the weights' type as well.
+    cut: float = 0  # Each instruction may cut this share of its largest term off every term.
 
 
 def of_product(device: DeviceInfo, formats: Sequence[str], own: str, phase: Phase) -> Precision:
@@ -27,7 +28,7 @@ def of_product(device: DeviceInfo, formats: Sequence[str], own: str, phase: Phas
     if device.backend in _VENDORS:
         half = dtypes.float16
         if FORMATS[own].by_row and device.target in ("sm_90", "gfx942"):
-            return Precision(dtypes.float8)
+            return Precision(dtypes.float8, cut=2**-13 * (device.target == "sm_90"))
         return Precision(half, weight=half, decoded=True) if dtype is None else Precision(dtype)
     if device.backend == "cpu":
         if FORMATS[own].integral:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greta.dtypes import Array
 from greta.errors import Closed, InvalidArgument
@@ -24,18 +24,29 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_BATCH = 64
 
-# Defaults, for most devices and for one with this much memory of its own.
-_ROOMY_BYTES = 30 << 30
-_CACHE_TOKENS = 16384, 65536
-_PREFILL_CHUNK = 512, 2048
+
+class _Sizes(NamedTuple):
+    """Defaults for devices with at least so much memory of their own."""
+
+    memory_bytes: int
+    max_batch: int
+    prefill_chunk: int
+    cache_tokens: int
+
+
+_SIZES = (
+    _Sizes(70 << 30, 256, 4096, 262144),
+    _Sizes(30 << 30, MAX_BATCH, 2048, 65536),
+    _Sizes(0, MAX_BATCH, 512, 16384),
+)
 
 
 class LLM(Client, Closing):
     """A language model on a device, from a GGUF file, a folder or a name on the Hugging Face hub.
 
-    `quantize`, "q8_0", "q4_0" or "fp8", shrinks float weights as they load, and `cache_format="q8_0"`
-    halves the KV cache. `numerics="portable"` gives the same bits on every device. No other option
-    changes a bit:
+    `quantize`, "q8_0", "q4_0" or "fp8", shrinks float weights as they load, and
+    `cache_format="q8_0"` halves the KV cache. `numerics="portable"` gives the same bits on every
+    device. No other option changes a bit:
 
     - `context` is the most tokens of a prompt and its answer: by default what fits, and at most
       4,096 on shared memory;
@@ -67,7 +78,7 @@ class LLM(Client, Closing):
         quantize: str | None = None,
         cache_format: str | None = None,
         context: int | None = None,
-        max_batch: int = MAX_BATCH,
+        max_batch: int | None = None,
         prefill_chunk: int | None = None,
         cache_tokens: int | None = None,
         graphs: bool | None = None,
@@ -80,7 +91,8 @@ class LLM(Client, Closing):
         check_numerics(numerics)
         if graphs not in (None, False, True):
             raise InvalidArgument(f"graphs is {graphs!r:.80}, but must be True or False")
-        check_range("max_batch", max_batch, 1, 1024, whole=True)
+        if max_batch is not None:
+            check_range("max_batch", max_batch, 1, 1024, whole=True)
         if cache_tokens is not None:
             check_range("cache_tokens", cache_tokens, 1, whole=True)
             if isinstance(context, int) and cache_tokens < context:
@@ -92,11 +104,13 @@ class LLM(Client, Closing):
             options = dict(numerics=numerics, quantize=quantize, cache_format=cache_format)
             model, self._recorder = _recording(receipt, model, revision, options)
         placement = Placement.open(device, split, layers, experts_device)
-        roomy = all(
-            not info.shares_host_memory and info.memory_bytes >= _ROOMY_BYTES
+        own = min(
+            0 if info.shares_host_memory else info.memory_bytes
             for info in map(internal.info, placement.all_devices)
         )
-        chunk = _PREFILL_CHUNK[roomy] if prefill_chunk is None else prefill_chunk
+        usual = next(sizes for sizes in _SIZES if own >= sizes.memory_bytes)
+        max_batch = max_batch or usual.max_batch
+        chunk = usual.prefill_chunk if prefill_chunk is None else prefill_chunk
         loaded = load(
             model,
             placement,
@@ -109,7 +123,7 @@ class LLM(Client, Closing):
             sequences=int(max_batch),
             prefill_chunk=chunk,
             cache_tokens=None if cache_tokens is None else int(cache_tokens),
-            usual_cache_tokens=_CACHE_TOKENS[roomy],
+            usual_cache_tokens=usual.cache_tokens,
         )
         self._placement = loaded.model.placement
         self.device = self._placement.devices[0]

@@ -52,8 +52,8 @@ class Weight(Packed, Closing):
     """A matrix [out, in] for `linear`, `gated_mlp` and `embedding`, from floats or `Blocks`.
 
     `format` is by default the matrix's own. Floats can become "f32", "f16", "bf16", "q8_0",
-    "q4_0" or "fp8". A list of matrices is stacked by rows, as for a fused QKV, and may have a list of
-    formats. For `mixture_of_experts`, give [experts, out, in], or a list and `experts=True`.
+    "q4_0" or "fp8". A list of matrices is stacked by rows, as for a fused QKV, and may have a list
+    of formats. For `mixture_of_experts`, give [experts, out, in], or a list and `experts=True`.
     `progress` is called, from any thread, with each further number of values that are packed.
     """
 

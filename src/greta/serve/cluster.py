@@ -75,7 +75,8 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
         _say_if_uncounted()
     limits = Limits(**{name: options.pop(name) for name in options.keys() & Limits._fields})
     replicas = options.pop("replicas", 1)
-    capacity = options.get("max_batch", MAX_BATCH) + limits.max_queue
+    # Ray must know it before any replica has seen its card.
+    capacity = options.setdefault("max_batch", MAX_BATCH) + limits.max_queue
     settings = {
         "name": "greta",
         "num_replicas": replicas,

@@ -14,7 +14,8 @@ from tests.targets.gfx942.operands import Instruction, source
 # They are about time and caches, and there is neither here. The last makes FP8 saturate, where the
 # emulator gives NaN, so a kernel that counts on that fails.
 _IGNORED = re.compile(
-    r"(s_nop|s_waitcnt|s_setprio|buffer_wbl2|buffer_inv|s_setreg_imm32_b32 hwreg.HW_REG_MODE, 23, 1)\b"
+    r"(s_nop|s_waitcnt|s_setprio|buffer_wbl2|buffer_inv"
+    r"|s_setreg_imm32_b32 hwreg.HW_REG_MODE, 23, 1)\b"
 )
 _UNIT = f"({'|'.join(transfers.SIZES)})"
 # A builder is given the instruction and the groups of its pattern.

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from greta import dtypes
 from greta.diagnostics.cases.table import (
     CLASSIC,
     FLOATS,
@@ -123,7 +124,12 @@ def linear_as_in_a_model(r: Draw, phase: Phase, format: str) -> Case:
 @case(phase=PHASES, format=QUANTISED)
 def linear_gguf(r: Draw, phase: Phase, format: str) -> Case:
     rows, depth = 3 if phase == "prefill" else 1, depth_for(format)
-    return linear(r.floats(rows, depth), r.weight(format, 35, depth), phase)
+    x = r.floats(rows, depth)
+    if FORMATS[
+        format
+    ].by_row:  # Rounding x to FP8 would hide a wrong decoder. Other cases try that.
+        x = x.astype(dtypes.float8).astype(x.dtype)
+    return linear(x, r.weight(format, 35, depth), phase)
 
 
 @case(phase=["decode"], format=NEWER["decode"])

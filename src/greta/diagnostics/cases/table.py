@@ -12,7 +12,7 @@ from greta import dtypes
 from greta.dtypes import Array
 from greta.intents import Intent, blocks
 from greta.intents.blocks import Blocks
-from greta.intents.formats import FORMATS, GROUP
+from greta.intents.formats import FORMATS
 
 FLOATS = ("float32", "float16", "bfloat16")
 PHASES = ("prefill", "decode")
@@ -36,9 +36,9 @@ class Matrices(NamedTuple):
     experts: bool = False
 
     def stored(self) -> Iterator[Blocks]:
-        """As the weight holds them, with rows that are padded to whole groups."""
+        """As the weight holds them, with rows that are padded to whole blocks."""
         for x, name in zip(self.each, self.formats, strict=True):
-            padded = len(x), x.shape[1] + -x.shape[1] % GROUP
+            padded = len(x), x.shape[1] + -x.shape[1] % FORMATS[name].block
             yield (
                 x
                 if isinstance(x, Blocks)
@@ -111,7 +111,9 @@ def random_blocks(random: np.random.Generator, name: str, *shape: int) -> Blocks
     each = format.stored["scales"] // format.scale_type.write(np.ones((1, 1))).size
     scales = random.standard_normal((count, each))
     if format.by_row:
-        scales = scales.reshape(-1, shape[-1] // format.block)[:, :1].repeat(shape[-1] // format.block)
+        scales = scales.reshape(-1, shape[-1] // format.block)[:, :1].repeat(
+            shape[-1] // format.block
+        )
         scales = scales[:, None]
         fields["low"] -= fields["low"] | 128 == 255  # It takes no NaN.
     if format.offsets:

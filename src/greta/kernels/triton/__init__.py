@@ -17,6 +17,7 @@ from greta.kernels.triton import (
     multiply,
     portable,
     products,
+    rope,
     staging,
 )
 from greta.kernels.triton.elementwise import row_block
@@ -99,6 +100,7 @@ FAMILY = KernelFamily(
         *products.KERNELS,
         *staging.KERNELS,
         *attention.KERNELS,
+        *rope.KERNELS,
         *logits.KERNELS,
         *portable.KERNELS,
         Kernel(Norm, "norm", "vector", "one thread block a row, in float32", _norm),

@@ -1,4 +1,4 @@
-"""Attention and RoPE on CUDA and HIP."""
+"""Attention on CUDA and HIP."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from greta import dtypes
 from greta.compilers.triton.job import Constant
 from greta.drivers.protocol import DeviceInfo
-from greta.intents import Attention, RoPE, RoPECache
+from greta.intents import Attention
 from greta.intents.forms import Form
-from greta.kernels import arguments, objections, structs
-from greta.kernels.operands import dense, tiles
-from greta.kernels.table import Encoder, Kernel, Operands, Variant, as_portable, launch_first
+from greta.kernels import arguments, structs
+from greta.kernels.operands import tiles
+from greta.kernels.table import Encoder, Kernel, Operands, Variant, launch_first
 from greta.kernels.triton import hopper, tables
 from greta.kernels.triton.launch import Options, Varying, launch, stride
 from greta.kernels.triton.tables import AttentionTile, next_power_of_two
@@ -19,9 +19,8 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
 _SPECIALISED_ROWS = 128
-RING, MERGED = 320, 32
+_RING_STAGES = 5
 _MERGE_REGISTERS = 255  # Without a limit, ptxas keeps to 32, and makes one load at a time.
-_ROPE_ELEMENTS = 512  # that a thread block turns
 
 
 def _mask(struct: structs.Attention) -> tuple[Any, ...] | None:
@@ -37,6 +36,9 @@ class _Call(NamedTuple):
     intent: Attention
     struct: structs.Attention
     tile: AttentionTile
+    out: Tensor
+    k: Tensor  # as the struct has them
+    v: Tensor
 
     @property
     def keys(self) -> int:
@@ -57,12 +59,12 @@ class _Call(NamedTuple):
     @property
     def cost(self) -> tuple[int, int]:
         """Operations and bytes."""
-        out, intent = self.struct.out, self.intent
+        out, intent = self.out, self.intent
         values = len(out) * intent.kv_heads * self.keys * out.shape[3]
         return 4 * out.size * self.keys, 2 * values * intent.kv_dtype.itemsize
 
     def blocks(self, rows: int) -> int:
-        batch, heads, tokens, _ = self.struct.out.shape
+        batch, heads, tokens, _ = self.out.shape
         kv_heads = self.intent.kv_heads
         return batch * tiles(tokens * heads // kv_heads, rows) * kv_heads
 
@@ -82,8 +84,8 @@ class _Call(NamedTuple):
 
 
 def _tiled(call: _Call) -> None:
-    work, intent, struct, tile = call
-    out, page, paged = struct.out, struct.page_size, struct.page_table is not None
+    work, intent, struct, tile, out, k, v = call
+    page, paged = struct.page_size, struct.page_table is not None
     batch, heads, tokens, dim = out.shape
     if struct.mask is not None:
         tile = tables.with_mask(work.info, tile)
@@ -104,8 +106,8 @@ def _tiled(call: _Call) -> None:
         Options(tile.warps, stages, tables.attention_mfma(work.info, intent)),
         *call.cost,
         q=struct.q,
-        k=struct.k,
-        v=struct.v,
+        k=k,
+        v=v,
         k_scales=struct.k_scales,
         v_scales=struct.v_scales,
         out=Out(sums),
@@ -135,7 +137,10 @@ def _tiled(call: _Call) -> None:
             work,
             "attention.merge",
             batch * tokens * heads,
-            Options(warps=next_power_of_two(width // (128 if crowded else 32), most=4), registers=_MERGE_REGISTERS),
+            Options(
+                warps=next_power_of_two(width // (128 if crowded else 32), most=4),
+                registers=_MERGE_REGISTERS,
+            ),
             sums=sums,
             statistics=statistics,
             lengths=struct.lengths,
@@ -148,7 +153,7 @@ def _tiled(call: _Call) -> None:
             WIDTH=width,
             SPAN=span,
             SPLITS=splits,
-            BATCH=min(splits, MERGED if call.keys > 4096 and width <= 128 and not crowded else 8),
+            BATCH=min(splits, 32 if call.keys > 4096 and width <= 128 and not crowded else 8),
         )
 
 
@@ -161,9 +166,9 @@ def _specialised(call: _Call) -> None:
         Options(descriptors=2),
         *call.cost,
         q=s.q,
-        k=s.k,
-        v=s.v,
-        out=Out(s.out),
+        k=call.k,
+        v=call.v,
+        out=Out(call.out),
         paging=call.paging,
         lengths=s.lengths,
         ending=call.ending,
@@ -171,8 +176,8 @@ def _specialised(call: _Call) -> None:
         k_strides=s.k_strides,
         **call.sizes(),
         tiles=Varying(count),
-        pool_rows=Varying(_pool_rows(s.k)),
-        STAGES=RING // call.tile.keys,
+        pool_rows=Varying(_pool_rows(call.k)),
+        STAGES=_RING_STAGES,
     )
 
 
@@ -182,23 +187,28 @@ def _pool_rows(keys: Tensor) -> int:
     return last // keys.strides[2] + 1
 
 
-def _tma_reads(s: structs.Attention) -> bool:
+def _tma_reads(call: _Call) -> bool:
+    s = call.struct
     page, head, key = s.k_strides
-    if s.v_strides != s.k_strides or key < s.dim or any(step % 8 or step < 0 for step in s.k_strides):
+    if (
+        s.v_strides != s.k_strides
+        or key < s.dim
+        or any(step % 8 or step < 0 for step in s.k_strides)
+    ):
         return False
     # A head lies in rows of its own, or beside the others. No row reaches past the tensor.
-    in_rows = key == s.dim and head % key == 0 or s.kv_heads * s.dim == s.kv_heads * head == key
+    in_rows = (key == s.dim and head % key == 0) or s.kv_heads * s.dim == s.kv_heads * head == key
     whole = s.page_table is None or (s.page_size >= 8 and s.page_size.bit_count() == 1)
-    aligned = all(internal.is_aligned(x, 16) for x in (s.k, s.v))
-    return in_rows and page % key == 0 and whole and aligned and 0 < _pool_rows(s.k) < 2**31
+    aligned = all(internal.is_aligned(x, 16) for x in (call.k, call.v))
+    return in_rows and page % key == 0 and whole and aligned and 0 < _pool_rows(call.k) < 2**31
 
 
 def _fits_specialised(call: _Call) -> bool:
-    _, intent, s, tile = call
+    intent, s, tile = call.intent, call.struct, call.tile
     plain = s.mask is None and not (intent.window or intent.softcap or intent.quantised)
     tall = tile.rows >= 64 and tile.splits == 1 and s.tokens * s.heads // s.kv_heads > 64
     heads = s.dim == s.v_dim in (64, 128)
-    return intent.causal and plain and tall and heads and call.keys > 0 and _tma_reads(s) and RING > 0
+    return intent.causal and plain and tall and heads and call.keys > 0 and _tma_reads(call)
 
 
 _VARIANTS = (
@@ -215,48 +225,10 @@ _VARIANTS = (
 
 def _attention(work: Encoder, intent: Attention, results: Any, **given: Tensor) -> None:
     struct = arguments.attention(work, intent, results, **given)
-    call = _Call(work, intent, struct, tables.attention(work.info, intent))
+    out, k, v = struct.out, struct.k, struct.v
+    assert out is not None and k is not None and v is not None  # noqa: PT018
+    call = _Call(work, intent, struct, tables.attention(work.info, intent), out, k, v)
     launch_first(_VARIANTS, str(intent.kv_dtype), work.info, call)
-
-
-def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
-    s = arguments.rope(work, intent, out, **given)
-    batch, heads, tokens, dim = out.shape
-    sizes = map(Varying, (s.table_width, s.tokens, s.pages, s.page_size))
-    scales = {name: Out(given[name]) for name in ("key_scales", "value_scales") if name in given}
-    norms = None
-    if isinstance(intent, RoPECache) and intent.norm_eps is not None:
-        gains = (dense(work, given[name], dtypes.float32) for name in ("q_norm", "k_norm"))
-        norms = (*gains, float(intent.norm_eps))
-    together = max(1, _ROPE_ELEMENTS // next_power_of_two(dim))
-    launch(
-        work,
-        "rope.rope",
-        batch * tokens * (tiles(heads, together) + tiles(s.kv_heads, together)),
-        Options(),
-        0,
-        2 * sum(x.nbytes for x in (s.q, s.k, s.v) if x is not None),
-        q=s.q,
-        q_stride=s.q_stride,
-        out=Out(out),
-        positions=s.positions,
-        turns=s.turns,
-        k=None if s.keys is None else (s.k, s.k_stride, Out(s.keys)),
-        v=None if s.values is None else (s.v, s.v_stride, Out(s.values)),
-        key_scales=scales.get("key_scales"),
-        value_scales=scales.get("value_scales"),
-        paging=None if s.keys is None else (s.page_table, *sizes),
-        norms=norms,
-        heads=Varying(heads),
-        kv_heads=Varying(s.kv_heads),
-        scale=float(intent.scale),
-        DIM=dim,
-        ROTARY=intent.rotary_dim,
-        INTERLEAVED=intent.interleaved,
-        WIDTH=next_power_of_two(dim),
-        HEADS=together,
-        PORTABLE=intent.numerics == "portable",
-    )
 
 
 def _rounds(intent: Attention, device: DeviceInfo) -> str | None:
@@ -286,11 +258,4 @@ _FLASH = Kernel(
     variants=_VARIANTS,
 )
 
-_ROPE = Kernel(RoPE, "rope", "fused vector", "one pass, in float32", _rope)
-
-KERNELS = [
-    replace(_FLASH, path="matrix", objection=_rounds),
-    _FLASH,
-    _ROPE,
-    *as_portable(replace(_ROPE, objection=objections.to_plain_rope)),
-]
+KERNELS = [replace(_FLASH, path="matrix", objection=_rounds), _FLASH]

@@ -137,7 +137,9 @@ def pack(encoded: Encoded) -> Array:
     if encoded.factors is not None:
         fields.append(by_step(encoded.factors.astype(f"u{shape.factor_bits // 8}"), STEP // GROUP))
     scales = encoded.scales[:, :: shape.block // encoded.format.block]
-    scales = by_step(np.ascontiguousarray(scales).view(np.uint16), shape.scale_bits // 16 * STEP // shape.block)
+    scales = by_step(
+        np.ascontiguousarray(scales).view(np.uint16), shape.scale_bits // 16 * STEP // shape.block
+    )
     fields.append(np.pad(scales, [(0, 0)] * 3 + [(0, scales.shape[3] % 2)]))
     runs = [np.ascontiguousarray(x).reshape(*x.shape[:2], -1).view(np.uint8) for x in fields]
     return np.concatenate(runs, axis=2).reshape(rows // PANEL, -1)

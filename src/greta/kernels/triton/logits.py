@@ -96,7 +96,13 @@ def _steer(
 
 
 KERNELS = with_portable(
-    Kernel(Sample, "sample", "vector", "one thread block a row; thresholds by a search of eight ways", _sample),
+    Kernel(
+        Sample,
+        "sample",
+        "vector",
+        "one thread block a row; thresholds by a search of eight ways",
+        _sample,
+    ),
     Kernel(
         Score, "score", "vector", "one thread block a row; one pass for each alternative", _score
     ),

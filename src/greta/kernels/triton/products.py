@@ -9,7 +9,7 @@ from greta.intents.forms import Form, Staged
 from greta.kernels import arguments, objections, operands, structs
 from greta.kernels.operands import dense, tiles
 from greta.kernels.table import Encoder, Kernel, Operands, Variant, launch_first
-from greta.kernels.triton import hopper, multiply, narrow, staging, tables
+from greta.kernels.triton import hopper, multiply, narrow, staging, tables, variants
 from greta.kernels.triton.epilogue import Epilogue
 from greta.kernels.triton.launch import Options, Varying, launch, stride
 from greta.kernels.triton.multiply import Call, Input
@@ -72,8 +72,11 @@ _GEMM_VARIANTS = (
 def _gemm(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None:
     (struct, function), format = arguments.gemm(work, intent, out, **given), str(intent.dtype)
     epilogue = Epilogue(function, struct.out, struct.operands)
-    tile = tables.product(work.info, tables.kind(format, work.info), struct.m, len(struct.a) * intent.n)
-    tile = tile._replace(rows=tables.next_power_of_two(tile.rows))  # It has no parts.
+    tile = tables.product(
+        work.info, tables.kind(format, work.info), struct.m, len(struct.a) * intent.n
+    )
+    if tile.specialised:  # A GEMM has no such kernel, and no rows but powers of two.
+        tile = tables.table(work.info).products["16-bit"][1]
     launch_first(_GEMM_VARIANTS, format, work.info, _Gemm(work, intent, struct, epilogue, tile))
 
 
@@ -86,9 +89,9 @@ def _linear(
     **given: Any,
 ) -> None:
     source = Input(operands.matrix(work, x), dense(work, norm, dtypes.float32))
-    variants = multiply.EXPERT_VARIANTS if isinstance(intent, ExpertLinear) else multiply.VARIANTS
+    listed = variants.OF_EXPERTS if isinstance(intent, ExpertLinear) else variants.OF_LINEAR
     for each in arguments.products(work, intent, out, source.x, **given):
-        launch_first(variants, each.format, work.info, Call(work, intent, each, source))
+        launch_first(listed, each.format, work.info, Call(work, intent, each, source))
 
 
 def _operands(intent: _Product, device: DeviceInfo) -> dict[str, Operands]:
@@ -128,11 +131,9 @@ def _matrix_objection(intent: _Product, device: DeviceInfo) -> str | None:
     )
 
 
-def _rows(
-    intent: type[_Product], name: str, plain: Any, encode: Any, variants: Any
-) -> list[Kernel]:
+def _rows(intent: type[_Product], name: str, plain: Any, encode: Any, listed: Any) -> list[Kernel]:
     """The same launches serve both paths, as Triton picks the instruction by the operands' type."""
-    facts: dict[str, Any] = dict(operands=_operands, settings=_settings, variants=variants)
+    facts: dict[str, Any] = dict(operands=_operands, settings=_settings, variants=listed)
     order = "float32 sums in ascending order"
     return [
         Kernel(
@@ -150,7 +151,7 @@ def _rows(
 
 KERNELS = [
     *_rows(GEMM, "gemm", "vector", _gemm, _GEMM_VARIANTS),
-    *_rows(Linear, "linear", "fused vector", _linear, multiply.VARIANTS),
+    *_rows(Linear, "linear", "fused vector", _linear, variants.OF_LINEAR),
     narrow.KERNEL,
-    *_rows(ExpertLinear, "expert_linear", "fused vector", _linear, multiply.EXPERT_VARIANTS),
+    *_rows(ExpertLinear, "expert_linear", "fused vector", _linear, variants.OF_EXPERTS),
 ]

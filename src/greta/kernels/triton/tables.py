@@ -8,6 +8,7 @@ attention's tile) follows only the intent and the device.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from greta import dtypes
@@ -16,7 +17,7 @@ from greta.dtypes import DType
 from greta.intents import Attention, Phase, formats
 from greta.intents.attention import NARROW
 from greta.kernels.operands import tiles
-from greta.kernels.triton.layout import STEP
+from greta.kernels.triton.layout import STEP, TURN
 
 Weights: TypeAlias = Literal["float32", "16-bit", "8-bit", "quantised"]
 
@@ -61,7 +62,16 @@ class Table:
 
 
 _FLOAT8 = {"sm_90": dtypes.float8, "gfx942": dtypes.float8_fnuz}
+_LOAD_COST = 100  # of a value of either operand, in multiplications
 _FLOAT32 = (Tile(64, 64, 16, 4, 2), Tile(16, 32, 32, 2, 2))
+
+_HOPPER_PACKED = (
+    *(Tile(rows, 128, 64, 8, 3, part=128, specialised=True) for rows in (256, 192)),
+    Tile(128, 128, 64, 8, 3),
+    *(Tile(rows, 128, 64, 4, 3) for rows in (96, 64, 48)),
+    Tile(32, 128, 64, 4, 5),
+    *(Tile(rows, 64, 64, 4, 4) for rows in (64, 32)),
+)
 
 # wgmma and mma.sync give the same sums, so tiles of either may stand in one list.
 _HOPPER = Table(
@@ -70,7 +80,10 @@ _HOPPER = Table(
         "16-bit": (
             Tile(128, 256, 64, 8, 4, persistent=1),
             Tile(128, 128, 64, 8, 5, persistent=1),
-            Tile(64, 128, 128, 4, 4),
+            Tile(192, 128, 64, 8, 5, specialised=True),
+            Tile(96, 128, 64, 8, 5, specialised=True),
+            Tile(96, 64, 64, 4, 5, specialised=True),
+            Tile(64, 128, 128, 4, 4, specialised=True),
             Tile(64, 64, 128, 4, 6),
             Tile(32, 128, 128, 4, 4),
             Tile(32, 64, 128, 4, 8),
@@ -80,23 +93,14 @@ _HOPPER = Table(
             Tile(8, 32, 256, 2, 5),
         ),
         # Only wgmma has FP8 units, and it takes 64 columns and four warps.
-        "8-bit": (
-            Tile(256, 128, 64, 8, 4),
-            Tile(128, 128, 64, 4, 3),
-            Tile(64, 128, 64, 4, 3),
-            Tile(32, 128, 64, 4, 4),
-            Tile(16, 64, 64, 4, 4),
-        ),
+        "8-bit": (*_HOPPER_PACKED, Tile(16, 64, 64, 4, 4)),
         "quantised": (
-            Tile(256, 128, 64, 8, 3),
-            Tile(128, 128, 64, 4, 3),
-            Tile(64, 128, 64, 4, 3),
-            Tile(32, 128, 64, 4, 5),
+            *_HOPPER_PACKED,
             Tile(16, 16, 64, 1, 1, streamed=True),
             Tile(8, 16, 64, 1, 1, streamed=True),
         ),
     },
-    fill={"8-bit": 2, "quantised": 11},
+    fill={"8-bit": 1, "quantised": 11},
     prefill=AttentionTile(64, 64, 4, 3),
     decode=AttentionTile(16, 64, 2, 2, splits=64, run=2, fill=2),
     wide=AttentionTile(16, 32, 8, 1),
@@ -127,18 +131,51 @@ _CDNA = Table(
     dies=8,
 )
 
-# Ampere, Ada, Blackwell and RDNA. The tiles are small enough to keep to one matrix instruction.
-_MODEST = Table(
-    products={
-        "float32": _FLOAT32,
-        "16-bit": (Tile(128, 32, 64, 4, 2), Tile(16, 32, 128, 2, 3)),
-        "quantised": (Tile(64, 32, 64, 4, 1), Tile(16, 32, 64, 2, 2)),
-    },
-    fill={"16-bit": 2, "quantised": 3},
-    prefill=AttentionTile(64, 32, 4, 1),
-    decode=AttentionTile(16, 32, 2, 1, splits=32, run=4, fill=4),
-    wide=AttentionTile(16, 32, 8, 1),
-)
+
+@cache
+def _derived(target: str, lanes: int, shared_memory: int) -> Table:
+    """For a card that we have not measured: tiles as large as its registers and memory allow.
+
+    A list keeps to one matrix instruction. Blackwell's own takes 64 columns of each weight and four
+    warps, so there no tile is smaller.
+    """
+    nvidia, own_units = target.startswith("sm_"), has_tensor_memory(target)
+    # Each lane of RDNA holds a whole row of an operand, which leaves less room for sums.
+    rdna = lanes == 32 and not nvidia
+    least_stages, most_stages = (3, 4) if nvidia else (2, 2)
+
+    def fitted(rows: int, columns: int, packed: bool) -> Iterator[Tile]:
+        most_sums = (32 if rdna else 128) // (2 if packed and not nvidia else 1)  # of a thread
+        warps = 8 if rows * columns > 2 * lanes * most_sums else 4
+        part = 32 if packed and lanes == 64 else 0  # as in _CDNA_DECODED
+        for depth in (64,) if packed else (32,) if rdna else (256, 128, 64, 32):
+            stage = TURN * (2 * rows + columns) if packed else 2 * depth * (rows + columns)
+            stages = min(shared_memory // stage, most_stages)
+            roomy = rows * columns <= warps * lanes * most_sums and (packed or stage <= 48 << 10)
+            if roomy and not (part and rows > 128) and stages >= least_stages:
+                yield Tile(rows, columns, depth, warps, stages, part=part)
+                return
+
+    shapes = [(256, 128), (128, 128), (64, 128), (32, 128), (16, 128 if own_units else 64)]
+    plain, packed = (
+        [t for shape in shapes for t in fitted(*shape, kind)] for kind in (False, True)
+    )
+    if not own_units:
+        packed[-1] = Tile(16, 16, 64, 1, 1, streamed=True)
+    keys, stages = (16, 1) if rdna else (64, 1 + nvidia)
+    return Table(
+        products={"float32": _FLOAT32, "16-bit": plain, "quantised": packed},
+        fill={"16-bit": 2, "quantised": 3 if own_units else 8},
+        prefill=AttentionTile(2 * lanes, keys, 8 if rdna else 4, stages),
+        decode=AttentionTile(16, keys, 2 if nvidia else 4, stages, 64, 128 // keys, fill=2),
+        wide=_CDNA.wide if lanes == 64 else AttentionTile(16, 32, 8, 1),
+        dies=_CDNA.dies if lanes == 64 else 1,
+    )
+
+
+def has_tensor_memory(target: str) -> bool:
+    """Blackwell's matrix units for data centres take their operands from there."""
+    return target.startswith(("sm_10", "sm_11"))
 
 
 def next_power_of_two(count: int, least: int = 1, most: int = 2**30) -> int:
@@ -171,7 +208,8 @@ def kind(format: str, device: DeviceInfo) -> Weights:
 
 
 def table(device: DeviceInfo) -> Table:
-    return _HOPPER if device.target == "sm_90" else _CDNA if has_mfma(device) else _MODEST
+    written = {"sm_90": _HOPPER, "gfx942": _CDNA, "gfx90a": _CDNA}.get(device.target)
+    return written or _derived(device.target, device.subgroup_size, device.shared_memory)
 
 
 def operand_type(device: DeviceInfo, format: str) -> DType:
@@ -187,18 +225,16 @@ def has_mfma(device: DeviceInfo) -> bool:
 
 
 def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Tile:
-    """The largest tile that the rows fill, and of which there are enough for nearly every SM."""
-    candidates = table(device).products[weights]
-    fitting = [tile for tile in candidates if tile.rows < 2 * max(rows, candidates[-1].rows)]
-    # Each further tile down reads the weights again.
-    fitting = [tile for tile in fitting if 2 * tile.rows >= fitting[0].rows]
-    least = 0.7 * device.sms
-    enough = (t for t in fitting if tiles(rows, t.rows) * tiles(columns, t.columns) >= least)
-    tile = next(enough, fitting[-1])
-    # Batches are padded to three quarters of a power of two as well.
-    lower = 3 * tile.rows // 4
-    trims = tile.rows >= 64 and not tile.persistent and tiles(rows, lower) == tiles(rows, tile.rows)
-    return tile._replace(rows=lower) if trims and weights != "float32" else tile
+    """The tile with which the busiest SM is done first. A few rows of quantised weights stream."""
+
+    def cost(tile: Tile) -> float:
+        waves = tiles(tiles(rows, tile.rows) * tiles(columns, tile.columns), device.sms)
+        return waves * (tile.rows * tile.columns + _LOAD_COST * (tile.rows + tile.columns))
+
+    listed = table(device).products[weights]
+    if streamed := [tile for tile in listed if tile.streamed and rows <= tile.rows]:
+        return streamed[-1]
+    return min((tile for tile in listed if not tile.streamed), key=cost)
 
 
 def split_k(

@@ -19,14 +19,21 @@ from greta.kernels.triton.source.common import (
     Several,
     Tile,
     begin,
-    excess,
     nan,
-    power_of_two,
     wide,
+)
+from greta.kernels.triton.source.flash import (
+    HIDDEN,
+    finish,
+    hidden,
+    join,
+    rounded,
+    seen_by,
+    softmax,
+    tile_of,
 )
 
 SLICE = tl.constexpr(256)
-HIDDEN = tl.constexpr(-1e30)  # as in intents/attention.py
 
 
 @triton.jit
@@ -97,7 +104,9 @@ def attention(
     if lengths is not None:
         keys = tl.minimum(tl.maximum(tl.load(lengths + batch), 0), keys)
 
-    start, low, high, stop = seen_by(top // SHARING, (top + ROWS - 1) // SHARING, tokens, keys, window)
+    start, low, high, stop = seen_by(
+        top // SHARING, (top + ROWS - 1) // SHARING, tokens, keys, window
+    )
     total = tl.zeros((ROWS,), tl.float32)
     if SCREENED:
         start = _screen(pool, start, tl.minimum(low, keys - window), V_DIM, PAGE)
@@ -132,25 +141,6 @@ def attention(
         _store(out + slots[:, None] * V_DIM, joined[2], share[:, None], token < tokens, V_DIM)
 
 
-@triton.jit
-def tile_of(index: Scalar, kv_heads: Scalar, rows: Scalar, ROWS: tl.constexpr) -> Several:
-    """A tile's sequence, key head and first row."""
-    down = tl.cdiv(rows, ROWS)
-    return wide(index // kv_heads // down), index % kv_heads, index // kv_heads % down * ROWS
-
-
-@triton.jit
-def seen_by(first: Scalar, last: Scalar, tokens: Scalar, keys: Scalar, window: Scalar) -> Several:
-    """Some of those tokens sees each key from `start` to `stop`, and all see `low` to `high`."""
-    start, low, high, stop = 0, 0, keys, keys
-    if window is not None:
-        start = tl.maximum(keys - tokens + first - window + 1, 0)
-        low = tl.maximum(keys - tokens + last - window + 1, 0)
-        high = tl.maximum(keys - tokens + first + 1, 0)
-        stop = tl.minimum(keys - tokens + last + 1, keys)
-    return start, low, high, stop
-
-
 @triton.constexpr_function
 def _width(dim: int, first: int) -> int:
     """Of the slice of a head that starts at `first`."""
@@ -178,26 +168,11 @@ def _store(rows: Tile, sums: Several, factor: Tile, wanted: Tile, DIM: tl.conste
 @triton.jit
 def _queries(
     q: Pointer, at: Tile, wanted: Tile, scale: Scalar, DIM: tl.constexpr, TYPE: tl.constexpr
-) -> tuple[Several, Tile]:
+) -> Several:
     slices: Several = ()
     for first in tl.static_range(0, DIM, SLICE):
         slices += (_slice((q, None), at, wanted, DIM, first),)
     return rounded(slices, tl.full(wanted.shape, scale, tl.float32), TYPE)
-
-
-@triton.jit
-def rounded(slices: Several, scale: Tile, TYPE: tl.constexpr) -> tuple[Several, Tile]:
-    """The queries' slices in that type, and what turns a row's products into scores in bits."""
-    # With a positive scale, the largest score is that of the largest product.
-    slices = [tl.where(scale[:, None] < 0, -each, each) for each in slices]
-    scale = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
-    if tl.float16 == TYPE and slices[0].dtype != tl.float16:
-        exponent = -20
-        for i in tl.static_range(len(slices)):
-            exponent = tl.maximum(excess(tl.max(tl.abs(slices[i].to(tl.float32)), 1)), exponent)
-        slices = [each * power_of_two(-exponent)[:, None] for each in slices]
-        scale *= power_of_two(exponent)
-    return [each.to(TYPE) for each in slices], scale
 
 
 @triton.jit
@@ -244,21 +219,6 @@ def _adjusted(scores: Tile, cap: Scalar, given: Tile) -> Tile:
 
 
 @triton.jit
-def finish(peak: Tile, total: Tile, ending: Several, place: Tile, head: Tile, there: Tile) -> Tile:
-    """What the sums are to be multiplied by. `ending` has any sinks and log-sum-exps."""
-    sinks, lse = ending
-    shrink = 1.0
-    if sinks is not None:
-        sink = tl.load(sinks + head) * LOG2_E
-        top = tl.maximum(tl.maximum(peak, sink), HIDDEN)
-        shrink = tl.exp2(peak - top)
-        peak, total = top, total * shrink + tl.exp2(sink - top)
-    if lse is not None:
-        tl.store(lse + place, (peak + tl.log2(total)) * (1 / LOG2_E), there)
-    return tl.where(total == 0, 0.0, shrink / total)
-
-
-@triton.jit
 def _empty(total: Tile, DIM: tl.constexpr, ENTRIES: tl.constexpr) -> Several:
     """Each row's peak, total and sums, and where a page was not mapped."""
     sums: Several = ()
@@ -289,7 +249,9 @@ def _blocks(
     """Take in `count` blocks, from key `first` on."""
     tl.assume(count > 0)  # With a way round the loop, the assembler makes each wgmma wait.
     for index in range(count):
-        state = _block(state, view, pool, first + index * KEYS, KEYS, DIM, V_DIM, PAGE, WGMMA, MASKED)
+        state = _block(
+            state, view, pool, first + index * KEYS, KEYS, DIM, V_DIM, PAGE, WGMMA, MASKED
+        )
     return state
 
 
@@ -313,7 +275,9 @@ def _splits(
     split, workers, used = work
     out, statistics, slots, there = outputs
     each = split + tl.arange(0, SPLITS) * workers
-    left = tl.maximum(stop - _first_key(each, start, SPAN, SPLITS), 1)  # An empty one takes a block.
+    left = tl.maximum(
+        stop - _first_key(each, start, SPAN, SPLITS), 1
+    )  # An empty one takes a block.
     rest = tl.minimum(tl.cdiv(left % (SPLITS * SPAN), KEYS), RUN)
     count = tl.sum(tl.where(each < used, left // (SPLITS * SPAN) * RUN + rest, 0), 0)
 
@@ -324,7 +288,7 @@ def _splits(
         ended = block >= stop
         if ended:
             if statistics is None:
-                joined = _join(joined, state[0], _total(state), state[2])
+                joined = join(joined, state[0], _total(state), state[2])
             else:
                 tl.store(statistics + 2 * (slots + split), state[0], there)
                 tl.store(statistics + 2 * (slots + split) + 1, _total(state), there)
@@ -339,19 +303,6 @@ def _splits(
 def _first_key(split: Tile, start: Scalar, SPAN: tl.constexpr, SPLITS: tl.constexpr) -> Tile:
     """Of the split's first run that does not end before `start`."""
     return (start // SPAN + (split - start // SPAN & SPLITS - 1)) * SPAN
-
-
-@triton.jit
-def _join(joined: Several, peak: Tile, total: Tile, sums: Several) -> Several:
-    """The peak, the total and the sums of the splits so far, with those of the next."""
-    higher = tl.maximum(joined[0], peak)
-    base = tl.where(higher == -INFINITY, 0.0, higher)
-    old, new = tl.exp2(joined[0] - base), tl.exp2(peak - base)
-    both: Several = ()
-    for i in tl.static_range(len(sums)):
-        summed = tl.fma(joined[2][i], tl.expand_dims(old, -1), sums[i] * tl.expand_dims(new, -1))
-        both += (summed + 0.0,)  # An empty split would turn -0 into 0, so none is left.
-    return higher, tl.fma(joined[1], old, total * new), both
 
 
 @triton.jit
@@ -380,15 +331,11 @@ def _block(
     else:
         # One entry of the table for each page where blocks are whole pages, else for each key.
         firsts = block + tl.arange(0, unmapped.shape[0]) * (KEYS // unmapped.shape[0])
-        listed = (
-            (firsts + KEYS // unmapped.shape[0] > start) & (firsts < stop) if MASKED else True
-        )
+        listed = (firsts + KEYS // unmapped.shape[0] > start) & (firsts < stop) if MASKED else True
         page = tl.load(table + firsts // PAGE, listed, 0).to(tl.uint32)
         unmapped = tl.maximum(unmapped, (page >= pages).to(tl.int32))
         page = tl.minimum(page, pages - 1)[:, None]
-        page = tl.reshape(
-            tl.broadcast_to(page, (page.shape[0], KEYS // page.shape[0])), (KEYS,)
-        )
+        page = tl.reshape(tl.broadcast_to(page, (page.shape[0], KEYS // page.shape[0])), (KEYS,))
         slot = key % PAGE if unmapped.shape[0] == KEYS else within % PAGE
         at = (wide(page) * strides[0][0] + wide(slot) * strides[0][2])[:, None]
         value_at = (wide(page) * strides[1][0] + wide(slot) * strides[1][2])[:, None]
@@ -421,26 +368,6 @@ def _block(
         faded = sums[i] * fade[:, None]
         mixed += (tl.dot(weights.to(values.dtype), values, faded, input_precision="ieee"),)
     return peak, total, mixed, unmapped
-
-
-@triton.jit
-def hidden(scores: Tile, key: Tile, positions: Tile, stop: Scalar, window: Scalar) -> Tile:
-    """With -inf for the keys that a row does not see."""
-    if window is None:
-        visible = key[None, :] < stop
-    else:
-        visible = (positions[:, None] - key[None, :]).to(tl.uint32) < window
-    return tl.where(visible, scores, -INFINITY)
-
-
-@triton.jit
-def softmax(scores: Tile, factor: Tile, peak: Tile, total: Tile) -> Several:
-    """A block's weights, the factor for the sums before it, and the new peak and total."""
-    higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-    base = tl.where(higher == -INFINITY, 0.0, higher)
-    weights = tl.exp2(tl.fma(scores, factor[:, None], -base[:, None]))
-    fade = tl.exp2(peak - base)
-    return weights, fade, higher, total * fade + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -477,6 +404,6 @@ def merge(
             total = tl.load(statistics + 2 * slot + 1, there, 0.0)
             splits += ((peak, total, tl.load(sums + slot * DIM + d, there & (d < DIM), 0.0)),)
         for index in tl.static_range(BATCH):
-            joined = _join(joined, splits[index][0], splits[index][1], splits[index][2:])
+            joined = join(joined, splits[index][0], splits[index][1], splits[index][2:])
     share = finish(joined[0], joined[1], ending, head, head % heads, True)
     tl.store(out + head * DIM + d, joined[2][0] * share, d < DIM)

@@ -164,7 +164,9 @@ def level_bytes(words: Several, FOUR: tl.constexpr, CODEC: tl.constexpr, PTX: tl
         HIGH: tl.constexpr = CODEC.high
         word = words[FOUR % LOW] >> FOUR // LOW * LOW & ((1 << LOW) - 1) * EACH
         if HIGH:
-            word |= (words[LOW + FOUR % HIGH] >> FOUR // HIGH * HIGH & ((1 << HIGH) - 1) * EACH) << LOW
+            word |= (
+                words[LOW + FOUR % HIGH] >> FOUR // HIGH * HIGH & ((1 << HIGH) - 1) * EACH
+            ) << LOW
         if CODEC.bias != CODEC.middle:  # Counted from -128, no byte borrows from its neighbour.
             word = word + (128 - CODEC.bias + CODEC.middle) * EACH ^ 128 * EACH
         return word

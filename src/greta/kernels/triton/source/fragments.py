@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from greta.kernels.triton.source import formats, pairs
-from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, joined, named
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, joined
 from greta.kernels.triton.source.formats import PANEL, TURN
 
 
@@ -41,7 +41,9 @@ def own_rows(
         n = span[0] + warp * (PANEL // SIDES) + (row + r) % (PANEL // SIDES)
         weight = tl.where(is_up, weights[SIDES - 1], weights[0])
         panel = formats.panels(weight, tl.minimum(n, span[1]), span[2])
-        own += ((panel, tl.max_contiguous(n % PANEL, 1), tl.where(is_up, fits[SIDES - 1], fits[0])),)
+        own += (
+            (panel, tl.max_contiguous(n % PANEL, 1), tl.where(is_up, fits[SIDES - 1], fits[0])),
+        )
     return own
 
 
@@ -79,8 +81,8 @@ def fetch(
 
 
 @triton.jit
-def decoded(shares: Several, HALF: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """As `operand` gives them: the codes of a turn, if the matrix units take those, or else half a
+def decoded(shares: Several, HALF: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr) -> Several:
+    """Words for `operand`: the codes of a turn, if the matrix units take those, or else half a
     turn's weights in float16, times their fit, which is a power of two.
 
     Levels are centred, or rounding the offset would hurt.
@@ -100,12 +102,15 @@ def decoded(shares: Several, HALF: tl.constexpr, CODEC: tl.constexpr, PTX: tl.co
                     words += (pairs.multiply_add(levels, times, plus, PTX),)
                 else:
                     words += (pairs.multiply(levels, times, PTX),)
-    return operand(words, named(CODEC.operand), 64 // len(shares), PTX)
+    return words
 
 
 @triton.jit
-def operand(words: Several, TYPE: tl.constexpr, LANES: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """From eight words for each of a thread's rows to [warps, rows, 128 bytes]."""
+def operand(words: Several, TYPE: tl.constexpr, LANES: tl.constexpr, MMA: tl.constexpr) -> Tile:
+    """From eight words for each of a thread's rows to [warps, rows, 128 bytes].
+
+    MMA says that one of NVIDIA's instructions takes it from registers.
+    """
     BITS: tl.constexpr = TYPE.primitive_bitwidth
     WARPS: tl.constexpr = words[0].shape[0] // LANES
     OWN: tl.constexpr = len(words) // 8
@@ -121,7 +126,7 @@ def operand(words: Several, TYPE: tl.constexpr, LANES: tl.constexpr, PTX: tl.con
         x = tl.reshape(joined(values), (WARPS, 4, 16, OWN, 4, 2, 32 // BITS))
         x = tl.permute(x, (0, 3, 2, 4, 1, 5, 6))
     x = tl.reshape(x, (WARPS, OWN * LANES // 4, 1024 // BITS))
-    if PTX:  # If Triton saw the joins, it would deal the depth to the instructions in another way.
+    if MMA:  # If Triton saw the joins, it would deal the depth to the instructions in another way.
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // BITS)
     return x.to(TYPE, bitcast=True)
 

@@ -10,7 +10,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from greta.kernels.triton.source import ring
-from greta.kernels.triton.source.attention import finish, hidden, rounded, seen_by, softmax, tile_of
 from greta.kernels.triton.source.common import (
     INFINITY,
     Pointer,
@@ -20,6 +19,7 @@ from greta.kernels.triton.source.common import (
     begin,
     wide,
 )
+from greta.kernels.triton.source.flash import finish, hidden, rounded, seen_by, softmax, tile_of
 
 ROWS = gl.constexpr(64)  # of one group
 
@@ -55,7 +55,11 @@ def specialised(
     A thread block walks through many tiles, so that the next one's keys come early.
     """
     TYPE: gl.constexpr = k.dtype.element_ty
-    held = ring.stages(TYPE, STAGES, KEYS, DIM), ring.stages(TYPE, STAGES, KEYS, DIM), ring.barriers(STAGES, 2)
+    held = (
+        ring.stages(TYPE, STAGES, KEYS, DIM),
+        ring.stages(TYPE, STAGES, KEYS, DIM),
+        ring.barriers(STAGES, 2),
+    )
 
     RUN: gl.constexpr = KEYS if PAGE is None else min(PAGE, KEYS)
     sources = [ring.source(x, pool_rows, k_strides[2], k_strides[2], RUN) for x in (k, v)]
@@ -134,7 +138,9 @@ def _fetch(
                 for i in gl.static_range(len(rows)):
                     for d in gl.static_range(0, DIM, 64):
                         room = ring.at(held[side], done).slice(d, 64, 1).slice(i * RUN, RUN)
-                        tma.async_copy_global_to_shared(sources[side], [rows[i], left + d], full, room)
+                        tma.async_copy_global_to_shared(
+                            sources[side], [rows[i], left + d], full, room
+                        )
             done += 1
 
 
@@ -171,7 +177,9 @@ def _attend(
         if PAGE is not None:
             table = paging[0] + batch * paging[1]
             total = gl.where(_unmapped(table, gl.cdiv(stop, PAGE), paging[2]), float("nan"), total)
-        slices, factor = rounded((queries,), gl.full([ROWS], scale, gl.float32, BY_ROW), held[0].dtype)
+        slices, factor = rounded(
+            (queries,), gl.full([ROWS], scale, gl.float32, BY_ROW), held[0].dtype
+        )
         queries = gl.convert_layout(slices[0], gl.DotOperandLayout(0, SCORES, 2))
         # Blocks count through all tiles, so positions do too.
         view = queries, factor, done * KEYS + keys - tokens + token
@@ -180,7 +188,9 @@ def _attend(
         ring.wait(held[2], done)
         scores = hopper.warpgroup_mma_wait(0, (_scores(held, queries, done),))
         peak = gl.full([ROWS], -INFINITY, gl.float32, BY_ROW)
-        weights, fade, peak, total = softmax(_hidden(scores, view, done, window), factor, peak, total)
+        weights, _fade, peak, total = softmax(
+            _hidden(scores, view, done, window), factor, peak, total
+        )
         sums = gl.zeros([ROWS, DIM], gl.float32, SUMS)
         state = _operand(weights, sums, held[1].dtype), sums, peak, total
         ring.wait(held[2], done + 1, done + 1 < end)
@@ -247,7 +257,9 @@ def _operand(weights: Tile, sums: Tile, TYPE: gl.constexpr) -> Tile:
 
 
 @gluon.jit
-def _block(state: Several, held: Several, view: Several, block: Scalar, end: Scalar, window: Scalar) -> Several:
+def _block(
+    state: Several, held: Several, view: Several, block: Scalar, end: Scalar, window: Scalar
+) -> Several:
     """This block's softmax runs while the values of the one before are summed."""
     before, sums, peak, total = state
     coming = _scores(held, view[0], block)

@@ -11,14 +11,23 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from greta.kernels.triton.source import fragments, ring
-from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, named, parted, prefetch, wide
+from greta.kernels.triton.source.common import (
+    Pointer,
+    Scalar,
+    Several,
+    Tile,
+    named,
+    parted,
+    prefetch,
+    wide,
+)
 from greta.kernels.triton.source.epilogue import apply, fetch
-from greta.kernels.triton.source.formats import PANEL, STEP, TURN
+from greta.kernels.triton.source.formats import PANEL, STEP, TURN, panels
 from greta.kernels.triton.source.products import keep, place
 
 HEIGHT = gl.constexpr(64)  # of a group's operand
+BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the groups
-AHEAD = gl.constexpr(2)  # steps by which quantised weights are asked into the L2 cache
 
 
 @gluon.jit
@@ -64,8 +73,24 @@ def specialised(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (_multiply, (state, sizes, weights, fits, partial, epilogue, FIRST, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
-                (_fetch, (state, sizes, sources, ROWS, COLUMNS, SPLITS)),
+                (
+                    _multiply,
+                    (
+                        state,
+                        sizes,
+                        weights,
+                        fits,
+                        partial,
+                        epilogue,
+                        FIRST,
+                        CODEC,
+                        FUNCTION,
+                        ROWS,
+                        COLUMNS,
+                        SPLITS,
+                    ),
+                ),
+                (_fetch, (state, sizes, sources, weights, CODEC, ROWS, COLUMNS, SPLITS)),
             ],
             [1],
             [40],
@@ -73,9 +98,41 @@ def specialised(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (state, sizes, weights, fits, partial, epilogue, FIRST, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
-                (_multiply, (state, sizes, weights, fits, partial, epilogue, SECOND, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
-                (_fetch, (state, sizes, sources, ROWS, COLUMNS, SPLITS)),
+                (
+                    _multiply,
+                    (
+                        state,
+                        sizes,
+                        weights,
+                        fits,
+                        partial,
+                        epilogue,
+                        FIRST,
+                        CODEC,
+                        FUNCTION,
+                        ROWS,
+                        COLUMNS,
+                        SPLITS,
+                    ),
+                ),
+                (
+                    _multiply,
+                    (
+                        state,
+                        sizes,
+                        weights,
+                        fits,
+                        partial,
+                        epilogue,
+                        SECOND,
+                        CODEC,
+                        FUNCTION,
+                        ROWS,
+                        COLUMNS,
+                        SPLITS,
+                    ),
+                ),
+                (_fetch, (state, sizes, sources, weights, CODEC, ROWS, COLUMNS, SPLITS)),
             ],
             [4, 1],
             [232, 40],
@@ -97,26 +154,37 @@ def _fetch(
     state: Several,
     sizes: Several,
     sources: Several,
+    weights: Several,
+    CODEC: gl.constexpr,
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
     SPLITS: gl.constexpr,
 ) -> None:
     barriers, parts, held = state
-    SIDES: gl.constexpr = len(sources) - len(parts)
+    SIDES: gl.constexpr = len(weights)
     RUN: gl.constexpr = HEIGHT if SIDES == 1 else PANEL // 2
     turn = 0
     for index in range(gl.program_id(0), sizes[0] * sizes[1] * SPLITS, gl.num_programs(0)):
         row, column, _, first, last = _tile(index, sizes, SPLITS)
         for done in range(first, last, parts[0].shape[2]):
+            if CODEC is not None:  # The groups are to find their weights in the L2 cache.
+                lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+                n = column * COLUMNS + lane // SIDES * PANEL
+                weight = gl.where(lane % SIDES == 0, weights[0], weights[SIDES - 1])
+                asks = (n < gl.minimum((column + 1) * COLUMNS, sizes[3])) & (done % STEP == 0)
+                step = panels(weight, n, sizes[5]) + done // STEP * CODEC.panel_words
+                prefetch(step, gl.where(asks, 4 * CODEC.panel_words, 0))
             full = ring.claim(barriers, turn, 128 * (ROWS + len(held) * HEIGHT))
             for i in gl.static_range(len(held)):
                 for r in gl.static_range(0, HEIGHT, RUN):
-                    n = column * COLUMNS + (i * HEIGHT + r) // (SIDES * RUN) * RUN
+                    top = column * COLUMNS + (i * HEIGHT + r) // (SIDES * RUN) * RUN
                     source, room = sources[len(parts) + r // RUN % SIDES], ring.at(held[i], turn)
-                    tma.async_copy_global_to_shared(source, [n, done], full, room.slice(r, RUN))
+                    tma.async_copy_global_to_shared(source, [top, done], full, room.slice(r, RUN))
             for i in gl.static_range(len(parts)):
                 m = row * ROWS + i * parts[0].shape[1]
-                tma.async_copy_global_to_shared(sources[i], [m, done], full, ring.at(parts[i], turn))
+                tma.async_copy_global_to_shared(
+                    sources[i], [m, done], full, ring.at(parts[i], turn)
+                )
             turn += 1
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
 
@@ -136,7 +204,7 @@ def _multiply(
     COLUMNS: gl.constexpr,
     SPLITS: gl.constexpr,
 ) -> None:
-    barriers, parts, held = state
+    parts = state[1]
     down, across, rows, columns, _, row_stride = sizes
     SIDES: gl.constexpr = len(weights)
     turn = 0
@@ -147,7 +215,12 @@ def _multiply(
         if CODEC is None:
             sums, turn = _plain(state, sums, turn, GROUP, gl.cdiv(last - first, 64))
         else:
-            sums, turn = _quantised(state, sums, turn, weights, fits, span, first, last, CODEC)
+            warp, line, group = fragments.places(gl.arange(0, 128, BY_THREAD), 32)
+            own = fragments.own_rows(weights, fits, span, warp, line, 32), group
+            if CODEC.undecoded:
+                sums, turn = _undecoded(state, sums, turn, own, first // TURN, last // TURN, CODEC)
+            else:
+                sums, turn = _decoded(state, sums, turn, own, first // TURN, last // TURN, CODEC)
 
         for i in gl.static_range(len(parts)):
             sides = fragments.sides_of(sums[i], SIDES)
@@ -170,7 +243,9 @@ def _multiply(
 def _zeros(part: Tile) -> Tile:
     ROWS: gl.constexpr = part.shape[1]
     INSTRUCTION: gl.constexpr = [16, ROWS, 256 // part.dtype.primitive_bitwidth]
-    return gl.zeros([HEIGHT, ROWS], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], INSTRUCTION))
+    return gl.zeros(
+        [HEIGHT, ROWS], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], INSTRUCTION)
+    )
 
 
 @gluon.jit
@@ -189,7 +264,9 @@ def _wait(begun: Several, OTHERS: gl.constexpr) -> Several:
 
 
 @gluon.jit
-def _plain(state: Several, sums: Several, turn: Scalar, GROUP: gl.constexpr, count: Scalar) -> Several:
+def _plain(
+    state: Several, sums: Several, turn: Scalar, GROUP: gl.constexpr, count: Scalar
+) -> Several:
     """A stage's products begin before those of the one before have ended."""
     barriers, parts, held = state
     begun = [hopper.warpgroup_mma_init(zeros) for zeros in sums]
@@ -208,60 +285,84 @@ def _plain(state: Several, sums: Several, turn: Scalar, GROUP: gl.constexpr, cou
 
 
 @gluon.jit
-def _quantised(
+def _decoded(
     state: Several,
     sums: Several,
     turn: Scalar,
-    weights: Several,
-    fits: Several,
-    span: Several,
+    own: Several,
     first: Scalar,
     last: Scalar,
     CODEC: gl.constexpr,
 ) -> Several:
-    """Weights go straight to registers, two dots before they are needed."""
-    barriers, parts, _ = state
-    DEPTH: gl.constexpr = CODEC.dot_depth
-    warp, row, group = fragments.places(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), 32)
-    own = fragments.own_rows(weights, fits, span, warp, row, 32)
-    held = _shares(own, first, group, first < last, CODEC)
-    size = gl.where(row + group == 0, 4 * CODEC.panel_words, 0)  # One lane of a warp asks.
-    for done in range(first, last, 2 * DEPTH):
-        further = done + 2 * DEPTH
-        coming = _shares(own, further, group, further < last, CODEC)
-        step = further // STEP + AHEAD
-        for side in gl.static_range(len(weights)):
-            asked = gl.where((further % STEP == 0) & (step * STEP < last), size, 0)
-            prefetch(own[side][0] + step * CODEC.panel_words, asked)
-        for k in gl.static_range(0, 2 * DEPTH, DEPTH):
-            tile = fragments.decoded(held[k // TURN], k % TURN // DEPTH, CODEC, True)
-            tile = gl.reshape(tile, (HEIGHT, DEPTH))
+    """Weights go straight to registers, two turns ahead. Each dot's are decoded during the last."""
+    barriers = state[0]
+    held, coming = _share(own, first, last, CODEC), _share(own, first + 1, last, CODEC)
+    words = fragments.decoded(held, 0, CODEC, True)
+    ring.wait(barriers, turn)
+    for done in range(first, last):
+        for half in gl.static_range(2):
+            begun = _dots(words, state, turn, sums)
+            # ptxas moves nothing past a wait's loop, so these two keep the decoding in its place.
             ring.wait(barriers, turn)
-            begun: Several = ()
-            for i in gl.static_range(len(parts)):
-                begun += (_dot(tile, ring.at(parts[i], turn), sums[i]),)
+            if half:
+                held, coming = coming, _share(own, done + 2, last, CODEC)
+            words = fragments.decoded(held, 1 - half, CODEC, True)
+            ring.wait(barriers, turn + 1, done + half < last)
             sums = _wait(begun, 0)
             ring.release(barriers, turn)
+            turn += 1
+    return sums, turn
+
+
+@gluon.jit
+def _undecoded(
+    state: Several,
+    sums: Several,
+    turn: Scalar,
+    own: Several,
+    first: Scalar,
+    last: Scalar,
+    CODEC: gl.constexpr,
+) -> Several:
+    """Weights go straight to registers, a step ahead."""
+    held = _share(own, first, last, CODEC), _share(own, first + 1, last, CODEC)
+    for done in range(first, last, 2):
+        coming = _share(own, done + 2, last, CODEC), _share(own, done + 3, last, CODEC)
+        for i in gl.static_range(2):
+            ring.wait(state[0], turn)
+            sums = _wait(_dots(fragments.decoded(held[i], 0, CODEC, True), state, turn, sums), 0)
+            ring.release(state[0], turn)
             turn += 1
         held = coming
     return sums, turn
 
 
 @gluon.jit
-def _dot(tile: Tile, rows: Tile, sums: Tile) -> Tile:
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 32 // tile.dtype.primitive_bitwidth)
-    operand = gl.convert_layout(tile, OPERAND, assert_trivial=True)
-    return hopper.warpgroup_mma(operand, rows.permute((1, 0)), sums, is_async=True)
+def _dots(words: Several, state: Several, turn: Scalar, sums: Several) -> Several:
+    """Start on the products of those weights with each part of a stage's rows."""
+    parts = state[1]
+    tile = fragments.operand(words, parts[0].dtype, 32, True)
+    tile = gl.reshape(tile, (HEIGHT, tile.shape[2]))
+    begun: Several = ()
+    for i in gl.static_range(len(parts)):
+        rows = ring.at(parts[i], turn).permute((1, 0))
+        begun += (hopper.warpgroup_mma(_for(sums[i], tile), rows, sums[i], is_async=True),)
+    return begun
 
 
 @gluon.jit
-def _shares(own: Several, done: Scalar, group: Tile, wanted: Scalar, CODEC: gl.constexpr) -> Several:
-    """The turns that two dots take, from that depth on."""
-    turns: Several = ()
-    for k in gl.static_range(0, 2 * CODEC.dot_depth, TURN):
-        groups = group + (done + k) // TURN % 2 * 4
-        turns += (fragments.fetch(own, done // STEP * CODEC.panel_words, groups, wanted, CODEC, _read),)
-    return turns
+def _for(sums: Tile, tile: Tile) -> Tile:
+    OPERAND: gl.constexpr = gl.DotOperandLayout(
+        0, sums.type.layout, 32 // tile.dtype.primitive_bitwidth
+    )
+    return gl.convert_layout(tile, OPERAND, assert_trivial=True)
+
+
+@gluon.jit
+def _share(own: Several, turn: Scalar, last: Scalar, CODEC: gl.constexpr) -> Several:
+    """`own` has a thread's rows and its group."""
+    at, groups = (turn >> 1) * CODEC.panel_words, own[1] + (turn & 1) * 4
+    return fragments.fetch(own[0], at, groups, turn < last, CODEC, _read)
 
 
 @gluon.jit

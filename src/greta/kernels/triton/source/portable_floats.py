@@ -17,7 +17,13 @@ def _repeated(x: Tile, TIMES: tl.constexpr) -> Tile:
 
 @triton.jit
 def _round(
-    weight: Pointer, stride: Scalar, n: Tile, done: Scalar, CODEC: tl.constexpr, depth: Scalar, PTX: tl.constexpr
+    weight: Pointer,
+    stride: Scalar,
+    n: Tile,
+    done: Scalar,
+    CODEC: tl.constexpr,
+    depth: Scalar,
+    PTX: tl.constexpr,
 ) -> Tile:
     """A run for each chain of each of the rows n."""
     if CODEC is None:
@@ -28,7 +34,9 @@ def _round(
         step = tl.minimum(done, depth - 1) // STEP * CODEC.panel_words
         rows = _repeated(n, STEP // 32)
         groups = tl.arange(0, rows.shape[0]) % (STEP // 32)
-        values = formats.values(formats.panels(weight, rows, stride) + step, rows % PANEL, groups, CODEC, PTX)
+        values = formats.values(
+            formats.panels(weight, rows, stride) + step, rows % PANEL, groups, CODEC, PTX
+        )
         return tl.reshape(values, (n.shape[0] * CHAINS, RUN))
 
 

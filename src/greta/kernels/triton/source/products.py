@@ -116,6 +116,7 @@ def linear(
     DIES: tl.constexpr,
     LANES: tl.constexpr,
     PTX: tl.constexpr,
+    MMA: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Staged rows times one weight, or a gate and an up weight.
@@ -167,7 +168,7 @@ def linear(
     else:
         steps = [weight + first * CODEC.panel_words for weight in weights]
         span = column * COLUMNS, columns - 1, row_stride
-        sums = _quantised(inputs, steps, fits, span, last - first, COLUMNS, CODEC, LANES, PTX)
+        sums = _quantised(inputs, steps, fits, span, last - first, COLUMNS, CODEC, LANES, PTX, MMA)
     if OVERLAP:  # Any sooner, and the next product's blocks would settle unevenly on the SMs.
         tl.extra.cuda.gdc_launch_dependents()
 
@@ -186,7 +187,9 @@ def linear(
 
 
 @triton.jit
-def keep(partial: Pointer, sides: Several, slot: Tile, n: Tile, inside: Tile, columns: Scalar) -> None:
+def keep(
+    partial: Pointer, sides: Several, slot: Tile, n: Tile, inside: Tile, columns: Scalar
+) -> None:
     """One split's sums, for `finish`."""
     for side in tl.static_range(len(sides)):
         at = (slot * len(sides) + side) * columns + n
@@ -229,7 +232,7 @@ def _plain(
             if gain is not None:
                 row *= _load(gain + done + k, True, k, left, RAGGED)
             row = row.to(weights[0].dtype.element_ty)
-            rows = (tl.broadcast_to(row[:, None], (DEPTH, sums[0][0].shape[1])),)
+            rows: Several = (tl.broadcast_to(row[:, None], (DEPTH, sums[0][0].shape[1])),)
         else:
             rows = [_load(x[0] + done + k[:, None], x[1], k[:, None], left, RAGGED) for x in inputs]
         further: Several = ()
@@ -257,13 +260,15 @@ def _quantised(
     CODEC: tl.constexpr,
     LANES: tl.constexpr,
     PTX: tl.constexpr,
+    MMA: tl.constexpr,
 ) -> Several:
     """As `_plain`, for a `span` of `fragments.own_rows`."""
     SIDES: tl.constexpr = len(weights)
     DEPTH: tl.constexpr = CODEC.dot_depth
+    TYPE: tl.constexpr = named(CODEC.operand)
     warp, row, group = fragments.places(tl.arange(0, SIDES * COLUMNS // PANEL * LANES), LANES)
     own = fragments.own_rows(weights, fits, span, warp, row, LANES)
-    inputs = [(part[0].to(tl.pointer_type(named(CODEC.operand))), part[1]) for part in inputs]
+    inputs = [(part[0].to(tl.pointer_type(TYPE)), part[1]) for part in inputs]
     k = tl.arange(0, DEPTH)[:, None]
     sums = _zeros(inputs, SIDES * COLUMNS)
     tl.assume(steps > 0)  # With a way round the loop, the assembler makes each wgmma wait.
@@ -272,7 +277,7 @@ def _quantised(
         shares = fragments.fetch(own, at, group + turn % 2 * 4, True, CODEC, read)
         for half in tl.static_range(TURN // DEPTH):
             rows = [tl.load(x[0] + turn * TURN + half * DEPTH + k, x[1], 0.0) for x in inputs]
-            tile = fragments.decoded(shares, half, CODEC, PTX)
+            tile = fragments.operand(fragments.decoded(shares, half, CODEC, PTX), TYPE, LANES, MMA)
             sums = _dots(tl.reshape(tile, (SIDES * COLUMNS, DEPTH)), rows, sums)
 
     sides: Several = ()

@@ -24,14 +24,21 @@ def barriers(STAGES: gl.constexpr, GROUPS: gl.constexpr) -> Several:
 
 
 @gluon.jit
-def stages(TYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> Tile:
+def stages(
+    TYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> Tile:
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, TYPE.primitive_bitwidth)
     return gl.allocate_shared_memory(TYPE, [STAGES, ROWS, WIDTH], SWIZZLED)
 
 
 @gluon.jit
 def at(held: Tile, turn: Scalar) -> Tile:
-    return held.index(turn % held.shape[0])
+    return held.index((turn.to(gl.uint32) % held.shape[0]).to(gl.int32))
+
+
+@gluon.jit
+def _lap(ring: Several, turn: Scalar) -> Scalar:
+    return (turn.to(gl.uint32) // ring[0].shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
@@ -46,14 +53,14 @@ def source(start: Pointer, rows: Scalar, width: Scalar, stride: Scalar, ROWS: gl
 @gluon.jit
 def claim(ring: Several, turn: Scalar, BYTES: gl.constexpr) -> Tile:
     """Wait until the stage is free. The barrier that TMA is to be given waits for so many bytes."""
-    mbarrier.wait(at(ring[1], turn), turn // ring[1].shape[0] % 2 ^ 1)
+    mbarrier.wait(at(ring[1], turn), _lap(ring, turn) ^ 1)
     mbarrier.expect(at(ring[0], turn), BYTES)
     return at(ring[0], turn)
 
 
 @gluon.jit
 def wait(ring: Several, turn: Scalar, wanted: Scalar = True) -> None:
-    mbarrier.wait(at(ring[0], turn), turn // ring[0].shape[0] % 2, wanted)
+    mbarrier.wait(at(ring[0], turn), _lap(ring, turn), wanted)
 
 
 @gluon.jit

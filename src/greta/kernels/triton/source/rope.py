@@ -5,7 +5,15 @@ import triton.language as tl
 
 from greta.kernels.triton.source.arithmetic import tidy
 from greta.kernels.triton.source.cache_codes import quantised
-from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, begin, tree_sums, wide
+from greta.kernels.triton.source.common import (
+    Pointer,
+    Scalar,
+    Several,
+    Tile,
+    begin,
+    tree_sums,
+    wide,
+)
 
 
 @triton.jit
@@ -60,12 +68,16 @@ def rope(
     if part < of_q:
         h += part * HEADS
         inside = (h < heads) & (d < DIM)
-        turned = _turn(q + token * q_stride + h * DIM, d, inside, by, norms, 0, DIM, ROTARY, PORTABLE)
+        turned = _turn(
+            q + token * q_stride + h * DIM, d, inside, by, norms, 0, DIM, ROTARY, PORTABLE
+        )
         tl.store(out + (token * heads + h) * DIM + d, turned, inside)
     elif k is not None:
         h += (part - of_q) * HEADS
         inside = (h < kv_heads) & (d < DIM)
-        turned = _turn(k[0] + token * k[1] + h * DIM, d, inside, by, norms, 1, DIM, ROTARY, PORTABLE)
+        turned = _turn(
+            k[0] + token * k[1] + h * DIM, d, inside, by, norms, 1, DIM, ROTARY, PORTABLE
+        )
         if v is not None:
             plain = _kept(tl.load(v[0] + token * v[1] + h * DIM + d, inside), PORTABLE)
 

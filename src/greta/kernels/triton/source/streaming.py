@@ -105,7 +105,8 @@ def stream(
         # A warp that is done has zeros for its scales, and reads its last step of x again.
         at = tl.minimum(done, count - 1) * (STEP // 2)
         for part in tl.static_range(4):
-            left = fragments.decoded(held[part // 2], part % 2, CODEC, PTX)
+            decoded = fragments.decoded(held[part // 2], part % 2, CODEC, PTX)
+            left = fragments.operand(decoded, tl.float16, LANES, PTX)
             sums = tl.dot(left, _rows(own, at + part * 32, LANES, PTX), sums)
         held = coming
 
@@ -118,7 +119,13 @@ def stream(
 
 @triton.jit
 def _fetch(
-    step: Tile, row: Tile, fit: Tile, group: Tile, wanted: Tile, CODEC: tl.constexpr, LANES: tl.constexpr
+    step: Tile,
+    row: Tile,
+    fit: Tile,
+    group: Tile,
+    wanted: Tile,
+    CODEC: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> Several:
     """The step's two turns."""
     own: Several = ()

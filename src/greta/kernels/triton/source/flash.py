@@ -1,0 +1,99 @@
+"""The steps of flash attention that do not depend on how a kernel gets its keys."""
+
+import triton
+import triton.language as tl
+
+from greta.kernels.triton.source.common import (
+    INFINITY,
+    LOG2_E,
+    Scalar,
+    Several,
+    Tile,
+    excess,
+    power_of_two,
+    wide,
+)
+
+HIDDEN = tl.constexpr(-1e30)  # as in intents/attention.py
+
+
+@triton.jit
+def tile_of(index: Scalar, kv_heads: Scalar, rows: Scalar, ROWS: tl.constexpr) -> Several:
+    """A tile's sequence, key head and first row."""
+    down = tl.cdiv(rows, ROWS)
+    return wide(index // kv_heads // down), index % kv_heads, index // kv_heads % down * ROWS
+
+
+@triton.jit
+def seen_by(first: Scalar, last: Scalar, tokens: Scalar, keys: Scalar, window: Scalar) -> Several:
+    """Some of those tokens sees each key from `start` to `stop`, and all see `low` to `high`."""
+    start, low, high, stop = 0, 0, keys, keys
+    if window is not None:
+        start = tl.maximum(keys - tokens + first - window + 1, 0)
+        low = tl.maximum(keys - tokens + last - window + 1, 0)
+        high = tl.maximum(keys - tokens + first + 1, 0)
+        stop = tl.minimum(keys - tokens + last + 1, keys)
+    return start, low, high, stop
+
+
+@triton.jit
+def rounded(slices: Several, scale: Tile, TYPE: tl.constexpr) -> tuple[Several, Tile]:
+    """The queries' slices in that type, and what turns a row's products into scores in bits."""
+    # With a positive scale, the largest score is that of the largest product.
+    slices = [tl.where(scale[:, None] < 0, -each, each) for each in slices]
+    scale = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
+    if tl.float16 == TYPE and slices[0].dtype != tl.float16:
+        exponent = -20
+        for i in tl.static_range(len(slices)):
+            exponent = tl.maximum(excess(tl.max(tl.abs(slices[i].to(tl.float32)), 1)), exponent)
+        slices = [each * power_of_two(-exponent)[:, None] for each in slices]
+        scale *= power_of_two(exponent)
+    return [each.to(TYPE) for each in slices], scale
+
+
+@triton.jit
+def hidden(scores: Tile, key: Tile, positions: Tile, stop: Scalar, window: Scalar) -> Tile:
+    """With -inf for the keys that a row does not see."""
+    if window is None:
+        visible = key[None, :] < stop
+    else:
+        visible = (positions[:, None] - key[None, :]).to(tl.uint32) < window
+    return tl.where(visible, scores, -INFINITY)
+
+
+@triton.jit
+def softmax(scores: Tile, factor: Tile, peak: Tile, total: Tile) -> Several:
+    """A block's weights, the factor for the sums before it, and the new peak and total."""
+    higher = tl.maximum(peak, tl.max(scores, 1) * factor)
+    base = tl.where(higher == -INFINITY, 0.0, higher)
+    weights = tl.exp2(tl.fma(scores, factor[:, None], -base[:, None]))
+    fade = tl.exp2(peak - base)
+    return weights, fade, higher, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def join(joined: Several, peak: Tile, total: Tile, sums: Several) -> Several:
+    """The peak, the total and the sums of the splits so far, with those of the next."""
+    higher = tl.maximum(joined[0], peak)
+    base = tl.where(higher == -INFINITY, 0.0, higher)
+    old, new = tl.exp2(joined[0] - base), tl.exp2(peak - base)
+    both: Several = ()
+    for i in tl.static_range(len(sums)):
+        summed = tl.fma(joined[2][i], tl.expand_dims(old, -1), sums[i] * tl.expand_dims(new, -1))
+        both += (summed + 0.0,)  # An empty split would turn -0 into 0, so none is left.
+    return higher, tl.fma(joined[1], old, total * new), both
+
+
+@triton.jit
+def finish(peak: Tile, total: Tile, ending: Several, place: Tile, head: Tile, there: Tile) -> Tile:
+    """What the sums are to be multiplied by. `ending` has any sinks and log-sum-exps."""
+    sinks, lse = ending
+    shrink = 1.0
+    if sinks is not None:
+        sink = tl.load(sinks + head) * LOG2_E
+        top = tl.maximum(tl.maximum(peak, sink), HIDDEN)
+        shrink = tl.exp2(peak - top)
+        peak, total = top, total * shrink + tl.exp2(sink - top)
+    if lse is not None:
+        tl.store(lse + place, (peak + tl.log2(total)) * (1 / LOG2_E), there)
+    return tl.where(total == 0, 0.0, shrink / total)
