@@ -1,5 +1,9 @@
+from concurrent.futures import Future
+
 import pytest
 
+from greta.compilers import triton
+from greta.compilers.triton import worker
 from tests.support import devices
 from tests.support.native import empty_libraries
 
@@ -20,3 +24,18 @@ def hip():
 @pytest.fixture
 def libraries(tmp_path):
     return empty_libraries(tmp_path)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Each Triton kernel's name and stages, compiled in this process."""
+    found = []
+
+    def start(job):
+        kernel, binary = worker.build(job), Future()
+        found.append((job.function, kernel.asm))
+        binary.set_result(triton._unpack(worker.entry(kernel, job)))
+        return binary
+
+    monkeypatch.setattr(triton, "start", start)
+    return found

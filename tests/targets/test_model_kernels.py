@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from greta.compilers import triton
 from greta.compilers.triton import pool
 from greta.diagnostics import random_model
 from greta.intents import formats
+from greta.kernels.triton import tables
 from tests.support import dry
 from tests.support.devices import needs
 from tests.targets.gfx942 import CodeObject
@@ -221,3 +223,21 @@ def test_sm_90(kernels, format):
     for _, binary in kernels("sm_90", "8b", format):
         elf = ELFFile(io.BytesIO(binary.code))
         assert (elf["e_machine"], elf["e_flags"] & 0xFF) == ("EM_CUDA", 90)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_100", "sm_120", "gfx950", "gfx1100"])
+@pytest.mark.parametrize("format", ["bf16", "q4_k"])
+def test_derived_tiles_fit_their_card_and_keep_to_one_instruction(
+    target, format, started, compiled
+):
+    """Two instructions might round differently, and then bits would follow the number of rows."""
+    for rows in 2, 2048:
+        product(target, format, rows, "decode")
+    code = [asm.get("ptx") or asm["amdgcn"] for name, asm in compiled if name in MATRIX_KERNELS]
+    units = [set(re.findall(r"mma\.sync\S+|tcgen05\.mma|v_[wm][mf]ma_\w+", x)) for x in code]
+    assert len(units) == 2
+    assert len(units[0]) == 1
+    assert units[0] == units[1]
+    assert not [each for each in code if re.search(r"spill_count: +[1-9]", each)]
+    largest = tables.table(dry.device(target)[0]._info).products["16-bit"][0]
+    assert largest.rows * largest.columns >= (64 if target == "gfx1100" else 256) * 128

@@ -4,14 +4,12 @@ Running them cannot show that: lavapipe never fuses, and nothing here runs NVIDI
 """
 
 import re
-from concurrent.futures import Future
 
 import numpy as np
 import pytest
 
 import greta
-from greta.compilers import spirv, triton
-from greta.compilers.triton import worker
+from greta.compilers import spirv
 from greta.diagnostics.cases.table import random_blocks
 from greta.diagnostics.random_model import random_matrix
 from greta.intents import Linear, Norm, Route, Steer
@@ -89,21 +87,6 @@ def loose_in_ptx(ptx):
     names = set(re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z]\w*(?:\.\w+)+)\s", ptx, re.MULTILINE))
     loose = r"\.(approx|ftz)|^(fma|mad|div|rcp|sqrt|w?g?mma)\..*f\d\d|^(add|sub|mul)\.b?f\d\d"
     return {name for name in names if re.search(loose, name)}
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """Each Triton kernel's name and stages, compiled in this process."""
-    found = []
-
-    def start(job):
-        kernel, binary = worker.build(job), Future()
-        found.append((job.function, kernel.asm))
-        binary.set_result(triton._unpack(worker.entry(kernel, job)))
-        return binary
-
-    monkeypatch.setattr(triton, "start", start)
-    return found
 
 
 def test_ptx_neither_fuses_nor_approximates(compiled):

@@ -52,5 +52,5 @@ Speculate = Annotated[
 Receipt = Annotated[
     Path | None, Option(metavar="FILE", help="Record the answers, for `greta check --receipt`.")
 ]
-Quantize = Annotated[str | None, Option(help="q8_0 or q4_0: shrink float weights as they load.")]
+Quantize = Annotated[str | None, Option(help="q8_0, q4_0 or fp8: shrink float weights on load.")]
 CacheFormat = Annotated[str | None, Option(help="q8_0: halve the KV cache.")]

@@ -65,7 +65,7 @@ class _Call(NamedTuple):
 
     def blocks(self, rows: int) -> int:
         batch, heads, tokens, _ = self.out.shape
-        kv_heads = self.intent.kv_heads
+        kv_heads: int = self.intent.kv_heads
         return batch * tiles(tokens * heads // kv_heads, rows) * kv_heads
 
     def sizes(self) -> dict[str, Any]:
@@ -98,12 +98,13 @@ def _tiled(call: _Call) -> None:
     if workers > 1:
         sums = work.empty((batch, tokens, heads, splits, dim), dtypes.float32)
         statistics = work.empty((batch, tokens, heads, splits, 2), dtypes.float32)
+    mfma = tables.attention_mfma(work.info, intent)
     stages = 2 * tile.stages - 1 if paged else tile.stages  # The page table's load takes a share.
     launch(
         work,
         "attention.attention",
         blocks * workers,
-        Options(tile.warps, stages, tables.attention_mfma(work.info, intent)),
+        Options(tile.warps, stages, mfma, registers=tile.registers),
         *call.cost,
         q=struct.q,
         k=k,

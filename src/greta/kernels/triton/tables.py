@@ -45,9 +45,8 @@ class AttentionTile(NamedTuple):
     stages: int
     splits: int = 1  # the most ways in which a row's keys are split (split-KV)
     run: int = 1  # how many blocks in a row go to one split
-    fill: int = (
-        0  # thread blocks for each SM that work on the splits; it has no bearing on the bits
-    )
+    fill: int = 0  # thread blocks an SM that work on the splits; it has no bearing on the bits
+    registers: int = 0  # a limit for each thread, on NVIDIA
 
 
 @dataclass(frozen=True)

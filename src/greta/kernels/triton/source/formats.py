@@ -96,7 +96,8 @@ def _plane(
     start: Tile, rows: Tile, groups: Tile, wanted: Tile, BITS: tl.constexpr, READ: tl.constexpr
 ) -> Several:
     RUN: tl.constexpr = min(BITS, 4)
-    start += groups // 4 * (PANEL * 4 * BITS) + (rows * 4 + groups % 4) * RUN
+    within = groups // 4 * (PANEL * 4 * BITS) + (rows * 4 + groups % 4) * RUN
+    start = tl.multiple_of(start + within, 4 * RUN)
     words: Several = ()
     for piece in tl.static_range(BITS // RUN):
         words += READ(start + piece * PANEL * 4 * RUN, wanted, RUN)

@@ -7,7 +7,6 @@ each, at their own pace, so one's softmax runs while the tensor cores work for t
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from greta.kernels.triton.source import ring
 from greta.kernels.triton.source.common import (
@@ -138,9 +137,7 @@ def _fetch(
                 for i in gl.static_range(len(rows)):
                     for d in gl.static_range(0, DIM, 64):
                         room = ring.at(held[side], done).slice(d, 64, 1).slice(i * RUN, RUN)
-                        tma.async_copy_global_to_shared(
-                            sources[side], [rows[i], left + d], full, room
-                        )
+                        ring.load(sources[side], [rows[i], left + d], full, room)
             done += 1
 
 

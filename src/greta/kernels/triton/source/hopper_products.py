@@ -8,7 +8,6 @@ many tiles.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from greta.kernels.triton.source import fragments, ring
 from greta.kernels.triton.source.common import (
@@ -179,12 +178,10 @@ def _fetch(
                 for r in gl.static_range(0, HEIGHT, RUN):
                     top = column * COLUMNS + (i * HEIGHT + r) // (SIDES * RUN) * RUN
                     source, room = sources[len(parts) + r // RUN % SIDES], ring.at(held[i], turn)
-                    tma.async_copy_global_to_shared(source, [top, done], full, room.slice(r, RUN))
+                    ring.load(source, [top, done], full, room.slice(r, RUN))
             for i in gl.static_range(len(parts)):
                 m = row * ROWS + i * parts[0].shape[1]
-                tma.async_copy_global_to_shared(
-                    sources[i], [m, done], full, ring.at(parts[i], turn)
-                )
+                ring.load(sources[i], [m, done], full, ring.at(parts[i], turn))
             turn += 1
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
 

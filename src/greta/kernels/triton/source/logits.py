@@ -119,7 +119,7 @@ def _threshold(
     the values evenly, from no further below the peak than weights matter.
     """
     low, high = tl.full((), LOWEST_RANK, tl.int32), _rank(peak)
-    reach = 24.0 if rules is None else 24 / rules[1]
+    reach = 24.0 if rules is None else 24 * arithmetic.reciprocal(rules[1])
     while low < high:
         most = _of_rank(high)
         span = tl.minimum(most - _of_rank(tl.maximum(low, _rank(most - reach))), reach)

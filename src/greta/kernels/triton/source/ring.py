@@ -11,6 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile
 
+# Triton renamed it after 3.6.
+load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+
 
 @gluon.jit
 def barriers(STAGES: gl.constexpr, GROUPS: gl.constexpr) -> Several:
