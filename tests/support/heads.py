@@ -47,9 +47,14 @@ def guesses(reference, head, ids, count):
         positions = torch.arange(len(tokens))[None]
         mask = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
         embedded = model.embed_tokens(torch.tensor([tokens]))
-        last = head(embedded, states, model.rotary_emb(embedded, positions), mask, None, None)[
-            :, -1:
-        ]
+        last = head(
+            embedded,
+            states,
+            model.rotary_emb(embedded, positions.expand(3, 1, -1)),
+            mask,
+            None,
+            None,
+        )[:, -1:]
         scores = models.log_softmax(reference.lm_head(last)[0, 0].numpy())
         found.append((int(scores.argmax()), scores.max()))
         tokens, states = [*tokens, found[-1][0]], torch.cat([states, last], 1)

@@ -101,7 +101,7 @@ _HOPPER = Table(
     },
     fill={"8-bit": 1, "quantised": 11},
     prefill=AttentionTile(64, 64, 4, 3),
-    decode=AttentionTile(16, 64, 2, 2, splits=64, run=2, fill=2),
+    decode=AttentionTile(16, 64, 4, 2, splits=64, run=2, fill=2, registers=128),
     wide=AttentionTile(16, 32, 8, 1),
     masked=AttentionTile(128, 64, 8, 3),
 )
@@ -265,6 +265,8 @@ def attention(device: DeviceInfo, intent: Attention) -> AttentionTile:
     if intent.window:  # More splits than it has runs would be empty.
         runs = tiles(intent.window, tile.run * tile.keys) + 1
         tile = tile._replace(splits=next_power_of_two(runs, most=tile.splits))
+    if intent.wider_dim > 128 or intent.quantised or intent.kv_dtype == dtypes.float32:
+        tile = tile._replace(registers=0)
     if intent.kv_dtype == dtypes.float32:
         return tile._replace(rows=16, keys=16, warps=4, stages=1)
     if intent.wider_dim > NARROW:
