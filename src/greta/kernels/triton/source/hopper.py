@@ -43,7 +43,7 @@ def persistent(
 
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     for tile in range(tl.program_id(0), down * across, blocks):
-        row, column = place(tile, down, across, 1)
+        row, column = place(tile, down, across, ROWS, 1)
         m = (row * ROWS + tl.arange(0, ROWS))[:, None]
         n = column * COLUMNS + tl.arange(0, COLUMNS // 2)[None, :]
         if EARLY:

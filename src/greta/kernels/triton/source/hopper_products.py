@@ -139,10 +139,10 @@ def specialised(
 
 
 @gluon.jit
-def _tile(index: Scalar, sizes: Several, SPLITS: gl.constexpr) -> Several:
+def _tile(index: Scalar, sizes: Several, ROWS: gl.constexpr, SPLITS: gl.constexpr) -> Several:
     """Its place down the rows and across the columns, its split, and that one's range of depth."""
     down, across, _, _, depth, _ = sizes
-    row, column = place(index % (down * across), down, across, 1)
+    row, column = place(index % (down * across), down, across, ROWS, 1)
     split, steps = index // (down * across), gl.cdiv(depth, STEP)
     last = gl.minimum((split + 1) * steps // SPLITS * STEP, depth)
     return row, column, split, split * steps // SPLITS * STEP, last
@@ -164,7 +164,7 @@ def _fetch(
     RUN: gl.constexpr = HEIGHT if SIDES == 1 else PANEL // 2
     turn = 0
     for index in range(gl.program_id(0), sizes[0] * sizes[1] * SPLITS, gl.num_programs(0)):
-        row, column, _, first, last = _tile(index, sizes, SPLITS)
+        row, column, _, first, last = _tile(index, sizes, ROWS, SPLITS)
         for done in range(first, last, parts[0].shape[2]):
             if CODEC is not None:  # The groups are to find their weights in the L2 cache.
                 lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
@@ -206,7 +206,7 @@ def _multiply(
     SIDES: gl.constexpr = len(weights)
     turn = 0
     for index in range(gl.program_id(0), down * across * SPLITS, gl.num_programs(0)):
-        row, column, split, first, last = _tile(index, sizes, SPLITS)
+        row, column, split, first, last = _tile(index, sizes, ROWS, SPLITS)
         span = column * COLUMNS + GROUP * (HEIGHT // SIDES), columns - 1, row_stride
         sums = [_zeros(part) for part in parts]
         if CODEC is None:

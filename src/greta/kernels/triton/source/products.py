@@ -23,20 +23,21 @@ from greta.kernels.triton.source.experts import members_of
 from greta.kernels.triton.source.formats import PANEL, STEP, TURN, read
 from greta.kernels.triton.source.staging import rms_factor
 
-BAND = tl.constexpr(8)  # row tiles that walk the columns together, to share the weights in cache
+BAND = tl.constexpr(2048)  # rows that walk the columns together, to share the weights in cache
 
 
 @triton.jit
-def place(tile: Scalar, down: Scalar, across: Scalar, DIES: tl.constexpr) -> tuple[Scalar, Scalar]:
+def place(tile: Scalar, down: Scalar, across: Scalar, ROWS: tl.constexpr, DIES: tl.constexpr) -> tuple[Scalar, Scalar]:
     """A tile's index down the rows and across the columns."""
+    TILES: tl.constexpr = min(BAND // ROWS, 16)
     if (
         DIES > 1
     ):  # Thread blocks are dealt to the dies in turn, and each die has a cache of its own.
         die, count = tile % DIES, down * across
         tile = die * (count // DIES) + tl.minimum(die, count % DIES) + tile // DIES
-    first = tile // (BAND * across) * BAND
-    height = tl.minimum(down - first, BAND)
-    within = tile % (BAND * across)
+    first = tile // (TILES * across) * TILES
+    height = tl.minimum(down - first, TILES)
+    within = tile % (TILES * across)
     return first + within % height, within // height
 
 
@@ -70,7 +71,7 @@ def gemm(
     begin(OVERLAP)
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     batch = wide(tl.program_id(0) // (down * across))
-    row, column = place(tl.program_id(0) % (down * across), down, across, DIES)
+    row, column = place(tl.program_id(0) % (down * across), down, across, ROWS, DIES)
     m = (row * ROWS + tl.arange(0, ROWS))[None, :]
     n = (column * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     k = tl.arange(0, DEPTH)
@@ -129,7 +130,7 @@ def linear(
     """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     split, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    row, column = place(tile, down, across, DIES)
+    row, column = place(tile, down, across, ROWS, DIES)
     n = column * COLUMNS + tl.arange(0, COLUMNS)
     whole = tl.cdiv(depth, STEP)
     first, last = split * whole // SPLITS, (split + 1) * whole // SPLITS
