@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import greta
+from greta import dtypes
+from greta.diagnostics import precision
 from tests.support import models
 from tests.support.devices import public_name
 from tests.support.models import REAL
@@ -33,6 +35,42 @@ def test_smollm2_is_closer_to_fp32_than_bf16_is(backend):
     portable = [greta.LLM(REAL, llm.device, numerics="portable")] if count == 2048 else []
     ours, bound = kl_and_bound(llm, REAL, ids, *portable)
     assert ours <= bound
+
+
+def in_fp8(model, inputs):
+    """Round its matrices to FP8 by rows, and if `inputs`, what they multiply as matrix units do."""
+
+    def rounded(x, scales):
+        return (x / scales).to(torch.float8_e4m3fn).float() * scales
+
+    def round_input(module, given):
+        peaks = given[0].abs().amax(-1, keepdim=True)
+        return rounded(given[0], torch.exp2(peaks.log2().floor() - 7))
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):  # The head's matrix is the embedding's too.
+            module.weight.data = rounded(module.weight, module.weight.abs().amax(1, True) / 448)
+            if inputs:
+                module.register_forward_pre_hook(round_input)
+    return model
+
+
+@pytest.mark.slow
+def test_smollm2_in_fp8_is_as_accurate_as_its_rounding_allows(backend):
+    dev = greta.device(public_name(backend))
+    if dev.id == "vulkan:software" or backend == "cpu-portable":
+        pytest.skip("it takes too long there")
+    llm = greta.LLM(REAL, dev, quantize="fp8")
+    ids = llm.tokenize(PROSE)[:2048]
+    exact = models.logits(models.load(REAL), ids)
+    ours = models.mean_kl(exact, llm.logits(ids))
+    weights, both = (
+        models.mean_kl(exact, models.logits(in_fp8(models.load(REAL), inputs), ids))
+        for inputs in (False, True)
+    )
+    print(f"\n{dev}: mean KL {ours:.2e}; simulated {weights:.2e}, and {both:.2e} with FP8 inputs")
+    promised = precision.of_product(dev._info, ["fp8"], "fp8", "prefill")
+    assert ours <= 1.1 * (both if promised.input == dtypes.float8 else weights)
 
 
 def test_a_random_model_of_smollm2s_shape_on_a_gpu(backend, tmp_path):
