@@ -127,12 +127,15 @@ def test_splits_of_the_keys_give_the_same_bits_whoever_joins_them(gpu, window, m
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 128), ("float16", 64)])
+@pytest.mark.parametrize(("tokens", "sharing"), [(75, 3), (256, 4)])
 @pytest.mark.usefixtures("no_replay")
-def test_hoppers_own_attention_has_the_bits_of_the_shared_one(gpu, dtype, dim):
+def test_hoppers_own_attention_has_the_bits_of_the_shared_one(gpu, dtype, dim, tokens, sharing):
     if gpu._info.target != "sm_90":
         pytest.skip("only Hopper has a kernel of its own")
-    state = paged(gpu, dtype, dim, [1000, 75, 20, 0, 512])
-    q = gpu.tensor(np.random.default_rng(1).standard_normal((5, 6, 75, dim)), "float32")
+    state = paged(gpu, dtype, dim, [1000, tokens, 20, 0, 512])
+    q = gpu.tensor(
+        np.random.default_rng(1).standard_normal((5, 2 * sharing, tokens, dim)), "float32"
+    )
     with gpu.default_stream.capture() as graph:
         own = greta.paged_attention(q, *state)
     graph.launch()

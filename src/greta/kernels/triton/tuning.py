@@ -31,6 +31,7 @@ def variants(device: DeviceInfo, problem: Problem, usual: Tile) -> list[Tile]:
         and 16 <= t.columns <= 256
         and 16 <= t.depth <= deepest
         and t.rows * t.columns <= 256 * t.warps * 32  # The sums must fit the registers.
+        and (not t.specialised or t.columns in (64, 128))  # for one group of warps, or two
     ]
 
 

@@ -60,10 +60,9 @@ def specialised(
         ring.barriers(STAGES, 2),
     )
 
+    begin(OVERLAP)
     RUN: gl.constexpr = KEYS if PAGE is None else min(PAGE, KEYS)
     sources = [ring.source(x, pool_rows, k_strides[2], k_strides[2], RUN) for x in (k, v)]
-
-    begin(OVERLAP)
     sizes = tiles, kv_heads, tokens, keys, window
     pool, given = (sources, k_strides), (q, q_strides, scale, out)
     sinks, lse = ending
@@ -195,7 +194,7 @@ def _attend(
             state = _block(state, held, view, block, end, None)
         for block in range(whole, end):
             state = _block(state, held, view, block, end, window)
-        if stop % KEYS != 0 or stop == 0:
+        if stop % KEYS != 0 or stop <= 0:
             _clear(ring.at(held[1], end - 1), stop % KEYS)
         sums = hopper.warpgroup_mma(state[0], ring.at(held[1], end - 1), state[1])
         ring.release(held[2], end - 1)

@@ -51,6 +51,7 @@ def specialised(
     OVERLAP: gl.constexpr,
 ) -> None:
     """Only weights of 16 bits go through the ring."""
+    gl.static_assert(GROUPS <= 2)
     TYPE: gl.constexpr = x.dtype.element_ty if CODEC is None else named(CODEC.operand)
     DEPTH: gl.constexpr = 1024 // TYPE.primitive_bitwidth
     parts: Several = ()
@@ -61,6 +62,7 @@ def specialised(
         held += (ring.stages(TYPE, STAGES, HEIGHT, DEPTH),)
     state = ring.barriers(STAGES, GROUPS), parts, held
 
+    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
     x = x.to(gl.pointer_type(TYPE))
     sources = [ring.source(x, rows, depth, x_stride, part.shape[1]) for part in parts]
     if CODEC is None:  # A gate and an up weight take turns, as in `fragments.own_rows`.
@@ -68,7 +70,6 @@ def specialised(
         sources += [ring.source(weight, columns, depth, row_stride, RUN) for weight in weights]
     COLUMNS: gl.constexpr = GROUPS * HEIGHT // len(weights)
     sizes = gl.cdiv(rows, ROWS), gl.cdiv(columns, COLUMNS), rows, columns, depth, row_stride
-    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
     if GROUPS == 1:
         gl.warp_specialize(
             [

@@ -27,7 +27,9 @@ BAND = tl.constexpr(2048)  # rows that walk the columns together, to share the w
 
 
 @triton.jit
-def place(tile: Scalar, down: Scalar, across: Scalar, ROWS: tl.constexpr, DIES: tl.constexpr) -> tuple[Scalar, Scalar]:
+def place(
+    tile: Scalar, down: Scalar, across: Scalar, ROWS: tl.constexpr, DIES: tl.constexpr
+) -> tuple[Scalar, Scalar]:
     """A tile's index down the rows and across the columns."""
     TILES: tl.constexpr = min(BAND // ROWS, 16)
     if (

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile
 
 # Triton renamed it after 3.6.
-load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -46,7 +46,10 @@ def _lap(ring: Several, turn: Scalar) -> Scalar:
 
 @gluon.jit
 def source(start: Pointer, rows: Scalar, width: Scalar, stride: Scalar, ROWS: gl.constexpr) -> Tile:
-    """A matrix, of which TMA takes 128 bytes of so many ROWS at a time. Past its ends are zeros."""
+    """A matrix, of which TMA takes 128 bytes of so many ROWS at a time. Past its ends are zeros.
+
+    The descriptor is written to scratch memory, which is free only once the last kernel has ended.
+    """
     BITS: gl.constexpr = start.dtype.element_ty.primitive_bitwidth
     WIDTH: gl.constexpr = 1024 // BITS
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, BITS)
