@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 from numpy.random import default_rng
+from triton.tools.disasm import get_sass
 
 import greta
 from greta.compilers import triton
@@ -223,6 +224,17 @@ def test_sm_90(kernels, format):
     for _, binary in kernels("sm_90", "8b", format):
         elf = ELFFile(io.BytesIO(binary.code))
         assert (elf["e_machine"], elf["e_flags"] & 0xFF) == ("EM_CUDA", 90)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_on_sm_90_no_kernel_makes_a_descriptor_before_the_last_has_ended(kernels, format):
+    """Launches overlap there, and the last one's descriptors may lie in the same memory."""
+    names = "specialised", "persistent"
+    own = [each for _, each in kernels("sm_90", "8b", format) if each.name in names]
+    assert len(own) >= 2
+    for binary in own:
+        code = get_sass(binary.code)
+        assert code.index("ACQBULK") < code.index("ATOMG")  # the wait, and a descriptor's store
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_100", "sm_120", "gfx950", "gfx1100"])

@@ -213,6 +213,16 @@ def test_a_closed_devices_last_array_can_die_during_anothers_capture(hip, dev, o
         other.hip.capture_end(other.stream, byref(c_void_p()))
 
 
+def test_a_borrowed_weight_is_not_read_past_a_rows_end(dev):
+    """Its rows have no padding, so that would reach the next row, and its infinity."""
+    weight = np.ones((16, 77))
+    weight[1, 0] = np.inf
+    x, weight = dev.tensor(np.ones((2, 77)), "bfloat16"), dev.tensor(weight, "bfloat16")
+    out = dev.empty((2, 16), "bfloat16")
+    calls.linear(x, weight, None).run(out, dev.default_stream)
+    np.testing.assert_array_equal(out.numpy()[:, 0], [77, 77])
+
+
 def test_masked_attention_runs_on_the_gpus_kernels(dev):
     q, k, v = np.random.default_rng(0).normal(size=(3, 2, 1, 6, 32)).astype(np.float32)
     keys, counts = np.array([[2, 3, 4, 5, 0, 1], [6, 7, 8, 9, 10, 11]]), np.array([4, 6])

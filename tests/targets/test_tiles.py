@@ -15,6 +15,7 @@ from greta.intents.formats import FORMATS
 from greta.kernels import triton, tuning
 from greta.kernels.triton import narrow, tables
 from greta.kernels.triton.tuning import SEARCH
+from tests.support import dry
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
@@ -89,6 +90,16 @@ def test_the_tuner_keeps_the_fastest_tile_that_has_the_same_bits(gpu, monkeypatc
     shape = tuning.Problem("bf16", "decode", 1, 2, 1024, 256)
     assert tuning.tile(SEARCH, gpu._info, shape, slow) == fast
     assert tuning.tile(SEARCH, gpu._info, shape._replace(rows=2), slow) == slow
+
+
+def test_the_tuner_offers_hoppers_own_product_no_more_groups_than_it_has():
+    dev, _ = dry.device("sm_90")
+    usual = tables.Tile(64, 128, 128, 4, 4, specialised=True)
+    with dev:
+        offered = SEARCH.variants(
+            dev._info, tuning.Problem("bf16", "decode", 64, 2, 14336, 4096), usual
+        )
+    assert {tile.columns for tile in offered if tile.specialised} == {64, 128}
 
 
 def paged(gpu, dtype, dim, lengths):
