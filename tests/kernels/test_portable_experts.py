@@ -60,10 +60,8 @@ def test_routing(dev, random, name):
     logits[0] = np.resize([-0.0, 0, 1e-40, -1e-40, 2.0**-51], intent.experts)
     logits[1], logits[2], logits[3] = np.round(logits[1]), logits[2] * 30, logits[3] / 8 - 34
     logits[4], logits[5, :3], logits[6] = -100, [-3e38, 3e38, -3e38], logits[6] * 2.0**-47
-    logits[8], logits[8, :3] = (
-        -99,
-        [0, 0, -34.5],
-    )  # The third weight is kept, and its share is tiny.
+    # The third weight is kept, and its share is tiny.
+    logits[8], logits[8, :3] = -99, [0, 0, -34.5]
     logits[-3:, -1] = np.nan, np.inf, -np.inf
     vectors = []
     if intent.scoring == "sigmoid":

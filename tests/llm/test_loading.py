@@ -72,7 +72,7 @@ def test_a_refusal_names_a_context_that_does_fit(backend, tiny_copy):
 @pytest.mark.parametrize(
     ("gigabytes", "name", "cure"),
     [
-        (1.9, "random:1b", "--quantize q8_0, or --quantize q4_0 would fit"),
+        (1.9, "random:1b", "--quantize q8_0, or --quantize q4_0, or --quantize fp8 would fit"),
         (1.2, "random:1b", "; --quantize q4_0 would fit"),
         (1.2, "random:8b:q4_k_m", r"quantisation with up to [\d,]+ bytes of weights would fit"),
     ],

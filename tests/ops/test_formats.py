@@ -13,6 +13,7 @@ from greta.diagnostics.cases.table import CLASSIC, QUANTISED, random_blocks
 from greta.intents import blocks
 from greta.intents.formats import FORMATS
 from greta.ops import weight
+from greta.ops.experts import expert_linear
 from tests.support.quantised import dequantise
 
 IN_GGUF = [name for name in QUANTISED if name.upper() in gguf.GGMLQuantizationType.__members__]
@@ -163,6 +164,19 @@ def test_packing_takes_a_few_megabytes_a_thread(cpu, monkeypatch, format):
     assert peak < 16e6 < packed.nbytes
 
 
+@pytest.mark.parametrize("depth", [77, 96])
+def test_fp8_rows_may_end_within_a_block(dev, depth):
+    """FP8 holds these numbers, and each row's scale is 1."""
+    matrix = np.random.default_rng(0).integers(-8, 9, (2, 35, depth)).astype(np.float32)
+    matrix[..., -1] = 448
+    packed, stack = (greta.Weight(each, dev, "fp8") for each in (matrix[0], matrix))
+    rows = greta.embedding(dev.tensor([34, 1], "int32"), packed)
+    np.testing.assert_array_equal(rows.numpy(), matrix[0, [34, 1]])
+    picks = dev.tensor(np.eye(depth)[[0, -1], None], "float32")
+    got = expert_linear(picks, dev.tensor([[1], [0]], "int32"), stack, phase="decode").numpy()
+    np.testing.assert_allclose(got[:, 0], [matrix[1, :, 0], matrix[0, :, -1]], rtol=1e-6)
+
+
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 @pytest.mark.parametrize("format", [*CLASSIC, "fp8", "fp8_64"])
 def test_a_rows_bits_do_not_depend_on_the_others(dev, format, phase):
@@ -186,7 +200,7 @@ BAD = {
     "takes 36 bytes, but the data has 35": lambda d: greta.Blocks("q4_0", bytes(35), (2, 32)),
     "must be bytes or an array": lambda d: greta.Blocks("q4_0", "text", (2, 32)),
     "along the rows alone": lambda d: zeros("q4_0", 2, 64)[:, :32],
-    "q8_0 or q4_0, but not to q4_k": lambda d: greta.Weight(ONES, d, "q4_k"),
+    "q8_0 or q4_0 or fp8, but not to q4_k": lambda d: greta.Weight(ONES, d, "q4_k"),
     "q4_0 already": lambda d: greta.Weight(zeros("q4_0", 2, 32), d, "q8_0"),
     "NaN or an infinity": lambda d: greta.Weight(ONES * np.nan, d, "q4_0"),
     "an infinity": lambda d: greta.Weight(ONES * [[1], [np.inf]], d, "q8_0"),

@@ -43,18 +43,13 @@ def guesses(reference, head, ids, count):
     states, and then its own."""
     model, tokens, found = reference.model, ids[1:], []
     states = model(torch.tensor([ids[:-1]])).last_hidden_state
+    by_axis = hasattr(model.rotary_emb, "mrope_section")  # Qwen3.5 has positions for images too.
     for _ in range(count):
         positions = torch.arange(len(tokens))[None]
         mask = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
         embedded = model.embed_tokens(torch.tensor([tokens]))
-        last = head(
-            embedded,
-            states,
-            model.rotary_emb(embedded, positions.expand(3, 1, -1)),
-            mask,
-            None,
-            None,
-        )[:, -1:]
+        turns = model.rotary_emb(embedded, positions.expand(3, 1, -1) if by_axis else positions)
+        last = head(embedded, states, turns, mask, None, None)[:, -1:]
         scores = models.log_softmax(reference.lm_head(last)[0, 0].numpy())
         found.append((int(scores.argmax()), scores.max()))
         tokens, states = [*tokens, found[-1][0]], torch.cat([states, last], 1)

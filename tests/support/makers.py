@@ -143,12 +143,12 @@ KINDS = {
         partial(_fp8, (0, 0), "weight_scale", shape=lambda *_: ()),
     ),
     "fp8-tiles": Kind(
-        "fp8",
+        "fp8_64",
         _config("fp8", fmt="e4m3", weight_block_size=[128, 128]),
         partial(_fp8, (128, 128), "weight_scale_inv"),
     ),
     "fp8-modelopt-tiles": Kind(
-        "fp8",
+        "fp8_64",
         _config("modelopt", quant_algo="FP8_PB_WO"),
         partial(_fp8, (32, 64), "weight_scale", shape=lambda down, across: (down, 1, across, 1)),
     ),

@@ -214,9 +214,8 @@ def _sequence(format: Format) -> Array:
         factors: Any = 1
         if format.scale_type in (E8M0, ONLY_FACTORS):  # A mix of coarse scales has the right size.
             factors = np.exp2(random.uniform(-0.5, 0.5, (period, 1)))
-        elif (
-            not offsets and not format.by_row
-        ):  # The levels reach one further below zero than above.
+        elif not offsets and not format.by_row:
+            # The levels reach one further below zero than above.
             factors = np.resize([-1, 1], (period, 1))
         values(scale, scale * offset, factors)
     return np.resize(blocks.view(np.uint8), (_BLOCKS, format.block_bytes))

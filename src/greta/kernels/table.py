@@ -85,9 +85,8 @@ class Kernel:
     operands: Ask[Mapping[str, Operands]] = lambda intent, device: {}
     settings: Ask[Mapping[str, int]] = lambda intent, device: {}  # the numbers that decide its bits
     variants: Sequence[Variant] = ()  # The first that is offered and fits is launched.
-    writes: Callable[[Any, Form], bool] = lambda intent, form: (
-        False
-    )  # whether `out` may be staged so
+    # whether `out` may be staged so
+    writes: Callable[[Any, Form], bool] = lambda intent, form: False
     steps: Callable[[Any], Sequence[Intent]] = lambda intent: ()  # if it is composed of others
 
 

@@ -125,9 +125,8 @@ def linear_as_in_a_model(r: Draw, phase: Phase, format: str) -> Case:
 def linear_gguf(r: Draw, phase: Phase, format: str) -> Case:
     rows, depth = 3 if phase == "prefill" else 1, depth_for(format)
     x = r.floats(rows, depth)
-    if FORMATS[
-        format
-    ].by_row:  # Rounding x to FP8 would hide a wrong decoder. Other cases try that.
+    # Rounding x to FP8 would hide a wrong decoder. Other cases try that.
+    if FORMATS[format].by_row:
         x = x.astype(dtypes.float8).astype(x.dtype)
     return linear(x, r.weight(format, 35, depth), phase)
 

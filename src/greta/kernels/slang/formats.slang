@@ -60,9 +60,12 @@ struct quantised : IFormat {
 
     static override bool isQuantised() { return true; }
 
+    // The groups of a row as it is stored: padded to whole blocks.
+    static uint padded(uint groups) { return tiles(groups, BLOCK / GROUP) * (BLOCK / GROUP); }
+
     static uint rowBytes(uint groups) {
-        let scaleBytes = SCALE_BYTES * (groups / (BLOCK / GROUP));
-        return tiles((CODE_BYTES + FACTOR_BYTES) * groups + scaleBytes, 16) * 16;
+        let scaleBytes = SCALE_BYTES * tiles(groups, BLOCK / GROUP);
+        return tiles((CODE_BYTES + FACTOR_BYTES) * padded(groups) + scaleBytes, 16) * 16;
     }
 
     static uint2 fetchPlane(Address plane, uint bits, uint group, uint part) {
@@ -72,6 +75,7 @@ struct quantised : IFormat {
     }
 
     static Raw fetch(Address row, uint groups, uint group, uint part) {
+        groups = padded(groups);
         let low = fetchPlane(row, LOW_BITS, group, part);
         let high = fetchPlane(row + 4 * LOW_BITS * groups, HIGH_BITS, group, part);
         let block = group / (BLOCK / GROUP);

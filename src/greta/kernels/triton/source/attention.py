@@ -275,9 +275,8 @@ def _splits(
     split, workers, used = work
     out, statistics, slots, there = outputs
     each = split + tl.arange(0, SPLITS) * workers
-    left = tl.maximum(
-        stop - _first_key(each, start, SPAN, SPLITS), 1
-    )  # An empty one takes a block.
+    # An empty one takes a block.
+    left = tl.maximum(stop - _first_key(each, start, SPAN, SPLITS), 1)
     rest = tl.minimum(tl.cdiv(left % (SPLITS * SPAN), KEYS), RUN)
     count = tl.sum(tl.where(each < used, left // (SPLITS * SPAN) * RUN + rest, 0), 0)
 

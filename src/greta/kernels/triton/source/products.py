@@ -32,9 +32,8 @@ def place(
 ) -> tuple[Scalar, Scalar]:
     """A tile's index down the rows and across the columns."""
     TILES: tl.constexpr = min(BAND // ROWS, 16)
-    if (
-        DIES > 1
-    ):  # Thread blocks are dealt to the dies in turn, and each die has a cache of its own.
+    # Thread blocks are dealt to the dies in turn, and each die has a cache of its own.
+    if DIES > 1:
         die, count = tile % DIES, down * across
         tile = die * (count // DIES) + tl.minimum(die, count % DIES) + tile // DIES
     first = tile // (TILES * across) * TILES
