@@ -70,73 +70,22 @@ def specialised(
         sources += [ring.source(weight, columns, depth, row_stride, RUN) for weight in weights]
     COLUMNS: gl.constexpr = GROUPS * HEIGHT // len(weights)
     sizes = gl.cdiv(rows, ROWS), gl.cdiv(columns, COLUMNS), rows, columns, depth, row_stride
+    # fmt: off
     if GROUPS == 1:
-        gl.warp_specialize(
-            [
-                (
-                    _multiply,
-                    (
-                        state,
-                        sizes,
-                        weights,
-                        fits,
-                        partial,
-                        epilogue,
-                        FIRST,
-                        CODEC,
-                        FUNCTION,
-                        ROWS,
-                        COLUMNS,
-                        SPLITS,
-                    ),
-                ),
-                (_fetch, (state, sizes, sources, weights, CODEC, ROWS, COLUMNS, SPLITS)),
-            ],
-            [1],
-            [40],
-        )
+        gl.warp_specialize([
+            (_multiply, (state, sizes, weights, fits, partial, epilogue,
+                         FIRST, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
+            (_fetch, (state, sizes, sources, weights, CODEC, ROWS, COLUMNS, SPLITS)),
+        ], [1], [40])
     else:
-        gl.warp_specialize(
-            [
-                (
-                    _multiply,
-                    (
-                        state,
-                        sizes,
-                        weights,
-                        fits,
-                        partial,
-                        epilogue,
-                        FIRST,
-                        CODEC,
-                        FUNCTION,
-                        ROWS,
-                        COLUMNS,
-                        SPLITS,
-                    ),
-                ),
-                (
-                    _multiply,
-                    (
-                        state,
-                        sizes,
-                        weights,
-                        fits,
-                        partial,
-                        epilogue,
-                        SECOND,
-                        CODEC,
-                        FUNCTION,
-                        ROWS,
-                        COLUMNS,
-                        SPLITS,
-                    ),
-                ),
-                (_fetch, (state, sizes, sources, weights, CODEC, ROWS, COLUMNS, SPLITS)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
+        gl.warp_specialize([
+            (_multiply, (state, sizes, weights, fits, partial, epilogue,
+                         FIRST, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
+            (_multiply, (state, sizes, weights, fits, partial, epilogue,
+                         SECOND, CODEC, FUNCTION, ROWS, COLUMNS, SPLITS)),
+            (_fetch, (state, sizes, sources, weights, CODEC, ROWS, COLUMNS, SPLITS)),
+        ], [4, 1], [232, 40])
+    # fmt: on
 
 
 @gluon.jit
