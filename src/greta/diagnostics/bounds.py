@@ -139,7 +139,7 @@ def _product(c: _Context, x: Known, name: str, choices: Array | None = None) -> 
         w_rounding = _rounding(w, promise.weight, promise.decoded)
         y = _sums(x, w, _input_rounding(x.value, promise), w_rounding)
         shared = _decoding(x.value, matrix, promise.weight) if promise.decoded else 0
-        cut = promise.cut * _cutting(x.value, w)
+        cut = promise.cut * _cutting(x.value, w) if promise.cut else 0
         return Known(y.value, np.sqrt(y.error**2 + shared) + cut)
 
     both = zip(*map(one, weight.stored()), strict=True)

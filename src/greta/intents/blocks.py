@@ -166,10 +166,8 @@ def _fp8(format: Format, matrix: Array) -> Array:
     blocks = np.empty((len(matrix), matrix.shape[1] // format.block, format.block_bytes), np.uint8)
     step = max(1, _GROUPS * GROUP // matrix.shape[1])
     for first in range(0, len(matrix), step):
-        rows, out = (
-            _narrow(matrix[first : first + step], dtypes.float32, format),
-            blocks[first:][:step],
-        )
+        some = slice(first, first + step)
+        rows, out = _narrow(matrix[some], dtypes.float32, format), blocks[some]
         scales = np.maximum(rows.max(axis=1), -rows.min(axis=1))[:, None] / np.float32(448)
         bits = np.ascontiguousarray(rows * _inverse(scales)).view(np.uint32)
         bits |= (bits & 0xFFFF) + 0xFFFF  # Whatever is cut off still breaks a tie.

@@ -104,7 +104,7 @@ class _InPlace(Packed):
             and matrix.is_contiguous()
             and internal.is_aligned(matrix, 16)
             and len(matrix) % family(matrix.device).panel == 0
-            and matrix.shape[1] % 32 == 0  # as a packed weight's rows are padded
+            and matrix.shape[1] % formats.GROUP == 0  # as a packed weight's rows are padded
         )
 
 

@@ -111,10 +111,8 @@ def random_blocks(random: np.random.Generator, name: str, *shape: int) -> Blocks
     each = format.stored["scales"] // format.scale_type.write(np.ones((1, 1))).size
     scales = random.standard_normal((count, each))
     if format.by_row:
-        scales = scales.reshape(-1, shape[-1] // format.block)[:, :1].repeat(
-            shape[-1] // format.block
-        )
-        scales = scales[:, None]
+        in_row = shape[-1] // format.block
+        scales = scales[::in_row].repeat(in_row, axis=0)
         fields["low"] -= fields["low"] | 128 == 255  # It takes no NaN.
     if format.offsets:
         scales[:, 1:] *= 2 ** (sum(format.planes) - 1)

@@ -6,9 +6,9 @@ For float weights it is shortened float32. Each 256 values are the first halves 
 then the second halves, so that threads with neighbouring chains read neighbouring bytes.
 
 For quantised weights each integer is `256 * high + low + 128`, in two signed bytes, which could not
-reach 32,767 without the 128. A row is all its high digits and then all its low ones, with each
-group in the order of portable_integers.py. Its `groups` are four float32 planes: each group's power
-of two, the sum of its integers, and that of either half.
+reach 32,767 without the 128. A row is all its high digits and then all its low ones. Its
+`groups` are four float32 planes: each group's power of two, the sum of its integers, and that of
+either half.
 """
 
 import triton

@@ -16,7 +16,7 @@ from greta.intents.blocks import Blocks
 from greta.intents.formats import FORMATS
 from greta.llm.checkpoints.base import Stored
 from greta.llm.checkpoints.quantised import floats, integers
-from greta.llm.checkpoints.quantised.parts import FP8, Parts
+from greta.llm.checkpoints.quantised.parts import Parts
 from greta.llm.checkpoints.quantised.scheme import KEY, Scheme, read_scheme
 from greta.llm.config import Config
 
@@ -66,7 +66,7 @@ def _weight(
         return (stem := name.removesuffix("_blocks")), floats.gpt_oss_mxfp4(parts(stem))
     if f"{name}_scale_2" in left:
         return name, floats.modelopt_nvfp4(parts(name))
-    if dtype == FP8 and not last.endswith(("_scale", "_zero_point")):
+    if dtype == dtypes.float8 and not last.endswith(("_scale", "_zero_point")):
         return name, floats.fp8(parts(name), scheme)
     return None
 

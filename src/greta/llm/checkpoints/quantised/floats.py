@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from greta import dtypes
 from greta.dtypes import Array
 from greta.errors import InvalidArgument
 from greta.intents.blocks import Blocks, join, rows_of
 from greta.intents.formats import FORMATS
-from greta.llm.checkpoints.quantised.parts import BYTES, FP8, Parts, nibbles, scale_bytes
+from greta.llm.checkpoints.quantised.parts import BYTES, Parts, nibbles, scale_bytes
 from greta.llm.checkpoints.quantised.scheme import Scheme
 from greta.runtime.layout import Shape
 
@@ -16,7 +17,7 @@ _MXFP4, _NVFP4 = FORMATS["mxfp4"], FORMATS["nvfp4_scaled"]
 def fp8(parts: Parts, scheme: Scheme) -> Blocks:
     """With a scale for the tensor, each row or each tile. Whatever its name, it multiplies."""
     ending = "_scale_inv" if parts.has("_scale_inv") else "_scale"
-    codes, stored = parts.take("", [FP8]).view(np.uint8), parts.take(ending)
+    codes, stored = parts.take("", [dtypes.float8]).view(np.uint8), parts.take(ending)
     if codes.ndim < 2:
         raise parts.misfit("", codes)
     # ModelOpt shapes its scales for broadcasting over tiles, and others leave out the last axes.
@@ -100,7 +101,9 @@ def _mxfp4(parts: Parts, codes: Array, scales: Array) -> Blocks:
 
 def _nvfp4(parts: Parts, codes: Array, scale: np.float32) -> Blocks:
     depth = 2 * codes.shape[1]
-    factors = parts.take("_scale", [FP8], (len(codes), depth // _NVFP4.share)).view(np.uint8)
+    factors = parts.take("_scale", [dtypes.float8], (len(codes), depth // _NVFP4.share)).view(
+        np.uint8
+    )
 
     def read(rows: Array) -> Array:
         scales = _nvfp4_scales(np.asarray(scale), (len(rows), depth // _NVFP4.block))

@@ -12,7 +12,6 @@ from greta.intents.blocks import Blocks, LazyBlocks
 from greta.intents.formats import Format
 from greta.runtime.layout import Shape
 
-FP8 = dtypes.float8
 BYTES, WORDS = np.dtype(np.uint8), np.dtype(np.int32)
 
 
