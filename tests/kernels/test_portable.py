@@ -91,6 +91,12 @@ def test_products(dev, random, format):
     assert_same_bits(rows, encoded(matrix).decode()[ids, :depth])
 
 
+def test_a_zero_in_fp8_has_the_same_sign_on_every_device(dev):
+    matrix = np.float32([[1, 0.0, -0.0, -1e-9] * 16] * 16)
+    rows = greta.embedding(dev.tensor(np.int32([0])), greta.Weight(matrix, dev, "fp8"), **PORTABLE)
+    assert rows.numpy()[0, 1:4].view(np.uint32).tolist() == [0, 0, 0]
+
+
 @pytest.mark.parametrize("format", ["bf16", "q4_0"])
 def test_a_product_norms_rows_that_are_longer_than_a_workgroup(dev, random, format):
     depth = 4128

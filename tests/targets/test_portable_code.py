@@ -1,6 +1,7 @@
 """The portable kernels' code leaves a driver no choice of how to round.
 
-Running them cannot show that: lavapipe never fuses, and nothing here runs NVIDIA's code.
+Running them cannot show that: lavapipe never fuses, and nothing here runs NVIDIA's code. Only a
+product with 16-bit weights may be fused with its sum, as it is exact.
 """
 
 import re
@@ -27,7 +28,7 @@ SPILLS = "vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size"
 
 def run_everything(dev):
     """A model with experts in both phases, whose shared expert is a dense MLP. Then what it leaves
-    out: GELU, a layer norm, offsets in each tile, steering, and routing by groups."""
+    out: GELU, a layer norm, offsets in each tile, wider weights, steering and routing by groups."""
     model = portable_model.checkpoint("experts")
     with greta.LLM(model, dev, numerics="portable", max_batch=1) as llm:
         llm.generate([portable_model.PROMPT], max_tokens=2, ignore_eos=True)
@@ -36,6 +37,9 @@ def run_everything(dev):
     greta.linear(x, weight, activation="gelu", phase="decode", numerics="portable")
     for rows in 4, 64:
         greta.linear(dev.empty((rows, 256)), weight, numerics="portable")
+    for format in "f32", "fp8":
+        wider = random_matrix(FORMATS[format], (16, 256), np.random.default_rng(0))
+        greta.linear(x, greta.Weight(wider, dev), numerics="portable")
     greta.embedding(words, weight, numerics="portable")
     greta.layer_norm(x, x[0], x[0], numerics="portable")
     steer = plan(Steer(vocabulary=256, numerics="portable"), dev)
@@ -75,7 +79,10 @@ def test_spirv_forbids_contraction():
         run_everything(dev)
         ours = [binary for binary in binaries if binary.name != SINGLE_OPERATIONS]
         assert {binary.name.removeprefix("portable_") for binary in ours} == KERNELS | {"group"}
-        assert not [(b.name, loose) for b in ours if (loose := loose_in_spirv(b.code))]
+        for (name, symbols, *_), program in dev._dispatcher.programs.items():
+            exact = name == "portable_linear" and dict(symbols)["FORMAT"] in ("bf16", "f16")
+            loose = loose_in_spirv(binaries[program.handle - 1].code)
+            assert name == SINGLE_OPERATIONS or loose == ({"GLSL 50"} if exact else set()), symbols
         x = dev.empty((1, 2, 256))
         mix(x, x[:, :, 0], x[:, 0])
         dev.synchronize()
@@ -89,12 +96,14 @@ def loose_in_ptx(ptx):
     return {name for name in names if re.search(loose, name)}
 
 
-def test_ptx_neither_fuses_nor_approximates(compiled):
+def test_ptx_fuses_only_exact_products_and_approximates_nothing(compiled):
     dev, _ = dry.device("sm_90")
     with dev:
         run_everything(dev)
         assert {name for name, _ in compiled} - {SINGLE_OPERATIONS} == KERNELS | {"gather"}
-        assert not [(name, loose) for name, asm in compiled if (loose := loose_in_ptx(asm["ptx"]))]
+        for name, asm in compiled:
+            exact = name == "linear" and re.search(r"%weight: !tt.ptr<b?f16>", asm["ttir"])
+            assert loose_in_ptx(asm["ptx"]) == ({"fma.rn.f32"} if exact else set()), name
         run_the_default_norm(dev)
         assert {name.split(".")[0] for name in loose_in_ptx(compiled[-1][1]["ptx"])} >= {
             "fma",

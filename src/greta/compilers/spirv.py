@@ -11,6 +11,7 @@ _DECORATE, _NO_CONTRACTION = 71, 42
 _TYPES = range(19, 40)  # Decorations come before the first of these.
 # OpFNegate, OpFAdd, OpFSub, OpFMul and OpVectorTimesScalar
 _FLOAT_OPERATIONS = frozenset({127, 129, 131, 133, 142})
+_EXTENDED, _FMA = 12, 50  # Unmarked, GLSL's Fma may be rounded once in one place, twice in another.
 
 # Opcodes that yield a pointer: OpFunctionParameter, OpVariable, the access chains, OpCopyObject.
 _POINTER_SOURCES = frozenset({55, 59, 65, 66, 67, 83})
@@ -39,7 +40,7 @@ def forbid_contraction(code: bytes) -> bytes:
     marks = [
         (_DECORATE, [3 << 16 | _DECORATE, words[2], _NO_CONTRACTION])
         for opcode, words in module
-        if opcode in _FLOAT_OPERATIONS
+        if opcode in _FLOAT_OPERATIONS or (opcode == _EXTENDED and words[4] == _FMA)
     ]
     at = next(index for index, (opcode, _) in enumerate(module) if opcode in _TYPES)
     marked = array("I", code)[:_HEADER_WORDS]

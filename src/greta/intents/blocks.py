@@ -237,8 +237,13 @@ def split(format: Format, data: Array) -> Encoded:
     ends = np.cumsum(list(format.stored.values()))
     stored = dict(zip(format.stored, np.split(blocks, ends[:-1], axis=2), strict=True))
     scales = format.scale_type.read(stored["scales"])
-    if format.by_row and ((scales != scales[:, :1]).any() or (stored["low"] | 128).max() == 255):
-        raise InvalidArgument(f"a row of {format.name} must have one scale, and no NaN; use fp8_64")
+    if format.by_row:
+        if (scales != scales[:, :1]).any() or (stored["low"] | 128).max() == 255:
+            raise InvalidArgument(
+                f"a row of {format.name} must have one scale, and no NaN; use fp8_64"
+            )
+        # The MI300X would read -0 as NaN. It becomes 0 for every device, so that all agree.
+        stored["low"] = stored["low"] * (stored["low"] != 128)
     if not format.spans:
         codes, factors = grids.expand(format, stored)
         return Encoded(format, _planes(format, codes), factors, scales)

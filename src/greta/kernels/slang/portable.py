@@ -95,6 +95,8 @@ def _linear(
         symbols = _form(floats) | decoder(each.format) | epilogue_symbols(each) | tile._asdict()
         if format.integral:
             symbols["DOTS"] = int(work.info.integer_dots)
+        else:
+            symbols["EXACT"] = int(floats != "f32")
         if isinstance(struct, shared.ExpertLinear):
             struct = _placed(work, struct, tile.ROWS)
             places, symbols["EXPERTS"] = struct.places, True
@@ -104,7 +106,7 @@ def _linear(
             "portable_linear",
             down * tiles(each.width, tile.THREADS // CHAINS * tile.EACH),
             struct,
-            4 * down * tile.ROWS * struct.depth * each.width,  # Nothing is fused.
+            4 * down * tile.ROWS * struct.depth * each.width,  # At worst, nothing is fused.
             down * each.weight_bytes,
             each.epilogue,
             **symbols,

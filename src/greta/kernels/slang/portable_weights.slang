@@ -18,7 +18,14 @@ struct Weights {
 
     __init(Fetched fetched, uint run) { values = factors(FORMAT.decode(fetched.raw, run % EIGHTS), DType.AS_FLOATS); }
 
-    float continued(float sum, Input x) { return extend(sum, x.values, values); }
+    // x is shortened so that its product with 16 bits is exact, and fusing that changes no bit.
+    float continued(float sum, Input x) {
+#if EXACT
+        return chain(x.values, values, sum);
+#else
+        return extend(sum, x.values, values);
+#endif
+    }
 };
 #else
 #define CENTRED true

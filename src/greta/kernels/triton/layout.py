@@ -127,8 +127,6 @@ def pack(encoded: Encoded) -> Array:
         words: Array = np.ascontiguousarray(plane)
         if bits == 8 and not shape.e4m3_codes:
             words = words ^ np.uint32(0x80808080)  # from signed
-        if encoded.format.by_row:  # The MI300X would read -0 as NaN.
-            words = (words.view(np.uint8) * (words.view(np.uint8) != 128)).view(np.uint32)
         pieces = max(bits // 4, 1)
         units = by_step(words, 8 * bits).view(f"V{4 * bits // pieces}")
         fields.append(units.reshape(*units.shape[:3], 2, 4, pieces).transpose(0, 1, 3, 5, 2, 4))

@@ -57,6 +57,8 @@ def float_sums(
     all rows of x for itself, so nothing passes between threads until the end."""
     ROWS: tl.constexpr = source.shape[0]
     EACH: tl.constexpr = n.shape[0] * CHAINS // THREADS
+    # x is shortened so that its product with 16 bits is exact, and fusing that changes no bit.
+    EXACT: tl.constexpr = CODEC is None and weight.dtype.element_ty.primitive_bitwidth == 16
     # Flat indices leave the compiler one way to deal the loads to threads.
     at = wide(_repeated(source, THREADS)) * (tl.cdiv(depth, SPAN) * SPAN)
     at += tl.arange(0, ROWS * THREADS) % CHAINS * 4
@@ -75,6 +77,7 @@ def float_sums(
                 second, fourth = tl.split(odd)
                 four = first, second, third, fourth
                 for i in tl.static_range(4):
-                    chains += four[i] * tl.reshape(values[4 * half + i], (1, EACH, THREADS))
+                    value = tl.reshape(values[4 * half + i], (1, EACH, THREADS))
+                    chains = tl.fma(four[i], value, chains) if EXACT else chains + four[i] * value
     sums = merged(tl.reshape(chains, (ROWS * n.shape[0], CHAINS)))
     return tl.reshape(sums, (ROWS, n.shape[0]))
