@@ -101,6 +101,26 @@ def test_one_card_under_two_drivers_is_one_card_but_twins_are_two():
     ]
 
 
+@pytest.mark.parametrize("rdna_3", [False, True])
+def test_amds_own_driver_is_believed_about_matrices_only_from_rdna_3(monkeypatch, rdna_3):
+    if not (real := vulkan_adapter()).matrix_size:
+        needs("a Vulkan driver with cooperative matrices (conda-forge's mesa-lavapipe)")
+    api = adapter.instance().api
+    ask = api.vkGetPhysicalDeviceProperties2
+
+    def as_amd(handle, properties):
+        ask(handle, properties)
+        link = properties._obj
+        while link := link._alive.get("pNext"):
+            if isinstance(link, vk.PhysicalDeviceVulkan12Properties):
+                link.driverID = vk.DRIVER_ID_AMD_PROPRIETARY
+            elif isinstance(link, vk.PhysicalDeviceVulkan13Properties):
+                link.integerDotProduct4x8BitPackedMixedSignednessAccelerated = rdna_3
+
+    monkeypatch.setattr(api, "vkGetPhysicalDeviceProperties2", as_amd)
+    assert bool(adapter._describe(real.handle).matrix_size) == rdna_3
+
+
 def test_a_weight_is_split_at_the_allocation_limit_and_a_tensor_names_it():
     dev = greta.Device(VulkanDriver(vulkan_adapter(max_allocation=MIB)))
     matrix = np.random.default_rng(0).integers(-3, 4, (1500, 1024)).astype(np.float16)

@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 import greta
+from greta.compilers import spirv
 from greta.diagnostics import tune
 from greta.diagnostics.cases.table import random_blocks
 from greta.diagnostics.random_model import small_checkpoint
 from greta.drivers.vulkan import VulkanDriver
 from greta.kernels import tuning
-from greta.kernels.slang import products, tiling
+from greta.kernels.slang import tiling
 from greta.kernels.slang.tiling import SEARCH, AttentionTile, DecodeTile, MatrixTile, StreamTile
+from greta.kernels.tuning import Problem
 from greta.ops.planner import explanation
+from tests.support import dry
 from tests.support.devices import NAMES, needs, vulkan_adapter
 
 pytestmark = [
@@ -60,8 +63,7 @@ def test_every_tile_gives_a_product_the_same_bits(dev, monkeypatch, format, phas
         w = greta.Weight(random.standard_normal((70, depth)), dev, format)
     else:
         w = greta.Weight(random_blocks(random, format, 70, depth), dev)
-    for module in (tiling, products):
-        monkeypatch.setattr(module, "chains", lambda problem: chains)
+    monkeypatch.setattr(tiling, "chains", lambda problem: chains)
 
     def bits(tile):
         monkeypatch.setattr(tuning, "tile", lambda *_: tile)
@@ -71,14 +73,81 @@ def test_every_tile_gives_a_product_the_same_bits(dev, monkeypatch, format, phas
     assert [tile for tile in tiles[1:] if bits(tile) != want] == []
 
 
+@pytest.mark.parametrize(
+    ("format", "depth", "gated"),
+    [
+        ("q4_k", 4352, False),  # 16 parts, and the last step has groups for 8
+        ("q4_k", 256, True),
+        ("q6_k", 4096, False),
+        ("q2_k", 1280, True),
+        ("q8_0", 96, False),
+        ("q5_0", 1184, True),
+        ("nvfp4", 1088, False),
+        ("int4_128", 1152, False),
+    ],
+)
+def test_the_matrix_units_give_decoding_the_bits_of_dot_products(
+    dev, monkeypatch, format, depth, gated
+):
+    if not dev._info.byte_matrix_depth:
+        pytest.skip("the device has no int8 matrices")
+    random, side = np.random.default_rng(0), dev._info.matrix_size
+    x = random.standard_normal((2 * side + 3, depth)) * 2.0 ** random.integers(-4, 4, depth)
+    x[1, 5] = np.nan
+    x, norm = dev.tensor(x, "float32"), dev.tensor(random.standard_normal(depth), "float32")
+    w, up = (greta.Weight(random_blocks(random, format, 71, depth), dev) for _ in range(2))
+    gating = dict(up_format=format, activation="silu") if gated else {}
+    sizes = dict(in_features=depth, out_features=71, format=format, norm_eps=1e-5, phase="decode")
+    plan = greta.plan(greta.Linear(**sizes, **gating), dev)
+
+    def run(tile):
+        monkeypatch.setattr(tuning, "tile", lambda *_: tile)
+        with greta.profile() as profile:
+            y = plan(x, w, up if gated else None, norm).numpy()
+        return y, {kernel.name for kernel in profile.kernels}
+
+    want, _ = run(StreamTile(1, 2))
+    got, kernels = run(StreamTile(side * (1 + gated), 2 - gated, MATRIX=1))
+    assert "linear_dot_matrix" in kernels
+    assert np.isfinite(want).all(axis=1).sum() == len(want) - 1
+    np.testing.assert_array_equal(got, want)
+
+
+def test_only_a_search_gives_a_radeon_the_matrix_units_for_decoding():
+    facts = dict(subgroup_size=32, subgroups=32, byte_matrix_depth=16, shared_memory=64 << 10)
+    radeon, hopper = (dry.device("spirv", name=name, **facts)[0]._info for name in ("780M", "H200"))
+    many, few = (Problem("q4_k", "decode", rows, 1, 4096, 4096, "dots") for rows in (16, 8))
+    usual = tiling.stream_tile(radeon, many)
+    assert (usual.MATRIX, tiling.stream_tile(hopper, many).MATRIX) == (0, 1)
+    assert any(tile.MATRIX for tile in SEARCH.variants(radeon, many, usual))
+    assert not tiling.stream_tile(hopper, few).MATRIX
+    without = replace(radeon, byte_matrix_depth=None)
+    assert not any(tile.MATRIX for tile in SEARCH.variants(without, many, usual))
+
+
 def test_every_tile_gives_attention_the_same_bits(dev, monkeypatch):
     random = np.random.default_rng(0)
     q, k, v = (dev.tensor(random.standard_normal((1, h, 70, 80)), "bfloat16") for h in (4, 2, 2))
     found = set()
-    for tile in (AttentionTile(4, HELD=False), AttentionTile(8, HELD=True)):
+    for tile in (AttentionTile(4, HELD=False), AttentionTile(128 // dev._info.matrix_size, True)):
         monkeypatch.setattr(tiling, "attention_tile", lambda device, tile=tile: tile)
         found.add(greta.attention(q, k, v, causal=True).numpy().tobytes())
     assert len(found) == 1
+
+
+@pytest.mark.parametrize(("name", "lanes", "kib"), [("NVIDIA H200", 32, 48), ("Radeon", 64, 32)])
+def test_the_widest_attention_on_matrices_fits_shared_memory(name, lanes, kib):
+    dev, binaries = dry.device("spirv", name=name, subgroup_size=lanes, shared_memory=kib << 10)
+    with dev:
+        greta.attention(*[dev.empty((1, 1, 64, 128), "bfloat16")] * 3)
+    (code,) = (binary.code for binary in binaries if binary.name == "attention_matrix")
+    by_id = {}
+    for opcode, words in spirv.instructions(code):
+        if opcode in (28, 32, 43):  # OpTypeArray, OpTypePointer and OpConstant
+            by_id[words[2 if opcode == 43 else 1]] = words[3]
+    shared = [w[1] for opcode, w in spirv.instructions(code) if opcode == 59 and w[3] == 4]
+    vectors = sum(by_id[by_id[by_id[pointer]]] for pointer in shared)
+    assert 16 * vectors <= kib << 10
 
 
 def test_every_tile_gives_decode_attention_the_same_bits(dev, monkeypatch):
@@ -90,6 +159,20 @@ def test_every_tile_gives_decode_attention_the_same_bits(dev, monkeypatch):
         monkeypatch.setattr(tiling, "decode_tile", lambda *_, tile=tile: tile)
         found.add(greta.attention(q, k, v, phase="decode").numpy().tobytes())
     assert len(found) == 1
+
+
+def test_a_kernel_with_tiles_holds_the_driver_to_one_rounding_of_fma():
+    """Where Fma lacks NoContraction, a driver may split it in one tile's shader alone."""
+    dev, binaries = dry.device("spirv")
+    with dev:
+        weight = greta.Weight(np.ones((64, 256)), dev, "bf16")
+        greta.linear(dev.empty((1, 256)), weight, phase="decode")
+    (code,) = (binary.code for binary in binaries if binary.name == "linear_stream")
+    module, extended, fma, decorate, no_contraction = list(spirv.instructions(code)), 12, 50, 71, 42
+    fused = {w[2] for opcode, w in module if opcode == extended and w[4] == fma}
+    marked = {w[1] for opcode, w in module if opcode == decorate and w[2] == no_contraction}
+    assert fused
+    assert fused <= marked
 
 
 def test_quantised_decoding_keeps_its_integer_dots_beside_matrices(dev):

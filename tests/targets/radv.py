@@ -12,17 +12,22 @@ import sys
 import tempfile
 from ctypes import byref, c_char, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
+
 import greta
 from greta.diagnostics import random_model
 from greta.diagnostics.cases import CASES
+from greta.diagnostics.cases.table import random_blocks
 from greta.drivers.vulkan import VulkanDriver, adapters
 from greta.drivers.vulkan.loader import enumerate_all, instance
 from greta.drivers.vulkan.structure import Structure, strings
 from greta.intents import Route
+from greta.kernels.slang.tiling import StreamTile
 from greta.ops.experts import route
 from tests.support import dry, guarded
 
@@ -118,8 +123,19 @@ def _ask_for_everything(dev):
             model = random_model.random_checkpoint(f"random:{name}", format)
             with greta.LLM(model, dev, numerics="portable", context=4096, max_batch=1) as llm:
                 llm.generate([[1] * 8], max_tokens=2, ignore_eos=True, repetition_penalty=1.1)
+    _ask_for_byte_matrices(dev)
     x, grouped = dev.empty((1, 256)), dict(experts=256, top_k=8, groups=8, top_groups=4)
     route(Route(**grouped, scoring="sigmoid", numerics="portable"), x, x[0], x[0])
+
+
+def _ask_for_byte_matrices(dev):
+    """A Radeon gets this kernel from a search alone."""
+    if not dev._info.byte_matrix_depth:
+        return
+    with mock.patch("greta.kernels.tuning.tile", return_value=StreamTile(16, 2, MATRIX=1)):
+        for format, depth in product(("q4_k", "q5_k", "q6_k", "q8_0", "mxfp4"), (2048, 4096)):
+            blocks = random_blocks(np.random.default_rng(0), format, 32, depth)
+            greta.linear(dev.empty((16, depth)), greta.Weight(blocks, dev), phase="decode")
 
 
 def _structure(number, *fields):

@@ -23,12 +23,16 @@ def faults(shader):
     statistics, words = shader.statistics, array("I", shader.code)
     yield from (f"has {name}: {statistics[name]}" for name in SPILLS if statistics[name])
     # A compute unit has 64 KiB of LDS and two SIMDs, and is to hold two workgroups of four waves.
-    if statistics["LDS size"] > 32 << 10:
+    # Only a search can give it one of 16 waves, which fills it alone.
+    alone = shader.name == "linear_dot_matrix" and shader.symbols["FAN"] == 16
+    if statistics["LDS size"] > (64 if alone else 32) << 10:
         yield f"takes {statistics['LDS size']:,} bytes of LDS"
     if statistics["Subgroups per SIMD"] < 4:
         yield "leaves room for fewer than four waves a SIMD"
-    if "PORTABLE" in shader.symbols and re.search(r"v_(fma|mad|mac)\w*_f32", shader.listing):
-        yield "fuses a product with a sum"
+    exact = shader.name == "portable_linear" and shader.symbols["FORMAT"] in ("bf16", "f16")
+    fuses = re.search(r"v_(fma|mad|mac)\w*_f32", shader.listing)
+    if "PORTABLE" in shader.symbols and fuses and not exact:
+        yield "fuses a product that is not exact with a sum"
     if "SUBGROUP" in shader.symbols:
         yield from ["has no v_wmma"] * ("v_wmma" not in shader.listing)
         return
@@ -56,10 +60,10 @@ def test_nothing_spills_and_products_hold_the_instructions_made_for_them(version
 
     sources = Path(slang.__file__).parent.glob("*.slang")
     kernels = {path.stem for path in sources if "void main(" in path.read_text("utf-8")}
-    with_matrices = {"stage", "linear_matrix", "attention_matrix"}
+    with_matrices = {"stage", "linear_matrix", "linear_dot_matrix", "attention_matrix"}
     missed = with_matrices if version == 22 else {"linear_dot_tiles", "linear_vector"}
     assert kernels - {shader.name for shader in shaders} == missed
-    products = [s for s in shaders if s.name.startswith("linear_dot")]
+    products = [s for s in shaders if s.name in ("linear_dot_stream", "linear_dot_tiles")]
     found += [f"{shader} {fault}" for shader in products for fault in product_faults(shader)]
     for format in (name for name, entry in FORMATS.items() if entry.integral):
         serving = {s.name for s in products if decoder(format).items() <= s.symbols.items()}

@@ -34,6 +34,8 @@ class DeviceInfo:
     software: bool = False  # a GPU driver that computes on the CPU
     subgroup_size: int = 1  # the width that matrix kernels are pinned to
     matrix_size: int | None = None  # the side of the matrix unit's fp16 tile, if there is one
+    byte_matrix_depth: int | None = None  # K of its int8 tile of that side, if it has one
+    subgroups: int = 1  # the most of that width in a workgroup
     integer_dots: bool = False  # whether one instruction sums four products of signed bytes
     sms: int = 1  # streaming multiprocessors, or AMD's compute units, where the driver tells
     graph_fault: str | None = None  # what is known to be wrong with the driver's own graphs

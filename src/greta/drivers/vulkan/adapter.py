@@ -60,6 +60,8 @@ class Adapter:
     shared_bytes: int = _MIN_SHARED_BYTES  # of a workgroup
     subgroup_size: int
     matrix_size: int | None
+    byte_matrix_depth: int | None = None
+    max_subgroups: int = _MATRIX_SUBGROUPS  # in a workgroup that pins their size
     integer_dots: bool = False  # whether packed ones are accelerated
 
 
@@ -166,6 +168,11 @@ def _describe(handle: int) -> Adapter:
         and max_threads >= _MATRIX_SUBGROUPS * about_1_1.subgroupSize
         # With AVX-512, lavapipe 26 crashes on any shader that has a matrix, even one only stored.
         and not (basic.deviceType == vk.PHYSICAL_DEVICE_TYPE_CPU and about_1_1.subgroupSize > 8)
+        # AMD's own drivers offer matrices before RDNA 3 too, which lacks them and this dot product.
+        and (
+            about_1_2.driverID not in (vk.DRIVER_ID_AMD_PROPRIETARY, vk.DRIVER_ID_AMD_OPEN_SOURCE)
+            or about_1_3.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+        )
     )
     kinds: dict[int, Kind] = {
         vk.PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
@@ -173,6 +180,7 @@ def _describe(handle: int) -> Adapter:
         vk.PHYSICAL_DEVICE_TYPE_CPU: "software",
     }
     heap_sizes, memory_types = _memory(handle)
+    matrix_size, byte_matrix_depth = _matrices(handle) if multiplies else (None, None)
     return Adapter(
         handle=handle,
         name=basic.deviceName.decode(errors="replace"),
@@ -201,7 +209,9 @@ def _describe(handle: int) -> Adapter:
         max_threads=max_threads,
         shared_bytes=limits.maxComputeSharedMemorySize,
         subgroup_size=about_1_1.subgroupSize,
-        matrix_size=_matrix_size(handle) if multiplies else None,
+        matrix_size=matrix_size,
+        byte_matrix_depth=byte_matrix_depth,
+        max_subgroups=about_1_3.maxComputeWorkgroupSubgroups,
         integer_dots=bool(
             can_1_3.shaderIntegerDotProduct
             and about_1_3.integerDotProduct4x8BitPackedSignedAccelerated
@@ -252,24 +262,31 @@ def _memory(handle: int) -> tuple[tuple[int, ...], tuple[MemoryType, ...]]:
     return tuple(heap.size for heap in memory.memoryHeaps[: memory.memoryHeapCount]), types
 
 
-def _matrix_size(handle: int) -> int | None:
-    """The largest square product of fp16 tiles that a subgroup sums in fp32."""
+def _matrices(handle: int) -> tuple[int | None, int | None]:
+    """The side of the largest square product of fp16 tiles that a subgroup sums in fp32, and the
+    least depth at which it multiplies int8 tiles of that side."""
     api, where = instance().api, vk.PhysicalDeviceCooperativeMatrixPropertiesKHR()
     api.vkGetPhysicalDeviceProperties2(handle, byref(vk.PhysicalDeviceProperties2(pNext=where)))
     if not where.cooperativeMatrixSupportedStages & vk.SHADER_STAGE_COMPUTE_BIT:
-        return None
+        return None, None
     shapes = enumerate_all(
         api.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR,
         vk.CooperativeMatrixPropertiesKHR,
         handle,
     )
-    sizes = [
-        shape.MSize
-        for shape in shapes
-        if shape.MSize == shape.NSize == shape.KSize in (8, 16)
-        and shape.AType == shape.BType == vk.COMPONENT_TYPE_FLOAT16_KHR
-        and shape.CType == shape.ResultType == vk.COMPONENT_TYPE_FLOAT32_KHR
-        and shape.scope == vk.SCOPE_SUBGROUP_KHR
-        and not shape.saturatingAccumulation
-    ]
-    return max(sizes, default=None)
+
+    def sizes(operands: int, sums: int) -> set[tuple[int, int]]:
+        return {
+            (shape.MSize, shape.KSize)
+            for shape in shapes
+            if shape.MSize == shape.NSize
+            and shape.AType == shape.BType == operands
+            and shape.CType == shape.ResultType == sums
+            and shape.scope == vk.SCOPE_SUBGROUP_KHR
+            and not shape.saturatingAccumulation
+        }
+
+    of_halves = sizes(vk.COMPONENT_TYPE_FLOAT16_KHR, vk.COMPONENT_TYPE_FLOAT32_KHR)
+    of_bytes = sizes(vk.COMPONENT_TYPE_SINT8_KHR, vk.COMPONENT_TYPE_SINT32_KHR)
+    side = next((n for n in (16, 8) if (n, n) in of_halves), None)
+    return side, next((depth for depth in (8, 16, 32) if (side, depth) in of_bytes), None)

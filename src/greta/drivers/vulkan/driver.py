@@ -45,6 +45,8 @@ class VulkanDriver:
             software=adapter.kind == "software",
             subgroup_size=adapter.subgroup_size,
             matrix_size=adapter.matrix_size,
+            byte_matrix_depth=adapter.byte_matrix_depth,
+            subgroups=min(adapter.max_subgroups, adapter.max_threads // adapter.subgroup_size),
             integer_dots=adapter.integer_dots,
             shared_memory=adapter.shared_bytes,
             max_grid=adapter.max_groups,

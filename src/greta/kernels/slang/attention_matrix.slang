@@ -23,9 +23,9 @@ static const bool SCALED = DType(KV_TYPE) != DType.f16;
 // SLACK. That keeps small weights within fp16's range, and makes rescaling rare.
 static const float HEADROOM = 10, SLACK = 5;
 
-// A block's keys and values, or at first the queries. Then each subgroup's scores.
-static const uint OPERANDS_END = (QUERIES > 2 * BLOCK ? QUERIES : 2 * BLOCK) * PITCH;
-groupshared uint4 tile[OPERANDS_END + QUERIES * SCORE_PITCH];
+// A block's keys and values, and then each subgroup's scores. At first it holds the queries.
+static const uint OPERANDS_END = 2 * BLOCK * PITCH, SCORES_END = OPERANDS_END + QUERIES * SCORE_PITCH;
+groupshared uint4 tile[SCORES_END > QUERIES * PITCH ? SCORES_END : QUERIES * PITCH];
 groupshared float4 exponents[SCALED ? BLOCK : 1];  // a key's factor, and a value's exponent and its inverse
 
 // Over `count` threads of the subgroup that are `stride` apart.
@@ -119,6 +119,7 @@ void main(uint3 id : SV_GroupID) {
     uint4 bytes[OWN];
     if (HELD) FOR(d, DIM / SIDE) queries[d] = LeftFragment.Load<BY_ROWS>(tile, corner * PITCH + d * SIDE / 8, PITCH);
     else FOR(i, OWN) bytes[i] = tile[row * PITCH + min(part + i * LANES, VECTORS - 1)];
+    if (QUERIES > 2 * BLOCK) GroupMemoryBarrierWithGroupSync();  // Scores lie over others' queries.
     SumFragment sums[DIM / SIDE];
     FOR(d, DIM / SIDE) sums[d] = SumFragment(0.0);
 

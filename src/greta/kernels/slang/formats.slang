@@ -80,9 +80,10 @@ struct quantised : IFormat {
         let high = fetchPlane(row + 4 * LOW_BITS * groups, HIGH_BITS, group, part);
         let block = group / (BLOCK / GROUP);
         let scalesAt = row + (CODE_BYTES + FACTOR_BYTES) * groups;
-        uint scales = ((uint16_t*)scalesAt)[block], factors = 0;
+        // Nothing reads the upper halves. NVIDIA's driver would wait for the load to fill them with zeros.
+        uint scales = uint(int(((int16_t*)scalesAt)[block])), factors = 0;
         if (SCALE_BYTES == 4) scales = ((uint*)scalesAt)[block];
-        if (FACTOR_WIDTH > 0) factors = ((uint16_t*)(row + CODE_BYTES * groups))[group];
+        if (FACTOR_WIDTH > 0) factors = uint(int(((int16_t*)(row + CODE_BYTES * groups))[group]));
         return { uint4(low, high), uint4(scales, factors, 0, 0) };
     }
 

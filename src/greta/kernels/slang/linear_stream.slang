@@ -11,12 +11,15 @@ static const bool SHARED = ROWS > 1 && TEAMS > 1;
 groupshared float4 inputs[SHARED ? ROWS : 1][2][SHARED ? CHAINS : 1];
 groupshared float squareChains[NORMED ? ROWS : 1][CHAINS];
 
+// With WHOLE, no step reaches past the depth.
+bool inside(uint k) { return WHOLE || k < a.depth; }
+
 Eight input(uint row, uint k, inout float squares) {
-    let at = ALIGNED ? min(k, a.depth - 8) : k;
+    let at = ALIGNED && !WHOLE ? min(k, a.depth - 8) : k;
     var values = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(inputOf(row)).read8(at, a.depth, ALIGNED);
     if (NORMED) {
         let gains = floats(a.norm).read8(at, a.depth, ALIGNED);
-        squares = k < a.depth ? chain(values, values, squares) : squares;
+        squares = inside(k) ? chain(values, values, squares) : squares;
         FOR(i, 8) values[i] *= gains[i];
     }
     return values;
@@ -39,7 +42,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     float sums[ROWS][EACH] = {}, squares[OWN] = {};
     for (uint first = 0; first < a.depth; first += HELD * STEP) FOR(u, HELD) {
         let k = first + u * STEP + 8 * share.lane;
-        let wanted = min((k + AHEAD * STEP) / GROUP, packed.groups - 1);
+        let wanted = WHOLE && AHEAD == 0 ? k / GROUP : min((k + AHEAD * STEP) / GROUP, packed.groups - 1);
         Raw raw[EACH];
         FOR(c, EACH) raw[c] = AHEAD > 0 ? ahead[u][c] : FORMAT.fetch(rows[c], packed.groups, wanted, part);
         Eight own[OWN];
@@ -60,7 +63,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             let x = SHARED ? eight(inputs[r][0][share.lane], inputs[r][1][share.lane]) : own[r % OWN];
             FOR(c, EACH) {
                 let more = FORMAT.dot(raw[c], part, x, sums[r][c]);
-                sums[r][c] = k < a.depth ? more : sums[r][c];
+                sums[r][c] = inside(k) ? more : sums[r][c];
             }
         }
     }

@@ -16,9 +16,9 @@ from greta.intents.forms import Form, Staged
 from greta.kernels import arguments, fields, objections, operands
 from greta.kernels import structs as shared
 from greta.kernels.operands import tiles
-from greta.kernels.slang import experts, staging, structs
+from greta.kernels.slang import experts, staging, structs, tiling
 from greta.kernels.slang.launch import aligned, launch
-from greta.kernels.slang.tiling import MatrixTile, StreamTile, chains, matrix_tile, stream_tile
+from greta.kernels.slang.tiling import StreamTile, matrix_tile, stream_tile
 from greta.kernels.table import Encoder, Kernel, Operands
 from greta.kernels.tuning import Problem
 from greta.runtime.tensor import Tensor
@@ -62,8 +62,9 @@ def _gemm_vector(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None
     launch(work, "gemm", workgroups, struct, flops, function=epilogue, steady=True, **_terms(plain))
 
 
-def _matrix_symbols(device: DeviceInfo, tile: MatrixTile) -> dict[str, Any]:
-    return dict(SIDE=device.matrix_size, SUBGROUP=device.subgroup_size, **tile._asdict())
+def _fragments(device: DeviceInfo) -> dict[str, Any]:
+    """The symbols of matrices.slang."""
+    return dict(SIDE=device.matrix_size, SUBGROUP=device.subgroup_size)
 
 
 def _gemm_matrix(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None:
@@ -73,7 +74,7 @@ def _gemm_matrix(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None
     (a, a_scales), (b, b_scales) = (staging.matrices(work, x) for x in (plain.a, plain.b))
     struct = plain.into(structs.Gemm, a=a, b=b, a_scales=a_scales, b_scales=b_scales)
     each = tiles(plain.m, tile.rows(info)) * tiles(intent.n, tile.columns(info))
-    flops, symbols = 2 * out.size * intent.k, _matrix_symbols(info, tile) | _terms(plain)
+    flops, symbols = 2 * out.size * intent.k, _fragments(info) | tile._asdict() | _terms(plain)
     launch(work, "gemm", len(a) * each, struct, flops, function=epilogue, steady=True, **symbols)
 
 
@@ -127,11 +128,12 @@ class _Launch:
         down, width = tiles(self.places, tile.ROWS), self.product.width
         self.run(
             name,
-            down * tiles(width, tile.columns(problem)),
+            down * tiles(width, tile.columns(self._work.info, problem)),
             flops=2 * down * tile.ROWS * width * problem.depth,
             nbytes=down * self.product.weight_bytes,
-            CHAINS=chains(problem),
-            **tile._asdict() | more,
+            CHAINS=tiling.chains(problem),
+            FAN=tiling.fan(problem),
+            **more,
         )
 
     def run(self, name: str, workgroups: int, **more: Any) -> None:
@@ -162,7 +164,9 @@ def _linear_stream(
     for each in _launches(work, intent, out, x, **given):
         each.struct.norm, each.struct.eps = norm, intent.norm_eps or 0
         tile = stream_tile(work.info, problem := each.problem("stream"))
-        each.streaming("linear_stream", problem, tile, **staging.of_rows(x, norm))
+        whole = problem.depth % (8 * tiling.chains(problem) * max(tile.AHEAD, 1)) == 0
+        symbols = tile._asdict() | staging.of_rows(x, norm)
+        each.streaming("linear_stream", problem, tile, WHOLE=whole, **symbols)
 
 
 def _linear_vector(work: Encoder, intent: _Product, out: Tensor, x: Tensor, **given: Any) -> None:
@@ -183,7 +187,7 @@ def _linear_matrix(
     x, info = operands.staged(work, x, staging.HALVES, norm, intent.norm_eps), work.info
     for each in _launches(work, intent, out, x, **given):
         each.struct.norm, tile = x.scales, matrix_tile(info, each.problem("matrix"))
-        symbols = _matrix_symbols(info, tile)
+        symbols = _fragments(info) | tile._asdict()
         each.in_tiles("linear_matrix", tile.rows(info), tile.columns(info), **symbols)
 
 
@@ -206,13 +210,20 @@ def _linear_dots(
             symbols |= dict(TILE=_DOT_TILE, SOFTWARE=int(work.info.software))
             each.in_tiles("linear_dot_tiles", _DOT_TILE, _DOT_TILE, **symbols)
             continue
-        problem = each.problem("dots")
-        if (tile := stream_tile(work.info, problem)).INLINE and isinstance(x, Tensor):
+        problem, info = each.problem("dots"), work.info
+        tile, groups = stream_tile(info, problem), tiles(problem.depth, GROUP)
+        if tile.INLINE and isinstance(x, Tensor):
             each.struct.norm, each.struct.eps = norm, intent.norm_eps or 0
-            symbols |= staging.of_rows(x, norm) | {"INLINE": tiles(problem.depth, GROUP)}
+            symbols |= staging.of_rows(x, norm)
+            tile = tile._replace(INLINE=groups)
         else:
             each.struct.x, tile = staged(form), tile._replace(INLINE=0)
-        each.streaming("linear_dot_stream", problem, tile, **symbols)
+        if tile.MATRIX:
+            symbols |= dict(ROWS=tile.ROWS, EACH=tile.EACH, GROUPS=groups)
+            symbols |= _fragments(info) | {"REACH": info.byte_matrix_depth}
+            each.streaming("linear_dot_matrix", problem, tile, **symbols)
+        else:
+            each.streaming("linear_dot_stream", problem, tile, **tile._asdict() | symbols)
 
 
 def _dot_operands(intent: _Product, device: DeviceInfo) -> dict[str, Operands]:

@@ -1,17 +1,16 @@
 // What the two products for decoding share. Both read each weight once for ROWS rows of x.
 //
 // Of the workgroup's THREADS, a team of CHAINS streams EACH weight rows, and each thread keeps its
-// own chain of every sum. Only CHAINS decides the bits. A thread loads its weights AHEAD steps before
-// it needs them.
+// own chain of every sum. The chains are added into FAN parts, and then those. Only CHAINS and FAN
+// decide the bits. A thread loads its weights AHEAD steps before it needs them.
 #pragma once
 #include "linear.slang"
 
 static const uint TEAMS = THREADS / CHAINS, COLUMNS = TEAMS * EACH;
 static const uint HELD = AHEAD > 0 ? AHEAD : 1;                    // steps whose weights are in registers
 static const uint AT_ONCE = ROWS * EACH > 16 ? 16 / EACH : ROWS;  // rows whose chains are added in a round
-static const uint FAN = CHAINS / 16;                               // threads that add up one sum
 
-groupshared float chains[AT_ONCE * COLUMNS][CHAINS + 1];
+groupshared float chains[AT_ONCE * COLUMNS][CHAINS + FAN];
 groupshared float parts[ROWS * COLUMNS][FAN];
 
 // Workgroups that read the same weights are neighbours, so that the cache serves all but one.
@@ -35,10 +34,12 @@ void addChains(float sums[ROWS][EACH], Share share, uint t) {
             chains[r * COLUMNS + share.team * EACH + c][share.lane] = sums[round * AT_ONCE + r][c];
         }
         GroupMemoryBarrierWithGroupSync();
-        if (t < AT_ONCE * COLUMNS * FAN) {
+        FOR(u, (AT_ONCE * COLUMNS * FAN + THREADS - 1) / THREADS) {
+            let at = (t + u * THREADS) / FAN;
+            if (at >= AT_ONCE * COLUMNS) continue;
             float sum = 0;
-            FOR(i, CHAINS / FAN) sum += chains[t / FAN][t % FAN * (CHAINS / FAN) + i];
-            parts[round * AT_ONCE * COLUMNS + t / FAN][t % FAN] = sum;
+            FOR(i, CHAINS / FAN) sum += chains[at][t % FAN + i * FAN];
+            parts[round * AT_ONCE * COLUMNS + at][t % FAN] = sum;
         }
         GroupMemoryBarrierWithGroupSync();
     }

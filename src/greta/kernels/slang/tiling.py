@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from greta.compilers import slang
 from greta.drivers.protocol import DeviceInfo
-from greta.intents.formats import GROUP
+from greta.intents.formats import FORMATS, GROUP
 from greta.kernels import tuning
 from greta.kernels.operands import tiles
 from greta.kernels.tuning import Problem, Search
@@ -15,6 +15,7 @@ _FEW_KEYS = 4096
 _INLINE_DEPTH = 8192  # A longer row's digits would crowd workgroups out of shared memory.
 _NARROW, _MIDDLING, _WIDE = 512, 4096, 16_384  # columns
 _ONE_WAVE = 128**3  # results, in as many tiles of 128 x 128 as a Hopper has multiprocessors
+_BYTE_MATRIX_RESULTS = 96 * 16 * 32  # With fewer tiles, a Hopper is sooner done with dot products.
 
 
 class MatrixTile(NamedTuple):
@@ -45,35 +46,57 @@ class MatrixTile(NamedTuple):
 
 
 class StreamTile(NamedTuple):
-    """The symbols of stream.slang. With INLINE, the product rounds its one row itself."""
+    """The symbols of stream.slang. With INLINE, the product rounds its one row itself. With MATRIX,
+    it runs as linear_dot_matrix.slang, which counts EACH in fragments and sets its own threads."""
 
     ROWS: int
     EACH: int
     AHEAD: int = 0
     INLINE: int = 0
     THREADS: int = 128
+    MATRIX: int = 0
 
-    def columns(self, problem: Problem) -> int:
+    def columns(self, device: DeviceInfo, problem: Problem) -> int:
+        if self.MATRIX:
+            return self.EACH * (device.matrix_size or 0)
         return self.THREADS // chains(problem) * self.EACH
 
     def fits(self, device: DeviceInfo, problem: Problem) -> bool:
+        if problem.rows < self.ROWS or (self.ROWS > 1 and "experts" in problem.kernel):
+            return False
+        if self.MATRIX:
+            return self._fits_matrices(device, problem)
         return (
             (not self.INLINE or (self.ROWS == 1 and "dots" in problem.kernel))
-            and (self.ROWS == 1 or "experts" not in problem.kernel)
-            and problem.rows >= self.ROWS
             and device.threads >= self.THREADS
             and self._shared_bytes(problem) <= device.shared_memory
-            and self.columns(problem) > 1
+            and self.columns(device, problem) > 1
         )
 
     def _shared_bytes(self, problem: Problem) -> int:
         """A bound on the arrays of stream.slang, and of the kernel that includes it."""
-        sums = self.ROWS * self.EACH
-        chained = self.THREADS * (17 * min(sums, 16) + sums) // 4
+        sums, length, parts = self.ROWS * self.EACH, chains(problem), fan(problem)
+        chained = 4 * self.THREADS // length * (min(sums, 16) * (length + parts) + sums * parts)
         if "dots" not in problem.kernel:
-            return chained + 36 * self.ROWS * chains(problem)
+            return chained + 36 * self.ROWS * length
         rounding = 80 * tiles(problem.depth, GROUP) + 4 * (512 + 32)
         return chained + 64 + self.INLINE * rounding
+
+    def _fits_matrices(self, device: DeviceInfo, problem: Problem) -> bool:
+        if not (device.matrix_size and device.byte_matrix_depth and problem.kernel == "dots"):
+            return False
+        groups, columns = fan(problem), self.columns(device, problem)
+        share = FORMATS[problem.format].share
+        levels = columns * (groups * (2 + (share < device.byte_matrix_depth)) + 1)
+        digits = 2 * self.ROWS * (2 * groups + 1)
+        scales = 2 * GROUP // share * groups * (columns // 4 + 1)
+        steps = (1 + GROUP // share) * groups * (self.ROWS // 4 + 1)
+        vectors = max(levels + digits + scales + steps, groups * self.ROWS * (columns // 4 + 1))
+        return (
+            self.ROWS % device.matrix_size == 0
+            and groups <= device.subgroups
+            and 16 * vectors + 64 <= device.shared_memory
+        )
 
 
 class AttentionTile(NamedTuple):
@@ -97,6 +120,15 @@ def chains(problem: Problem) -> int:
     if "dots" in problem.kernel:
         return 64 if problem.depth >= max(4096, _width(problem)) else 32
     return 32 if _width(problem) >= _WIDE else 128
+
+
+def fan(problem: Problem) -> int:
+    """Into how many parts the chains are added first; part p has those that are p modulo this. It
+    decides the bits too. On the matrix units a workgroup has a subgroup for each part, and shared
+    memory for 16 of them only if a group has one scale."""
+    if "dots" not in problem.kernel:
+        return chains(problem) // 16
+    return 16 if chains(problem) == 64 and FORMATS[problem.format].share == GROUP else 8
 
 
 def is_measured(device: DeviceInfo) -> bool:
@@ -158,6 +190,8 @@ def _stream_tiles(device: DeviceInfo, problem: Problem) -> Iterator[StreamTile]:
     """Likewise."""
     rows, columns = 1 if "experts" in problem.kernel else problem.rows, problem.columns
     dots, wide = "dots" in problem.kernel, _width(problem) >= _WIDE
+    if is_measured(device) and rows * _width(problem) >= _BYTE_MATRIX_RESULTS:
+        yield _BYTE_MATRIX_TILES[0]
     if rows == 1 and dots:
         yield from _lone_row_tiles(problem)
     elif device.software:
@@ -192,19 +226,23 @@ def _width(problem: Problem) -> int:
 
 _MATRIX_SHAPES = [(2, 2, 1, 2), (2, 2, 2, 2), (2, 2, 2, 4), (2, 2, 4, 2), (2, 2, 4, 4)]
 _MATRIX_SHAPES += [(4, 2, 2, 4), (2, 4, 4, 2)]
+_BYTE_MATRIX_TILES = [StreamTile(16, 2, MATRIX=1), StreamTile(16, 1, MATRIX=1)]
 
 
 def _variants(device: DeviceInfo, problem: Problem, usual: Any) -> list[Any]:
-    """Each differs from the usual tile in one respect."""
+    """Each differs from the usual tile in one respect, or in the units that it runs on."""
     found: list[Any]
     if isinstance(usual, MatrixTile):
         found = [MatrixTile(*shape, *usual[4:]) for shape in _MATRIX_SHAPES]
         found += [usual._replace(STEP=s, BUFFERS=b) for s, b in ((1, 1), (1, 2), (2, 1), (4, 1))]
+    elif usual.MATRIX:
+        found = [StreamTile(8, 2), StreamTile(8, 4), *_BYTE_MATRIX_TILES]
     else:
         choices = {"EACH": (1, 2, 4, 8), "AHEAD": (0, 1, 2), "INLINE": (0, 1)}
         choices["THREADS"] = (128, 256, 512)
         choices["ROWS"] = (max(1, usual.ROWS // 2), min(16, 2 * usual.ROWS))
-        found = [usual._replace(**{name: x}) for name, values in choices.items() for x in values]
+        changed = (usual._replace(**{name: x}) for name, values in choices.items() for x in values)
+        found = [*_BYTE_MATRIX_TILES, *changed]
     return [tile for tile in dict.fromkeys(found) if tile != usual and tile.fits(device, problem)]
 
 

@@ -1,0 +1,165 @@
+// linear_dot_stream.slang for many rows, with the same bits. The matrix units give each group's integer
+// sums, which are exact, and the float sums keep their order.
+//
+// A workgroup takes ROWS rows of x and EACH fragments of weight rows. A step brings FAN neighbouring
+// groups of both to shared memory, and subgroup s takes group s. The steps go through the depth chain
+// by chain, so a subgroup finishes one chain after another, and their total is part s of each sum.
+#define CENTRED false
+#include "cells.slang"
+#include "levels.slang"
+#include "linear.slang"
+#include "matrices.slang"
+
+// A fragment has SIDE weight rows, by SIDE rows of x, by REACH bytes.
+typealias LevelFragment = CoopMat<int8_t, MemoryScope.Subgroup, SIDE, REACH, CoopMatMatrixUse.MatrixA>;
+typealias DigitFragment = CoopMat<int8_t, MemoryScope.Subgroup, REACH, SIDE, CoopMatMatrixUse.MatrixB>;
+typealias WholeFragment = CoopMat<int, MemoryScope.Subgroup, SIDE, SIDE, CoopMatMatrixUse.MatrixAccumulator>;
+
+static const uint THREADS = FAN * SUBGROUP, TALL = ROWS / SIDE, COLUMNS = EACH * SIDE;
+
+// Where a fragment spans both shares of a group, zeros lie between their levels. A fragment that starts
+// at the first share, or at the zeros, then sees one share alone.
+static const bool PARTED = SHARE < REACH;
+static const uint LEVEL_VECTORS = PARTED ? 3 : 2;
+
+// The regions of shared memory, in vectors. Each pitch has a spare one, which spreads it over the banks.
+static const uint LEVEL_PITCH = FAN * LEVEL_VECTORS + 1, DIGIT_PITCH = FAN * 2 + 1;
+static const uint COLUMN_PITCH = COLUMNS / 4 + 1, ROW_PITCH = ROWS / 4 + 1;
+static const uint DIGITS_AT = COLUMNS * LEVEL_PITCH;
+static const uint SCALES_AT = DIGITS_AT + DIGITS * ROWS * DIGIT_PITCH;     // each share's scale and offset
+static const uint STEPS_AT = SCALES_AT + 2 * SHARES * FAN * COLUMN_PITCH;  // x's step, and each share's sum
+static const uint END = STEPS_AT + (1 + SHARES) * FAN * ROW_PITCH;
+static const uint PARTS = FAN * ROWS * COLUMN_PITCH;  // The sums leave through the same memory.
+static const uint VECTORS = END > PARTS ? END : PARTS;
+
+uint levelsAt(uint column, uint group) { return column * LEVEL_PITCH + group * LEVEL_VECTORS; }
+uint digitsAt(uint digit, uint row) { return DIGITS_AT + (digit * ROWS + row) * DIGIT_PITCH; }
+uint scalesAt(uint kind, uint group) { return SCALES_AT + (kind * FAN + group) * COLUMN_PITCH; }
+uint stepsAt(uint kind, uint group) { return STEPS_AT + (kind * FAN + group) * ROW_PITCH; }
+
+// A thread's share of a step, on its way from global to shared memory. One load is a group of a
+// weight row, or half a group of a row of x.
+struct Loads {
+    static const uint OF_WEIGHTS = COLUMNS * FAN, OF_X = 2 * ROWS * FAN;
+    static const uint WEIGHT_LOADS = (OF_WEIGHTS + THREADS - 1) / THREADS, X_LOADS = (OF_X + THREADS - 1) / THREADS;
+
+    Stored weights[WEIGHT_LOADS];
+    uint4 digits[X_LOADS][DIGITS];
+    uint2 floats[X_LOADS];
+
+    // Two columns trade every other four groups, which spreads eight threads' levels over the banks.
+    static uint columnOf(uint load) { return load / FAN % COLUMNS ^ (PARTED ? 0 : load / 4 % 2); }
+    static uint rowOf(uint load) { return load / 2 / FAN % ROWS; }
+
+    __init(Packed<FORMAT> packed, uint top, uint side, uint first, uint t) {
+        FOR(i, WEIGHT_LOADS) {
+            let row = packed.row(side + columnOf(t + i * THREADS));
+            weights[i] = Stored(row, GROUPS, min(first + t % FAN, GROUPS - 1));
+        }
+        let group = min(first + t / 2 % FAN, GROUPS - 1);
+        FOR(i, X_LOADS) {
+            let row = inputOf(top + rowOf(t + i * THREADS));
+            FOR(d, DIGITS) digits[i][d] = load16(Digits.locate(a.x.address, row, GROUPS, group, 2 * d + t % 2));
+            floats[i] = loadAligned<8>((uint2*)Digits.locate(a.x.address, row, GROUPS, group, 2 * DIGITS) + t % 2);
+        }
+    }
+
+    void put(uint t) {
+        FOR(i, WEIGHT_LOADS) if (OF_WEIGHTS % THREADS == 0 || t + i * THREADS < OF_WEIGHTS) {
+            let column = columnOf(t + i * THREADS);
+            let levels = weights[i].decode();
+            FOR(h, 2) putVector(levelsAt(column, t % FAN) + h * (LEVEL_VECTORS - 1), levels.vectors[h]);
+            FOR(kind, 2 * SHARES) putWord(scalesAt(kind, t % FAN), column, levels.vectors[2][kind]);
+        }
+        FOR(i, X_LOADS) if (OF_X % THREADS == 0 || t + i * THREADS < OF_X) {
+            let row = rowOf(t + i * THREADS);
+            FOR(d, DIGITS) putVector(digitsAt(d, row) + t % (2 * FAN), digits[i][d]);
+            // Even threads have the step and the sum, and odd ones the sums of the halves.
+            if (SHARES == 2 || t % 2 == 0) putWord(stepsAt(t % 2, t / 2 % FAN), row, floats[i].x);
+            if (t % 2 == SHARES - 1) putWord(stepsAt(SHARES, t / 2 % FAN), row, floats[i].y);
+        }
+    }
+};
+
+// With a stride of 0, a load repeats one value for each weight row, or for each row of x.
+SumFragment ofColumns(uint kind, uint group, uint j) {
+    return SumFragment.Load<BY_COLUMNS>(cells, CELLS * (scalesAt(kind, group) + j * SIDE / 4), 0);
+}
+
+SumFragment ofRows(uint kind, uint group, uint i) {
+    return SumFragment.Load<BY_ROWS>(cells, CELLS * (stepsAt(kind, group) + i * SIDE / 4), 0);
+}
+
+SumFragment fma(SumFragment x, SumFragment y, SumFragment sums) {
+    [unroll] for (int i = 0; i < SumFragment.GetLength(); i++) sums[i] = fma(x[i], y[i], sums[i]);
+    return sums;
+}
+
+// A share's integer sums, for fragment i of the rows and fragment j of the columns.
+SumFragment wholeSums(uint group, uint share, uint i, uint j) {
+    WholeFragment sums[DIGITS];
+    FOR(d, DIGITS) sums[d] = WholeFragment(0);
+    FOR(q, PARTED ? 1 : SHARE / REACH) {
+        let k = CELLS * share + q * REACH / 4 / WORDS;
+        let levels = LevelFragment.Load<BY_ROWS>(cells, CELLS * levelsAt(j * SIDE, group) + k, CELLS * LEVEL_PITCH);
+        FOR(d, DIGITS) {
+            let at = CELLS * (digitsAt(d, i * SIDE) + 2 * group) + (PARTED ? 0 : k);
+            let digits = DigitFragment.Load<BY_COLUMNS>(cells, at, CELLS * DIGIT_PITCH);
+            sums[d] = coopMatMulAdd<int, false>(levels, digits, sums[d]);
+        }
+    }
+    return SumFragment(sums[0] * 256 + sums[1]);
+}
+
+// As Levels.dot.
+SumFragment dot(uint group, uint i, uint j, SumFragment sums) {
+    SumFragment scaled;
+    FOR(share, SHARES) {
+        let whole = wholeSums(group, share, i, j);
+        if (share == 0) scaled = ofColumns(0, group, j) * whole;
+        else scaled = fma(ofColumns(2 * share, group, j), whole, scaled);
+        if (OFFSETS || ZERO != 0) sums = fma(ofColumns(2 * share + 1, group, j), ofRows(1 + share, group, i), sums);
+    }
+    return fma(scaled, ofRows(0, group, i), sums);
+}
+
+[shader("compute")][numthreads(THREADS, 1, 1)]
+void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
+    let workgroup = id.x + a.firstWorkgroup;
+    let top = workgroup % tiles(a.rows, ROWS) * ROWS;
+    let side = workgroup / tiles(a.rows, ROWS) * COLUMNS;
+    let packed = weightsOf(top);
+    let own = subgroupIndex();
+
+    var loads = Loads(packed, top, side, 0, t);
+    prepareLevels(t);
+    if (PARTED) for (uint at = t; at < COLUMNS * FAN; at += THREADS) putVector(levelsAt(at / FAN, at % FAN) + 1, 0);
+
+    SumFragment parts[TALL][EACH];
+    FOR(i, TALL) FOR(j, EACH) parts[i][j] = SumFragment(0.0);
+    [loop] for (uint chain = 0; chain < min(CHAINS, GROUPS); chain += FAN) {
+        SumFragment sums[TALL][EACH];
+        FOR(i, TALL) FOR(j, EACH) sums[i][j] = SumFragment(0.0);
+        [loop] for (uint first = chain; first < GROUPS; first += CHAINS) {
+            loads.put(t);
+            loads = Loads(packed, top, side, first + CHAINS < GROUPS ? first + CHAINS : chain + FAN, t);
+            GroupMemoryBarrierWithGroupSync();
+            if (GROUPS % FAN == 0 || first + own < GROUPS) {
+                FOR(i, TALL) FOR(j, EACH) sums[i][j] = dot(own, i, j, sums[i][j]);
+            }
+            GroupMemoryBarrierWithGroupSync();
+        }
+        FOR(i, TALL) FOR(j, EACH) parts[i][j] = parts[i][j] + sums[i][j];
+    }
+
+    FOR(i, TALL) FOR(j, EACH) {
+        let at = (own * ROWS + i * SIDE) * COLUMN_PITCH + j * SIDE / 4;
+        parts[i][j].Store<BY_COLUMNS>(cells, CELLS * at, CELLS * COLUMN_PITCH);
+    }
+    GroupMemoryBarrierWithGroupSync();
+    for (uint at = 2 * t; at < ROWS * COLUMNS; at += 2 * THREADS) {
+        float2 pair = 0;
+        FOR(part, FAN) FOR(c, 2) pair[c] += floatAt((part * ROWS + at / COLUMNS) * COLUMN_PITCH, at % COLUMNS + c);
+        Epilogue().put(top + at / COLUMNS, side + at % COLUMNS, pair);
+    }
+}
