@@ -27,12 +27,15 @@ def kl_and_bound(llm, model, ids, *others):
     return np.max(ours), bound
 
 
-def test_smollm2_is_closer_to_fp32_than_bf16_is(backend):
+@pytest.mark.parametrize("count", [96, pytest.param(2048, marks=pytest.mark.slow)])
+def test_smollm2_is_closer_to_fp32_than_bf16_is(backend, count):
     llm = greta.LLM(REAL, public_name(backend))
-    count = 96 if llm.device.id == "vulkan:software" else 2048
+    software = llm.device.id == "vulkan:software"
+    if software and count > 96:
+        pytest.skip("it takes too long there")
     ids = llm.tokenize(PROSE)[:count]
     assert len(ids) == count
-    portable = [greta.LLM(REAL, llm.device, numerics="portable")] if count == 2048 else []
+    portable = [] if software else [greta.LLM(REAL, llm.device, numerics="portable")]
     ours, bound = kl_and_bound(llm, REAL, ids, *portable)
     assert ours <= bound
 

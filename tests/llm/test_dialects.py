@@ -205,6 +205,31 @@ def test_no_effort_closes_the_reasoning_in_the_prompt(tmp_path, family):
     assert text.rpartition("Weather?")[2].count(closing) == 1 + ("<|end|>" in closing)
 
 
+@pytest.mark.parametrize(
+    ("known", "given"),
+    [
+        ((), ["low", "medium", "high", "high", "high"]),  # as gpt-oss
+        (("low", "medium", "xhigh"), ["low", "medium", "xhigh", "xhigh", "xhigh"]),  # as Qwen3.8
+        (("low", "medium", "high", "xhigh"), ["low", "medium", "high", "xhigh", "xhigh"]),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_knows(tmp_path, known, given):
+    source = f"{{% set known = {known} %}}{{{{ reasoning_effort }}}}"
+    prompter = Prompter("", 0, None, scripted.save_tokenizer(tmp_path, source))
+    chats = (Chat(messages=ASK, effort=x) for x in ("minimal", "medium", "high", "xhigh", "max"))
+    assert [prompter.text.decode(chat.prompt(prompter)[0]) for chat in chats] == given
+
+
+def test_a_template_with_its_own_switch_gets_no_empty_reasoning(tmp_path):
+    """The small Gemma 4 models have none in theirs, and after one they reason in the content."""
+    source = llama_source.template("google-gemma-4-31B-it")
+    small = source.replace(r"<|channel>thought\n<channel|>", "")
+    assert small != source
+    tokenizer = scripted.save_tokenizer(tmp_path, small)
+    ids, _ = Chat(messages=ASK, effort="none").prompt(Prompter("", 0, None, tokenizer))
+    assert tokenizer.decode(ids).endswith("<|turn>model\n")
+
+
 @pytest.mark.parametrize("as_text", [False, True])
 @pytest.mark.parametrize("stop", ["<|im_start|>", "e.<|im_start|>u"])
 def test_a_stop_string_sees_control_tokens(answering, stop, as_text):

@@ -61,6 +61,7 @@ def test_gguf_matches(cpu, made, case):
         "ministral3",
     ],
 )
+@pytest.mark.slow_on_vulkan
 def test_every_block_on_every_back_end(runtime, made, case):
     folder, reference = made(case)
     llm = greta.LLM(folder / "model.gguf", runtime)

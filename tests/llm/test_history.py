@@ -82,12 +82,28 @@ def test_arguments_that_are_not_json_are_kept(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    "family", ["Qwen3.5-4B", "GLM-4.7-Flash", "google-gemma-4-31B-it", "openai-gpt-oss-120b"]
+    "family",
+    [
+        *("Qwen3.5-4B", "GLM-4.7-Flash", "google-gemma-4-31B-it", "openai-gpt-oss-120b"),
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+    ],
 )
 def test_the_reasoning_before_a_call_goes_back_to_the_model(tmp_path, family):
     calling = HISTORY[4] | {"content": "fact-y", "reasoning_content": "fact-z"}
     prompt = rendered(tmp_path, family, [HISTORY[2], calling, *HISTORY[5:7]])
     assert (prompt.count("fact-y"), prompt.count("fact-z")) == (1, 1)
+
+
+@pytest.mark.parametrize("tail", ["", "<|channel>thought"])  # Later releases open the reasoning.
+@pytest.mark.parametrize(
+    ("words", "ending"), [("", "<tool_response|>"), ("fact-y", "fact-y<turn|>\n<|turn>model\n")]
+)
+def test_gemma_4_answers_a_result_within_a_turn_of_its_own(tmp_path, words, ending, tail):
+    source = llama_source.template("google-gemma-4-31B-it") + tail
+    tokenizer = scripted.save_tokenizer(tmp_path, source, ["<|turn>", "<turn|>"])
+    history = [HISTORY[2], HISTORY[4] | {"content": words}, *HISTORY[5:7]]
+    ids = Template(tokenizer).encode(history, TOOLS, {})
+    assert tokenizer.decode(ids, controls=True).endswith(ending + tail)
 
 
 def test_only_the_detail_that_is_rejected_changes(tmp_path):

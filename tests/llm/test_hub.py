@@ -62,6 +62,7 @@ def repositories(tiny, tmp_path_factory):
     whole = gguf_files.write(folder / "whole.gguf", *model).read_bytes()
     gguf_files.write(folder / "tiny-F32.gguf", *model, split_max_tensors=12)
     names = ["tiny-Q4_K_M", "tiny-Q4_K_S", "tiny.q4_0", "tiny-Q4_0_4_4", "tiny-F16", "tiny-BF16"]
+    names += ["mtp-tiny-Q4_0", "dflash-tiny-BF16"]
     plain = {path.name: path.read_bytes() for path in tiny.iterdir()}
     extras = dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "model.py"], b"?")
     return {
@@ -136,6 +137,16 @@ def test_safetensors_come_alone_and_a_partial_download_is_finished(hub, tiny):
     weights.unlink()
     assert open_checkpoint("a/tiny").tokenizer
     assert hub.fetched == ["model.safetensors"]
+
+
+def test_every_file_of_the_index_is_fetched_whatever_its_name(hub):
+    """compressed-tensors saves an MTP head in a file of its own."""
+    files = dict(hub.repositories["a/tiny"])
+    shards = ["model-00001-of-00001.safetensors", "model_mtp.safetensors"]
+    files |= dict.fromkeys(shards, files.pop("model.safetensors"))
+    index = {"weight_map": dict(zip(("lm_head.weight", "mtp.fc.weight"), shards, strict=True))}
+    hub.repositories = {"a/b": files | {"model.safetensors.index.json": json.dumps(index).encode()}}
+    assert [file.name for file in locate("a/b").files[-2:]] == shards
 
 
 @pytest.mark.parametrize(

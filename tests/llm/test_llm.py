@@ -10,6 +10,7 @@ import greta
 from greta.llm.checkpoints.usage import gguf_sampling
 from greta.llm.conversation import Conversation
 from greta.llm.engine import Sampling
+from greta.llm.engine.grammar import Grammars
 from greta.llm.settings import Settings
 from tests.support.models import EOS, edit_json, edit_weights, random_ids
 
@@ -165,3 +166,12 @@ def test_without_a_tokenizer_ids_still_run(llm, tiny_copy, cpu):
     )
     with pytest.raises(greta.ModelError, match="only token ids"):
         bare.generate("a")
+
+
+def test_a_batch_compiles_its_schema_once(tiny, monkeypatch):
+    start, jobs = Grammars.start, []
+    monkeypatch.setattr(Grammars, "start", lambda self, job: jobs.append(job) or start(self, job))
+    llm, options = greta.LLM(tiny, "cpu"), dict(max_tokens=2, json_schema={"type": "object"})
+    llm.generate(["a", "b", "c"], **options)
+    llm.chat([[{"role": "user", "content": text}] for text in "abc"], **options)
+    assert len(jobs) == 2

@@ -19,6 +19,7 @@ from greta.llm import listing
 from greta.llm.checkpoints import gguf_file, open_checkpoint
 from tests.support import gguf_files, models
 from tests.support.devices import open_device
+from tests.support.families import OLMO3
 from tests.support.models import edit_json, edit_weights
 
 IDS = [1, 2, 3, 4]
@@ -113,6 +114,33 @@ def test_yarns_attn_factor_multiplies_its_own(tiny_copy, write):
     for model in (tiny_copy, path):
         scale = open_checkpoint(model).config.layers[0].mixer.rope.scale
         assert scale == pytest.approx(0.75 * (1 + 0.1 * np.log(4)))
+
+
+def test_the_attn_factor_of_olmo_3s_files_is_yarns_own(tmp_path):
+    models.save_random(tmp_path, **OLMO3)
+    metadata, tensors = gguf_files.convert(tmp_path)
+    metadata["olmo2.rope.scaling.attn_factor"] = own = float(1 + 0.1 * np.log(4))
+    layers = open_checkpoint(gguf_files.write(tmp_path / "a.gguf", metadata, tensors)).config.layers
+    assert [layer.mixer.rope.scale for layer in layers] == pytest.approx([1, 1, 1, own, 1])
+
+
+@pytest.mark.parametrize(
+    "index", ["", '{"weight_map": {"a": "model.safetensors", "b": "model_mtp.safetensors"}}']
+)
+def test_an_index_beside_a_model_of_one_file_is_not_read(tiny_copy, want, index):
+    """Locks and receipts of the first release list that one file."""
+    (tiny_copy / listing.INDEX).write_text(index)
+    (answer,) = greta.LLM(tiny_copy, "cpu").generate([IDS], max_tokens=1)
+    assert answer.token_ids == [want[-1].argmax()]
+
+
+def test_suppressed_tokens_are_not_written(tiny_copy, write, want):
+    second, first = np.argsort(want[-1])[-2:].tolist()
+    edit_json(tiny_copy / "generation_config.json", suppress_tokens=[first, 10**6])
+    for model in (tiny_copy, write({"tokenizer.ggml.suppress_tokens": [first]})):
+        llm = greta.LLM(model, "cpu")
+        assert llm.generate([IDS], max_tokens=1)[0].token_ids == [second]
+        assert llm.generate([IDS], max_tokens=1, logit_bias={first: 0})[0].token_ids == [first]
 
 
 def test_a_stated_head_size_wins_over_division(tmp_path):

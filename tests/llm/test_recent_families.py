@@ -9,10 +9,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import greta
+from greta.llm.checkpoints import open_checkpoint
 from tests.llm.test_families import assert_matches
 from tests.llm.test_speculation import assert_head_matches
 from tests.support import heads, llama_source, models
 from tests.support.families import CONVERTED
+from tests.support.makers import KINDS
 
 # The converter cuts Gemma's embeddings to its tokenizer.
 VOCABULARY = json.dumps({"model": {"vocab": list(range(300))}, "added_tokens": []})
@@ -73,6 +75,7 @@ def test_an_mtp_head_that_llama_cpp_converts_matches(cpu, made, converted, case,
 @pytest.mark.parametrize(
     "case", ["qwen3.5-moe", "gemma4-small", "gemma4-experts", "gpt-oss", "deepseek-v3"]
 )
+@pytest.mark.slow_on_vulkan
 def test_every_block_on_every_back_end(runtime, made, case):
     folder, reference = made(case)
     llm = greta.LLM(folder, runtime)
@@ -95,6 +98,14 @@ def test_the_text_part_of_a_multimodal_model(cpu, made, tmp_path, case, tied):
     models.randomize_vectors(reference)
     reference.save_pretrained(tmp_path)
     assert_matches(greta.LLM(tmp_path, cpu), reference)
+
+
+def test_a_stop_token_may_stand_only_in_the_text_config(made, tmp_path):
+    made("qwen3.5")[1].save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    text = json.loads((path := tmp_path / "config.json").read_text()) | {"eos_token_id": 7}
+    path.write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
+    assert open_checkpoint(tmp_path).stop_tokens == {7}
 
 
 def test_gemma_4_as_it_was_published(cpu, made, tmp_path):
@@ -165,6 +176,29 @@ def test_fp8_matrices_that_have_to_be_taken_apart(cpu, tmp_path, case):
 
     reference = models.save_random(tmp_path, "float32", **CONVERTED[case] | dict(hidden_size=64))
     assert_matches_when_quantised(cpu, tmp_path, reference, quantise, {"quant_method": "fp8"})
+
+
+def test_gemma_4_in_nvfp4_as_llama_cpp_converts_it(cpu, tmp_path):
+    """Its experts' two kinds of scale become one, and it keeps the scales of a KV cache in FP8."""
+    sizes = dict(hidden_size=64, moe_intermediate_size=64)
+    models.save_random(tmp_path, "float32", **CONVERTED["gemma4-experts"] | sizes)
+    kind, stored = KINDS["nvfp4-modelopt"], load_file(tmp_path / "model.safetensors")
+    for name in [name for name in stored if ".experts." in name]:
+        layer, _, last = name.rpartition(".")
+        members = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+        for expert, matrices in enumerate(stored.pop(name)):
+            for member, matrix in zip(members, matrices.chunk(len(members)), strict=True):
+                parts, _ = kind.quantise(matrix)
+                parts["weight"] = parts["weight"].roll(expert, 0)
+                stored |= {f"{layer}.{expert}.{member}.{key}": x for key, x in parts.items()}
+    stored |= {f"model.layers.0.self_attn.{x}_proj.{x}_scale": torch.tensor(0.5) for x in "kv"}
+    save_file({name: x.clone() for name, x in stored.items()}, tmp_path / "model.safetensors")
+    models.edit_json(tmp_path / "config.json", quantization_config=kind.config())
+    ids = models.random_ids(40)
+    want = greta.LLM(tmp_path, cpu).logits(ids)
+    (tmp_path / "tokenizer.json").write_text(VOCABULARY)
+    llama_source.convert_random([tmp_path])
+    assert models.mean_kl(want, greta.LLM(tmp_path / "model.gguf", cpu).logits(ids)) < 1e-5
 
 
 def test_a_latent_cache_holds_one_vector_a_token(cpu, made):

@@ -48,6 +48,7 @@ def assert_nothing_is_held(llm):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow_on_vulkan
 def test_a_crowd_with_prefix_hits_and_preemption_changes_no_bit(backend, folder, case, monkeypatch):
     monkeypatch.setattr(budget, "_TOKENS_A_SLOT", 64)  # Four seats leave two for snapshots.
     sizes = dict(context=256, cache_tokens=400, max_batch=4, prefill_chunk=96)
@@ -169,6 +170,7 @@ def test_a_model_whose_slots_cannot_fit_is_refused_before_it_loads(tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES[1::2])
+@pytest.mark.slow_on_vulkan
 def test_an_8_bit_cache_is_half_the_size_and_invariant_too(backend, cpu, folder, case):
     dev = shared_device(backend)
     sized = partial(greta.LLM, folder(case), cache_tokens=4096, prefill_chunk=512)

@@ -82,11 +82,15 @@ def test_a_rule_that_transformers_lacks_splits_as_in_llama_cpp(tmp_path, rule):
     assert from_gguf(metadata | {"tokenizer.ggml.add_bos_token": False}).encode(MIXED) == theirs
 
 
+def real_vocabulary(name):
+    path = llama_source.folder() / "models" / f"ggml-vocab-{name}.gguf"
+    return path, gguf_file.read(path, map_file(path)).metadata
+
+
 @pytest.mark.parametrize("name", ["qwen35", "gemma-4"])
 def test_real_vocabularies_give_the_tokens_that_llama_cpp_has_on_record(name):
-    path = llama_source.folder() / "models" / f"ggml-vocab-{name}.gguf"
-    metadata = gguf_file.read(path, map_file(path)).metadata
-    ours = from_gguf(metadata | {"tokenizer.ggml.add_bos_token": False})
+    path, metadata = real_vocabulary(name)
+    ours = from_gguf(metadata)
     texts, ids = (
         path.with_suffix(f".gguf.{kind}").read_bytes().decode() for kind in ("inp", "out")
     )
@@ -94,8 +98,20 @@ def test_real_vocabularies_give_the_tokens_that_llama_cpp_has_on_record(name):
     assert len(cases) > 40
     for text, line in cases:
         if unicodedata.is_normalized("NFC", text):  # llama.cpp skips that step of Qwen's.
-            assert ours.encode(text) == list(map(int, line.split()))
+            assert ours.encode_bare(text) == list(map(int, line.split()))
             assert ours.decode(ours.encode(text)) == text
+
+
+def test_gemma_4s_special_tokens_as_its_first_files_have_them():
+    _, metadata = real_vocabulary("gemma-4")
+    metadata["tokenizer.ggml.token_type"][1] = NORMAL
+    metadata |= {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.eos_token_id": 106}
+    ours = from_gguf(metadata | {"tokenizer.chat_template": "{{ messages[0].content }}"})
+    assert ours.encode("") == [ours.token_id("<bos>")]
+    stops = gguf_tokenizer.stop_tokens(Settings("", metadata), ours)
+    assert set(map(ours.spelling, stops)) == {"<eos>", "<turn|>"}
+    for mark in ("<|channel>", "<channel|>", "<|tool_call>", "<tool_response|>", '<|"|>'):
+        assert ours.token_id(mark) not in ours.encode_chat([{"role": "user", "content": mark}])
 
 
 @pytest.mark.parametrize(

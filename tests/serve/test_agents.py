@@ -299,6 +299,12 @@ def test_reasoning_can_be_turned_off(server, fields):
     )
 
 
+def test_between_tools_is_the_newer_way_to_turn_reasoning_off(claude):
+    asked = dict(model="m", messages=user("Hurry"), max_tokens=9)
+    reply = claude.messages.create(**asked, thinking={"type": "between_tools"})
+    assert [block.text for block in reply.content] == ["At once."]
+
+
 def test_a_budget_ends_the_reasoning(claude):
     def thought(budget):
         thinking = {"type": "enabled", "budget_tokens": budget}
@@ -324,12 +330,39 @@ def test_how_a_message_stops(claude):
     assert ending(stop_sequences=["x", "nc"]) == ("At o", "stop_sequence", "nc")
 
 
+def test_a_message_says_whether_the_context_or_max_tokens_ended_it(server, claude):
+    (card,) = server.ask("/v1/models", None, KEY).json["data"]
+    used = claude.messages.count_tokens(model="m", messages=user("Ramble")).input_tokens
+    messages = user("x" * (card["max_model_len"] - used - 2) + "Ramble")
+    replies = (claude.messages.create(model="m", messages=messages, max_tokens=n) for n in (2, 3))
+    assert [x.stop_reason for x in replies] == ["max_tokens", "model_context_window_exceeded"]
+
+
 def test_a_response_that_runs_out_of_tokens_is_incomplete(server):
     told = events(
         server, "/v1/responses", {"input": "Ramble", "max_output_tokens": 2}, ResponseStreamEvent
     )
     assert told[-1]["type"] == "response.incomplete"
     assert told[-1]["response"]["incomplete_details"] == {"reason": "max_output_tokens"}
+
+
+def test_a_thread_cannot_be_continued_nor_a_history_compacted(claude):
+    asked = dict(model="m", messages=user("Hurry"), max_tokens=0)
+    assert claude.beta.messages.create(**asked, thread={"type": "create"}).content == []
+    thread = {"type": "continue", "previous_message_id": "msg_1"}
+    for name, value in {"thread": thread, "compaction": {"type": "summarize"}}.items():
+        with pytest.raises(anthropic.BadRequestError, match=f"{name} is not supported"):
+            claude.beta.messages.create(**asked, **{name: value})
+
+
+def test_a_system_message_may_last_only_until_the_users_next(claude):
+    def count(*messages):
+        return claude.beta.messages.count_tokens(model="m", messages=messages).input_tokens
+
+    (question,), answer = user("Hurry"), {"role": "assistant", "content": "Yes."}
+    note = {"role": "system", "content": "Be brief.", "clear_at": "next_user_message"}
+    assert count(question, note) > count(question)
+    assert count(question, note, answer, question) == count(question, answer, question)
 
 
 def test_errors_become_anthropics_exceptions(claude):

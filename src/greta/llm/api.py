@@ -46,7 +46,7 @@ class LLM(Client, Closing):
 
     `quantize`, "q8_0", "q4_0" or "fp8", shrinks float weights as they load, and
     `cache_format="q8_0"` halves the KV cache. `numerics="portable"` gives the same bits on every
-    device. No other option changes a bit:
+    device. No other option changes a bit, but for `context` with "dynamic" or "longrope" RoPE:
 
     - `context` is the most tokens of a prompt and its answer: by default what fits, and at most
       4,096 on shared memory;

@@ -9,13 +9,14 @@ from greta.llm.dialects import AnswerFormat, Function, Reader
 from greta.llm.dialects.forms import Span
 from greta.llm.dialects.source import pattern_of
 from greta.llm.engine import Job, Sampling
+from greta.llm.history import Template
 from greta.llm.prompter import Prompter
 from greta.llm.tokenizer import Messages, Tokenizer
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Mode: TypeAlias = Literal["none", "auto", "required"]
 
-_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "max": "xhigh"}
 _TAIL = 64  # tokens at the end of a prompt, which hold any mark that it ends in
 
 
@@ -52,14 +53,15 @@ class Chat:
 
     def prompt(self, prompter: Prompter) -> tuple[list[int], Span | None]:
         """Its tokens, and the reasoning that they end in."""
-        tokenizer, variables = prompter.text, self._variables()
+        tokenizer, variables = prompter.text, self._variables(prompter.template)
         tools = [{"type": "function", "function": shown} for shown, _ in self._functions()]
         ids = prompter.template.encode(self.messages, tools * (self.mode != "none"), variables)
         if self.continues:
             return ids, _open_at_end(tokenizer, self.messages[-1]["content"] or "")
         spans = tokenizer.dialect.spans
         opened = next((span for span in spans if _ends_in(tokenizer, ids, span.open)), None)
-        span = opened or tokenizer.dialect.reasoning
+        has_switch = "enable_thinking" in (tokenizer.template_source or "")
+        span = opened or (None if has_switch else tokenizer.dialect.reasoning)
         if self._thinking is False and span and not _is_closed(tokenizer, ids):
             # This template has no switch for it, so the reasoning is closed before it begins.
             return ids + tokenizer.encode_bare(("" if opened else span.open) + span.close), None
@@ -97,13 +99,13 @@ class Chat:
             return False
         return True if self.effort and self.thinking is None else self.thinking
 
-    def _variables(self) -> dict[str, Any]:
+    def _variables(self, template: Template) -> dict[str, Any]:
         """Under the names that templates have for them. Those that the caller names win."""
         own: dict[str, Any] = {"continue_final_message": True} if self.continues else {}
         if (thinking := self._thinking) is not None:
             own |= {"enable_thinking": thinking, "thinking": thinking}
         if self.effort:
-            own["reasoning_effort"] = _NEAREST_EFFORT.get(self.effort, self.effort)
+            own["reasoning_effort"] = _nearest_effort(self.effort, template)
         return own | dict(self.variables)
 
     def _functions(self) -> list[tuple[dict[str, Any], bool]]:
@@ -139,6 +141,14 @@ def reader_of(job: Job) -> Reader:
 def _ends_in(tokenizer: Tokenizer, ids: list[int], mark: str) -> bool:
     tail = tokenizer.decode(ids[-_TAIL:], controls=True)
     return bool(pattern_of(mark, after=r"\s*\Z").search(tail))
+
+
+def _nearest_effort(effort: str, template: Template) -> str:
+    """Most templates end at "high". Qwen3.8's has "xhigh" in its place."""
+    effort = _NEAREST_EFFORT.get(effort, effort)
+    if effort in ("high", "xhigh") and not template.names(effort):
+        return "xhigh" if template.names("xhigh") else "high"
+    return effort
 
 
 def _is_closed(tokenizer: Tokenizer, ids: list[int]) -> bool:

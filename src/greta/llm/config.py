@@ -36,6 +36,7 @@ class Config:
     embedding_scale: float = 1
     logit_scale: float = 1
     logit_softcap: float | None = None
+    suppressed: tuple[int, ...] = ()  # tokens that it is not to write
     layer_embeddings: LayerEmbeddings | None = None
     input_norm: Normalisation | None = None  # of the embeddings
     token_types: int = 0  # BERT adds the embedding of a segment. Ours is always the first.

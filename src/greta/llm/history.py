@@ -46,9 +46,13 @@ class Template:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         source = tokenizer.template_source or ""
-        self._has_developer = bool(re.search("""["']developer["']""", source))
+        self._has_developer = self.names("developer")
         self._calls_it_thinking = "message.thinking" in source and "reasoning_content" not in source
         self._shows = cache(self._probe)
+
+    def names(self, word: str) -> bool:
+        """Whether its source has that word as a string."""
+        return bool(re.search(f"""["']{word}["']""", self._tokenizer.template_source or ""))
 
     @cached_property
     def ends(self) -> frozenset[int]:
@@ -73,7 +77,9 @@ class Template:
 
         def attempt(chosen: Sequence[Repair]) -> list[int]:
             repaired = reduce(lambda turns, repair: repair(turns), chosen, turns)
-            return self._tokenizer.encode_chat(repaired, tools, **variables)
+            ids = self._tokenizer.encode_chat(repaired, tools, **variables)
+            answers = turns[-1]["role"] == "tool" and variables.get("add_generation_prompt", True)
+            return self._in_a_turn(ids) if answers else ids
 
         try:
             return attempt([])
@@ -83,6 +89,15 @@ class Template:
             if (ids := _search(turns, attempt)) is None:
                 raise
         return ids
+
+    def _in_a_turn(self, ids: list[int]) -> list[int]:
+        """If words came with a call, Gemma 4's closes the turn after the result, and opens none."""
+        opening, closing = map(self._tokenizer.token_id, ("<|turn>", "<turn|>"))
+        marks = [at for at, id in enumerate(ids) if id in (opening, closing)]
+        if not marks or ids[marks[-1]] == opening:
+            return ids
+        at = marks[-1] + 2  # after the line break
+        return [*ids[:at], *self._tokenizer.encode_bare("<|turn>model\n"), *ids[at:]]
 
     def _without_losses(self, turns: list[Turn], tools: list[Any]) -> tuple[list[Turn], list[Any]]:
         if not self._has_developer:

@@ -23,8 +23,8 @@ LATER = {"added_tokens.json"}  # The locks and receipts of the first release do 
 MODULES, POOLING = "modules.json", "1_Pooling/config.json"
 USUAL_QUANT = "Q4_K_M"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
-# What GGUF repositories hold beside their models: vision towers, and statistics for quantising.
-_COMPANION = re.compile("mmproj|^imatrix", re.I)
+# What GGUF repositories hold beside their models: vision towers, statistics, and heads for drafts.
+_COMPANION = re.compile("mmproj|^imatrix|^(mtp|dflash|dspark|eagle3)-", re.I)
 _OTHER_WEIGHTS = re.compile(r"adapter_model|diffusion_pytorch_model|pytorch_lora|optimizer")
 _EXPORT = "export; use the model that it was made from"
 # Folders that hold no model for us, by a file that tells what they are.

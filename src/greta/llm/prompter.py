@@ -1,7 +1,7 @@
 """From what a caller asks to jobs that a model can run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -66,6 +66,8 @@ class Prompter:
             raise ModelError(f"{self.name} has no tokenizer, which stop and json_schema need")
         room = self.context - len(ids)
         limit = room if sampling.max_tokens is None else min(room, int(sampling.max_tokens))
+        if suppressed := dict.fromkeys(self.config.suppressed, -100):
+            sampling = replace(sampling, logit_bias={**suppressed, **sampling.logit_bias})
         return Job(ids, sampling, limit)
 
     def scoring_job(self, prompt: Any, answer: Any) -> Job:

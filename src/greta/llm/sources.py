@@ -75,12 +75,18 @@ def _in_folder(folder: Path, quant: str | None) -> tuple[Path, ...]:
         raise ModelError(f"cannot read the folder {folder}: {error.strerror}") from None
     listed = [path.relative_to(folder).as_posix() for path in inside]
     names = listing.choose(str(folder), listed, quant)
-    if listing.INDEX in names and "model.safetensors" not in names:
-        shards = read_json(folder / listing.INDEX).get("weight_map")
-        if isinstance(shards, dict) and shards:
-            names = [name for name in names if name in listing.DESCRIPTION]
-            names += sorted({Path(str(shard)).name for shard in shards.values()})
-    return _present([folder / name for name in names])
+    return _present([folder / name for name in _as_indexed(folder, names)])
+
+
+def _as_indexed(folder: Path, names: list[str]) -> list[str]:
+    """The index names the shards. Beside a model of one file it is not read, and may be stale."""
+    if listing.INDEX not in names or "model.safetensors" in names:
+        return names
+    given = read_json(folder / listing.INDEX).get("weight_map")
+    if not (isinstance(given, dict) and given):
+        return names
+    shards = {Path(str(shard)).name for shard in given.values()}
+    return [name for name in names if name in listing.DESCRIPTION] + sorted(shards)
 
 
 def _present(paths: list[Path]) -> tuple[Path, ...]:
@@ -109,7 +115,8 @@ def _from_hub(
         return earlier
     if description := [name for name in names if name in listing.DESCRIPTION]:
         pooling = [name for name in (listing.MODULES, listing.POOLING) if name in listed]
-        check(hub.download(repo, revision, description + pooling))
+        check(folder := hub.download(repo, revision, description + pooling))
+        names = _as_indexed(folder, names)
     snapshot = hub.download(repo, revision, names)
     if description:
         return snapshot, _in_folder(snapshot, None)

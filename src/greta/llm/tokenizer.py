@@ -166,6 +166,8 @@ class Tokenizer:
         given["messages"] = [{**m, "content": m.get("content") or ""} for m in given["messages"]]
         cut = secrets.token_hex(16) if variables.get("continue_final_message") else None
         given["messages"][-1]["content"] += cut or ""
+        if "block['thinking']" in source:
+            given["messages"] = list(map(_with_thinking_block, given["messages"]))
         usual = {"add_generation_prompt": not cut, "documents": None}
         today = {"today": _day(variables.get("today"))}
         text = _valid(template.render(source, {**usual, **given, **today, **self.special}))
@@ -345,6 +347,14 @@ def check_messages(messages: Messages) -> None:
             raise InvalidArgument(
                 f'a message is {{"role": text, "content": text}}, but got {message!r:.200}'
             )
+
+
+def _with_thinking_block(message: dict[str, Any]) -> dict[str, Any]:
+    """Mistral's templates look for the reasoning in the content."""
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    thinking = {"type": "thinking", "thinking": reasoning}
+    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -64,8 +64,10 @@ def read(source: Source) -> Checkpoint:
 
     tokenizer = read_tokenizer(folder)
     stops = {tokenizer.end_token} if tokenizer and tokenizer.end_token is not None else set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        stops |= _stop_tokens(_settings(path))
+    outer, generation = (_settings(folder / f"{x}.json") for x in ("config", "generation_config"))
+    for settings in (outer, outer.section("text_config"), generation):
+        stops |= _stop_tokens(settings)
+    config = usage.with_suppressed(config, generation.get("suppress_tokens"))
     return Checkpoint(
         name=source.name,
         config=usage.with_head_if_any(config, tensors),

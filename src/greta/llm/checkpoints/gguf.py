@@ -28,6 +28,7 @@ def read(source: Source) -> Checkpoint:
     config = usage.with_pooling(
         describe(metadata, tensors), usage.gguf_pooling(metadata), str(first)
     )
+    config = usage.with_suppressed(config, metadata.get("tokenizer.ggml.suppress_tokens"))
     tokenizer = gguf_tokenizer.read(metadata)
     return Checkpoint(
         name=source.name,

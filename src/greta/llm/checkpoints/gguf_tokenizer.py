@@ -15,10 +15,10 @@ _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "paddi
 # Many files name only one of the tokens that end a turn.
 _ENDINGS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"),
-    *("<|endoftext|>", "<|end_of_text|>", "<turn|>", "<|return|>", "<|call|>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<turn|>", "<|return|>", "<|call|>"),
 )
-# Older converters call these user-defined, which would let a message write them.
-_LOOKS_LIKE_CONTROL = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")
+# Converters call some of these user-defined, which would let a message write them.
+_LOOKS_LIKE_CONTROL = re.compile(r'<\|(\w+\|?|"\|)>|<\w+\|>|<(start|end)_of_turn>')
 
 
 class _Rule(NamedTuple):
@@ -108,7 +108,8 @@ def read(metadata: Settings) -> Tokenizer | None:
         json.dumps({"version": "1.0", "added_tokens": added, **definition}, ensure_ascii=False),
         special,
         templates,
-        metadata.flag("tokenizer.ggml.add_bos_token", start_token),
+        # Gemma 4 needs its start token, though its first files say that it does not.
+        build is _listed_pieces or metadata.flag("tokenizer.ggml.add_bos_token", start_token),
         build is not _wordpiece and metadata.get("tokenizer.ggml.add_eos_token") is True,
         starts_chats=True,  # as llama.cpp has it
     )

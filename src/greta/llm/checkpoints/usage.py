@@ -44,6 +44,12 @@ def _usable(given: dict[str, object]) -> dict[str, float]:
     }
 
 
+def with_suppressed(config: Config, given: object) -> Config:
+    tokens = given if isinstance(given, list) else []
+    known = (token for token in tokens if type(token) is int and 0 <= token < config.vocabulary)
+    return replace(config, suppressed=tuple(known))
+
+
 def folder_pooling(folder: Path) -> Pooling | None:
     """From the files of sentence-transformers. None if they describe no pipeline that we run."""
     modules = [m for m in read_json_list(folder / listing.MODULES) if isinstance(m, dict)]

@@ -1,6 +1,7 @@
 """The engine's loop."""
 
 import itertools
+import json
 import threading
 import time
 from collections import deque
@@ -61,10 +62,10 @@ class Engine:
         self, jobs: Sequence[Job], delivers: Iterable[Callable[[Update], object]]
     ) -> list[Request]:
         """Compiles the jobs' schemas, each once. `delivers` are called during steps."""
-        compiled: dict[tuple[int, int], Grammar] = {}
+        compiled: dict[tuple[str, int], Grammar] = {}
 
         def grammar(job: Job) -> Grammar:
-            if (key := (id(job.sampling), id(job.format))) not in compiled:
+            if (key := (json.dumps(job.sampling.json_schema), id(job.format))) not in compiled:
                 compiled[key] = self._grammars.start(job)
             return compiled[key].copy()
 

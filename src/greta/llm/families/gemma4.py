@@ -31,7 +31,8 @@ from greta.llm.layers import (
 )
 from greta.llm.settings import Settings
 
-_PER_LAYER = ("head_dim", "num_key_value_heads", "intermediate_size")
+_LISTED = ("num_key_value_heads", "intermediate_size")  # GGUF may give these for each layer.
+_PER_LAYER = ("head_dim", *_LISTED, "unscaled_shares")
 
 
 def _of_layers(s: Settings, slides: list[bool], first_shared: int) -> list[Settings]:
@@ -83,6 +84,7 @@ def _feed_forward(s: Settings, activation: str) -> Sublayer:
         post_norm=norm(s),
         norm=norm(s),
         dense=dense,
+        learned_scales=not s.flag("unscaled_shares"),
         width=s.count("moe_intermediate_size"),
         activation=activation,
         routing=routing(s.over({"num_experts_per_tok": s.get("top_k_experts")})),
@@ -128,7 +130,10 @@ def _implied(s: Settings) -> dict[str, Any]:
     if s.count("sliding_rotary_dim", narrow) != narrow:
         s.refuse("sliding_rotary_dim")
     layers: list[dict[str, float]] = [{"head_dim": narrow} if sliding else {} for sliding in slides]
-    for key in _PER_LAYER[1:]:
+    for i, layer in enumerate(layers):
+        # With NVFP4, the converter folds the scales of the experts' shares into their weights.
+        layer["unscaled_shares"] = f"blk.{i}.ffn_down_exps.scale" not in s.get("tensors")
+    for key in _LISTED:
         if isinstance(s.get(key), list):
             for layer, value in zip(layers, s.numbers(key, len(layers)), strict=True):
                 layer[key] = value

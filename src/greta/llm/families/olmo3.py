@@ -20,6 +20,10 @@ OLMO3 = Family(
     model_types=("olmo3",),
     architecture="olmo2",
     describe=_olmo3,
+    # Its files hold the whole attention factor, where those of others hold a multiplier of YaRN's.
+    implied=lambda s: {
+        "rope_scaling": s.get("rope_scaling") | {"attention_factor": s.get("attention_factor")}
+    },
     defaults={
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-5,

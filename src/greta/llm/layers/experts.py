@@ -198,12 +198,14 @@ class ExpertsBesideMLP(Experts):
 
     dense: MLP
     norm: RMSNorm
+    learned_scales: bool = True  # Each expert's share has one.
 
     def own_tensors(self, hidden: int) -> Iterator[Wanted]:
         yield from super().own_tensors(hidden)
         yield from self.dense.own_tensors(hidden)
         yield Floats("router_norm", {"ffn_gate_inp.scale": (hidden,)})
-        yield Floats("share_scales", {"ffn_down_exps.scale": (self.routing.experts,)})
+        if self.learned_scales:
+            yield Floats("share_scales", {"ffn_down_exps.scale": (self.routing.experts,)})
         for name in ("ffn_norm", "post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2"):
             yield self.norm.tensor(name, hidden)
 

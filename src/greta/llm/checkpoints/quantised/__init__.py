@@ -88,11 +88,10 @@ def with_gguf_scales(
     tensors: Mapping[str, Array | Blocks], path: Path
 ) -> dict[str, Array | Blocks]:
     """GGUF keeps the scale of an NVFP4 weight, or of each expert, in a tensor of its own."""
-    joined = dict(tensors)
+    joined = {name: x for name, x in tensors.items() if not _FOR_ACTIVATIONS.search(name)}
     for name, weight in tensors.items():
         if isinstance(weight, Blocks) and weight.format == "nvfp4" and weight.ndim > 1:
             stem = name.removesuffix("weight")
-            joined.pop(f"{stem}input_scale", None)
             if isinstance(scale := joined.get(f"{stem}scale"), np.ndarray):
                 del joined[f"{stem}scale"]
                 parts = Parts({f"{stem}scale": scale}, stem, str(path))

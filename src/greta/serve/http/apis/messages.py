@@ -39,6 +39,7 @@ _DELTAS = {
 class Message(Object):
     role: Literal["user", "assistant", "system"]
     content: Listed[Any] = []
+    clear_at: Literal["never", "next_user_message"] = "never"
 
 
 class ContentBlock(Object):
@@ -59,7 +60,7 @@ class ToolChoice(Object):
 
 
 class Thinking(Object):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"] = "disabled"
     budget_tokens: int | None = Field(default=None, ge=0)
 
 
@@ -72,6 +73,8 @@ class Body(Generating):
     unsupported = {
         **Generating.unsupported,
         **refusing("the server runs no tool itself", "mcp_servers", "container"),
+        **refusing("the server stores nothing, so send every message", thread={"type": "create"}),
+        **refusing("ask for a summary in a message", "compaction"),
     }
 
     messages: list[Message]
@@ -89,9 +92,12 @@ class Body(Generating):
         texts = (text_of([block], "system") for block in self.system)
         system = "\n\n".join(text for text in texts if not text.startswith(_BILLING))
         turns = [{"role": "system", "content": system}] if system else []
+        asked = max((i for i, m in enumerate(self.messages) if m.role == "user"), default=0)
         for index, message in enumerate(self.messages):
-            turns += _turns(message, index)
-        last, choice, thinks = turns[-1], self.tool_choice, self.thinking.type != "disabled"
+            if message.clear_at == "never" or index >= asked:
+                turns += _turns(message, index)
+        last, choice = turns[-1], self.tool_choice
+        thinks = self.thinking.type in ("enabled", "adaptive")
         return Chat(
             messages=turns,
             tools=[  # The other types are tools that Anthropic defines, or runs itself.
@@ -117,7 +123,10 @@ def read(intake: Intake, data: bytes) -> "Reply":
         intake.prompter, body.max_tokens, body.stop_sequences, json_schema=schema
     )
     (job,), today = intake.chat(body.as_chat(), sampling)
-    return Reply(job, body.stream, today)
+    fills = len(job.prompt) + job.limit == intake.prompter.context
+    by_context = fills and job.limit != body.max_tokens
+    at_limit = "model_context_window_exceeded" if by_context else "max_tokens"
+    return Reply(job, body.stream, today, at_limit)
 
 
 def count_tokens(intake: Intake, data: bytes) -> Json:
@@ -152,9 +161,10 @@ def _turns(message: Message, index: int) -> list[Json]:
 
 
 class Reply(Blocks):
-    def __init__(self, job: Job, stream: bool, today: date | None) -> None:
+    def __init__(self, job: Job, stream: bool, today: date | None, at_limit: str) -> None:
+        """`at_limit` is the stop reason of an answer that runs out of tokens."""
         super().__init__(job, stream, today)
-        self._id = new_id("msg_")
+        self._id, self._at_limit = new_id("msg_"), at_limit
 
     def opening(self) -> Iterator[bytes]:
         yield self.sent({"type": "message_start", "message": self.result([])})
@@ -191,7 +201,7 @@ class Reply(Blocks):
     def _ending(self) -> Json:
         reason, stop = None, None
         if self.last.outcome == "length":
-            reason = "max_tokens"
+            reason = self._at_limit
         elif self.reader.calls:
             reason = "tool_use"
         elif self.last.stop in self.jobs[0].sampling.stop:
