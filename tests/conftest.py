@@ -32,6 +32,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 ALWAYS = ("tests/cli/", "tests/drivers/", "tests/hardware/", "tests/runtime/test_process.py")
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("slow_on_vulkan") and "vulkan" in item.callspec.id:
+        item.add_marker("slow")
+
+
 def pytest_collection_modifyitems(config, items):
     if (path := os.environ.get("GRETA_TEST_PASSED")) and os.path.exists(path):
         passed = {

@@ -25,6 +25,7 @@ def answer(tiny, *turns):
     return greta.LLM(tiny, "cpu").chat(messages, max_tokens=12).text
 
 
+@pytest.mark.slow_on_vulkan
 def test_the_default_model_says_why_the_sky_is_blue(backend):
     tokens = 40 if backend == "cpu" else 8
     done = run(

@@ -21,6 +21,7 @@ def check(device, *options):
     return result.exit_code, re.findall(r"^FAILED +([^:]*)", result.stdout, re.M), result.stdout
 
 
+@pytest.mark.slow_on_vulkan
 def test_a_sound_device_passes_and_the_report_says_what_it_is(backend):
     status, failed, report = check(public_name(backend))
     assert (status, failed) == (0, []), report

@@ -40,6 +40,7 @@ def test_torch_model(printed, tiny_copy):
     assert printed("torch_model.py", tiny_copy)[-1] == "the same alone: True"
 
 
+@pytest.mark.slow_on_vulkan
 def test_bert_matches_transformers_with_padding(printed, backend):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = ["Hello.", "A much longer sentence, beside which the other one is mostly padding."]

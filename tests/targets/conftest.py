@@ -8,6 +8,11 @@ from tests.support import devices
 from tests.support.native import empty_libraries
 
 
+def pytest_collection_modifyitems(items):
+    """RADV's few tests take minutes each. At the end of a run they would leave a core idle."""
+    items.sort(key=lambda item: item.path.name != "test_radv.py")
+
+
 @pytest.fixture(params=devices.VENDORS)
 def gpu(request):
     """Emulated or real, as GRETA_TEST_EMULATOR says."""
