@@ -133,7 +133,7 @@ def _run(rows: list[Row], device: dict[str, Any], options: argparse.Namespace) -
                     versions |= outcome.versions or {}
                     save()
         finally:
-            print(report.table(run["rows"]), file=sys.stderr)
+            print(report.table(run["rows"], targets=True), file=sys.stderr)
             if not options.out:
                 print(json.dumps(run, indent=1))
     failed = [outcome for outcome in outcomes.values() if outcome.error]

@@ -1,39 +1,62 @@
-"""Print the Markdown table of some results, and draw their chart.
+"""Print the Markdown tables of some results, or bring a page's tables and its chart up to date.
 
-python -m benchmarks.report cuda.json vulkan.json --chart docs/performance.svg
+python -m benchmarks.report cuda.json vulkan.json --chart chart.svg
+python -m benchmarks.report --page docs/performance.md --chart docs/performance.svg
 """
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
 
+FIGURES = Path(__file__).with_name("figures")
+
 _ENDS = "lowest", "highest"
-_LEGEND = "greta's rate over its peer's. Green meets the marked target, and grey lacks a peer."
-_COLOURS = {True: "#2a7f62", False: "#d1803a", None: "#9a9a9a"}
+_AHEAD, _BEHIND = "#2a7f62", "#d1803a"
+_VERDICTS = {True: "", False: ", missed", None: ", open"}
+# A comment that names a file of FIGURES and globs for its rows, and the table that follows it.
+_TABLE = re.compile(r"^(<!-- (\S+\.json)(.*) -->\n\n)(?:\|.*\n)*", re.MULTILINE)
+_HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
 
 
-def table(rows: Sequence[Json]) -> str:
+def table(rows: Sequence[Json], targets: bool = False) -> str:
     """Medians, with their largest distance from any run. Several cases give a geometric mean."""
-    lines = [("Row", "greta", "Peers", "Ratio", "Target")]
+    lines = [["Row", "greta", "Peers", "Ratio", "Target"], ["---"] * 5]
     for row in rows:
         cases = row["cases"]
         peers = zip(*(case["peers"] for case in cases), strict=True)
         lines.append(
-            (
+            [
                 f"`{row['name']}`",
                 _figure([case["ours"] for case in cases], f" {cases[0]['unit']}"),
                 "; ".join(f"{peer[0]['side']} {_figure(peer)}" for peer in peers),
                 "" if row["ratio"] is None else f"{row['ratio']:.2f}",
-                f"{row['target']:g}" + {True: "", False: ", missed", None: ", open"}[row["met"]],
-            )
+                f"{row['target']:g}{_VERDICTS[row['met']]}",
+            ]
         )
-    lines.insert(1, ("---",) * len(lines[0]))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line[: 4 + targets])} |" for line in lines)
+
+
+def refreshed(page: str) -> tuple[str, list[Json]]:
+    """The page with each table made from the file that it names, and the runs that it shows."""
+    runs = []
+
+    def replacement(found: re.Match[str]) -> str:
+        comment, name, globs = found.groups()
+        run = json.loads((FIGURES / name).read_text("utf-8"))
+        wanted = globs.split() or ["*"]
+        rows = [row for row in run["rows"] if any(fnmatchcase(row["name"], g) for g in wanted)]
+        heading = ["", *_HEADING.findall(page, 0, found.start())][-1]
+        runs.append(run | {"rows": rows, "title": heading})
+        return f"{comment}{table(rows)}\n"
+
+    return _TABLE.sub(replacement, page), runs
 
 
 def _figure(sides: Sequence[Json], unit: str = "") -> str:
@@ -46,16 +69,17 @@ def _figure(sides: Sequence[Json], unit: str = "") -> str:
 
 def _title(results: Json) -> str:
     device = results["device"]
-    return f"{device['name']}, {device['kind']}" + ", on tiny work" * results["tiny"]
+    described = f"{device['name']}, {device['kind']}" + ", on tiny work" * results["tiny"]
+    return results.get("title", described)
 
 
 def draw(runs: Sequence[Json], path: Path) -> None:
-    """A bar from 1 to each row's ratio, on a logarithmic axis, and a mark at its target."""
+    """A bar from 1 to each row's ratio, on a logarithmic axis."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullLocator
 
-    latest: dict[str, Json] = {}  # Runs on one device share a panel.
+    latest: dict[str, Json] = {}  # Runs with one title share a panel.
     for run in runs:
         latest.setdefault(_title(run), {}).update({r["name"]: r for r in run["rows"] if r["ratio"]})
     panels = {title: list(rows.values()) for title, rows in latest.items()}
@@ -64,9 +88,8 @@ def draw(runs: Sequence[Json], path: Path) -> None:
     grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
     for (axes,), (title, rows) in zip(grid, panels.items(), strict=True):
         places = range(len(rows))
-        colours = [_COLOURS[row["met"]] for row in rows]
+        colours = [_AHEAD if row["ratio"] >= 1 else _BEHIND for row in rows]
         axes.barh(places, [row["ratio"] - 1 for row in rows], 0.7, left=1, color=colours)
-        axes.scatter([row["target"] for row in rows], places, marker="|", color="black", zorder=3)
         axes.axvline(1, color="black", linewidth=0.5)
         axes.set_yticks(places, [row["name"] for row in rows], fontsize=8)
         figures = axes.secondary_yaxis("right")
@@ -78,26 +101,32 @@ def draw(runs: Sequence[Json], path: Path) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FormatStrFormatter("%.2g"))
     axes.tick_params("x", labelsize=7)
-    axes.set_xlabel(_LEGEND, fontsize=8)
+    axes.set_xlabel("greta's rate over its peer's", fontsize=8)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "greta"}):
         figure.savefig(path, metadata={"Date": None})
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", nargs="+", type=Path, help="files of `python -m benchmarks`")
+    parser.add_argument("results", nargs="*", type=Path, help="files of `python -m benchmarks`")
+    parser.add_argument("--page", type=Path, help="a Markdown page whose tables to rewrite")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args(arguments)
     try:
-        runs = [json.loads(path.read_text()) for path in options.results]
+        runs = [json.loads(path.read_text("utf-8")) for path in options.results]
+        page, shown = refreshed(options.page.read_text("utf-8")) if options.page else ("", [])
     except (OSError, ValueError) as error:
         parser.error(f"cannot read the results: {error}")
+    if not runs + shown:
+        parser.error("give files of results, or a page that names some")
     for run in runs:
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
         print(f"### {_title(run)}\n\nMedians of {run['repeats']}, with {versions}.\n")
-        print(table(run["rows"]), end="\n\n")
+        print(table(run["rows"], targets=True), end="\n\n")
+    if options.page:
+        options.page.write_text(page, "utf-8")
     if options.chart:
-        draw(runs, options.chart)
+        draw(runs + shown, options.chart)
 
 
 if __name__ == "__main__":

@@ -150,6 +150,20 @@ def test_the_report_has_every_row_in_its_table_and_the_measured_in_its_chart(fin
     assert "attention/prefill/cudnn" not in labels
 
 
+def test_the_published_tables_and_chart_are_those_of_the_kept_results(tmp_path):
+    page, chart = tmp_path / "performance.md", tmp_path / "performance.svg"
+    published = (ROOT / "docs" / page.name).read_text("utf-8")
+    page.write_text(published.replace(" tokens/s ±", "0 tokens/s ±", 1), "utf-8")
+    report.main(["--page", str(page), "--chart", str(chart)])
+    assert page.read_text("utf-8") == published
+    assert [file.name for file in report.FIGURES.iterdir() if file.name not in published] == []
+
+    def labels(path):
+        return [text.text for text in ElementTree.parse(path).iterfind(".//{*}text")]
+
+    assert labels(chart) == labels(ROOT / "docs" / chart.name)
+
+
 def test_a_ratio_is_against_the_fastest_peer_and_is_not_judged_without_all_of_them():
     row = ROWS["decode/1b-bf16/peers"]
     times = [0.9, 1.0, 9.0], [2.0], [1.1]
