@@ -17,7 +17,16 @@ from greta.runtime import internal
 from tests.support import guarded
 
 
-@pytest.mark.parametrize("name", CASES)
+def cases(prefix=""):
+    """A software driver takes seconds over each format's shaders, so the rarer ones are slow."""
+    usual = "-q4_k", "-q6_k", "-q8_0", "-segments-prefill", "-segments-decode"
+    for name in CASES:
+        if name.startswith(prefix):
+            rare = "-gguf-" in name and not name.endswith(usual)
+            yield pytest.param(name, marks=[pytest.mark.slow_on_vulkan] * rare)
+
+
+@pytest.mark.parametrize("name", [*cases()])
 def test_op(dev, name):
     case = CASES[name]()
     assert guarded.worst(dev, case, guarded.run(dev, case)) <= 1
@@ -42,7 +51,7 @@ def test_no_activation_passes_for_another(dev, phase):
         assert guarded.worst(dev, case, guarded.run(dev, wrong)) > 5, (meant, computed)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("linear-gguf-decode")])
+@pytest.mark.parametrize("name", [*cases("linear-gguf-decode")])
 def test_a_product_that_drops_one_input_is_caught(dev, name):
     case = CASES[name]()
     x = case.operands["x"].copy()
