@@ -241,7 +241,8 @@ def _mixture(c: _Context, want: Array) -> Any:
 
 
 def _mix(c: _Context, want: Array) -> Any:
-    return _with_residual(c, Known((abs(c.given["shares"])[..., None] * abs(c.given["x"])).sum(1)))
+    shares = np.asarray(c.given.get("shares", 1))
+    return _with_residual(c, Known((abs(shares)[..., None] * abs(c.given["x"])).sum(1)))
 
 
 def _attention(c: _Context, want: Array) -> Any:

@@ -114,3 +114,8 @@ def mix(r: Draw) -> Case:
         residual=r.floats(2, 300, dtype="bfloat16"),
         out=r.floats(2, 300, dtype="float16"),
     )
+
+
+@case("")
+def mix_without_shares(r: Draw) -> Case:
+    return Case(Mix(dim=96, top_k=1), x=r.floats(4, 1, 96), residual=r.floats(4, 96))

@@ -28,6 +28,7 @@ def symbols(struct: structs.Attention) -> dict[str, Any]:
     """Those of attention.slang."""
     asked = {
         "CAPPED": struct.softcap,
+        "LENGTHS": struct.lengths is not None,
         "SINKS": struct.sinks is not None,
         "LSE": struct.lse is not None,
     }

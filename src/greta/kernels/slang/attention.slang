@@ -5,8 +5,8 @@
 // other queries of the launch.
 //
 // DIM is the larger of K_DIM and V_DIM, and the shorter of the two reads as padded with zeros. ALIKE says
-// that k and v have the same strides. CAPPED, MASK_TYPE, SINKS, LSE and SCREENED are defined where
-// they are asked for.
+// that k and v have the same strides. CAPPED, LENGTHS, MASK_TYPE, SINKS, LSE and SCREENED are defined
+// where they are asked for.
 #pragma once
 #include "cache_codes.slang"
 
@@ -23,7 +23,11 @@ struct Range {
 uint capacity() { return a.pageSize * a.tableWidth; }
 
 int lengthOf(uint batch) {
-    return a.lengths != nullptr ? clamp(a.lengths[batch], 0, int(capacity())) : int(capacity());
+#ifdef LENGTHS
+    return clamp(a.lengths[batch], 0, int(capacity()));
+#else
+    return int(capacity());
+#endif
 }
 
 Range visibleTo(uint token, int length) {

@@ -1,4 +1,5 @@
-// The weighted sum of each row's experts, in rank order. A thread takes one element.
+// The weighted sum of each row's experts, in rank order. A thread takes one element. Unless
+// WEIGHTED, there are no shares.
 #include "tensors.slang"
 
 #ifdef PORTABLE
@@ -21,7 +22,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     float sum = 0;
     FOR(rank, TOP_K) {
         let pair = row * TOP_K + rank;
-        let share = a.shares != nullptr ? a.shares[pair] : 1;
+        let share = WEIGHTED ? a.shares[pair] : 1;
         sum = addTerm(sum, share, floats(a.x.address).read(wide(pair, a.x.stride) + d));
     }
     a.out.row(row).write(d, addResidual(sum, residual));
