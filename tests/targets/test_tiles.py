@@ -102,6 +102,17 @@ def test_the_tuner_offers_hoppers_own_product_no_more_groups_than_it_has():
     assert {tile.columns for tile in offered if tile.specialised} == {64, 128}
 
 
+@pytest.mark.parametrize(("format", "kind"), [("q4_k", "quantised"), ("fp8", "8-bit")])
+def test_the_tuner_offers_packed_products_only_tiles_that_differ_and_fit(format, kind):
+    dev, _ = dry.device("sm_90")
+    with dev:
+        usual = tables.product(dev._info, kind, 32, 4096)
+        problem = tuning.Problem(format, "decode", 32, 1, 4096, 4096)
+        offered = SEARCH.variants(dev._info, problem, usual)
+    assert {tile.depth for tile in offered} == {usual.depth}
+    assert format != "fp8" or all(tile.columns >= 64 and tile.warps >= 4 for tile in offered)
+
+
 def paged(gpu, dtype, dim, lengths):
     """A cache of random keys in shuffled pages, with NaN in the slots past each length."""
     random, width = np.random.default_rng(0), -(-max(lengths) // 16)

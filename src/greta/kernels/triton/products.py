@@ -76,7 +76,8 @@ def _gemm(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None:
         work.info, tables.kind(format, work.info), struct.m, len(struct.a) * intent.n
     )
     if tile.specialised:  # A GEMM has no such kernel, and no rows but powers of two.
-        tile = tables.table(work.info).products["16-bit"][1]
+        listed = tables.table(work.info).products["16-bit"]
+        tile = min((each for each in listed if each.persistent), key=lambda each: each.columns)
     launch_first(_GEMM_VARIANTS, format, work.info, _Gemm(work, intent, struct, epilogue, tile))
 
 

@@ -21,7 +21,7 @@ def variants(device: DeviceInfo, problem: Problem, usual: Tile) -> list[Tile]:
         size = getattr(usual, name)
         found += [usual._replace(**{name: other}) for other in (size // 2, size * 2)]
     found += [usual._replace(columns=2 * usual.columns, warps=2 * usual.warps)]
-    deepest = 64 if kind == "quantised" else STEP
+    packed = kind in ("quantised", "8-bit")  # Their layout fixes the depth.
     return [
         t
         for t in dict.fromkeys(found)
@@ -29,7 +29,8 @@ def variants(device: DeviceInfo, problem: Problem, usual: Tile) -> list[Tile]:
         and t.stages >= 1
         and 1 <= t.warps <= 8
         and 16 <= t.columns <= 256
-        and 16 <= t.depth <= deepest
+        and (t.depth == usual.depth if packed else 16 <= t.depth <= STEP)
+        and (kind != "8-bit" or (t.columns >= 64 and t.warps >= 4))  # as wgmma needs
         and t.rows * t.columns <= 256 * t.warps * 32  # The sums must fit the registers.
         and (not t.specialised or t.columns in (64, 128))  # for one group of warps, or two
     ]
