@@ -124,12 +124,12 @@ def test_the_tiles_of_other_cards(monkeypatch, random, name, card, format):
 
     monkeypatch.setattr(family, "_tile", theirs)
     gate, up = (awkward_matrix(random, format, 35, 2304) for _ in range(2))
-    x, sizes = awkward(random, 37, 2304), dict(in_features=2304, out_features=35)
+    x, sizes = awkward(random, 130, 2304), dict(in_features=2304, out_features=35)
     intent = Linear(**sizes, format=format, up_format=format, activation="silu", **PORTABLE)
     want = ops.linear(intent, x, encoded(gate), encoded(up))
     with open_device(name) as dev:
         weights = greta.Weight(gate, dev), greta.Weight(up, dev)
-        for rows in 1, 3, 7, 37:
+        for rows in 1, 3, 7, 37, 130:
             assert_same_bits(plan(intent, dev)(dev.tensor(x[:rows]), *weights), want[:rows])
 
 

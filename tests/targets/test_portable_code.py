@@ -131,6 +131,31 @@ def test_on_gfx942_nothing_spills_and_only_integers_use_mfma(format):
         code = CodeObject(binary.code)
         assert not any(code.metadata[counter] for counter in SPILLS), binary.name
         assert code.lds_bytes + binary.shared_bytes <= 64 << 10
-        units = {line.split()[0] for line in code.listing.values() if "v_mfma" in line}
-        in_integers = binary.name == "linear" and FORMATS[format].integral
-        assert units == ({"v_mfma_i32_16x16x32_i8"} if in_integers else set())
+    units = [
+        set(re.findall(r"v_mfma\w+|v_dot4", "\n".join(CodeObject(binary.code).listing.values())))
+        for binary in binaries
+    ]
+    in_integers = [{"v_dot4"}, {"v_dot4"}, {"v_mfma_i32_16x16x32_i8"}]
+    assert [each for each in units if each] == in_integers * FORMATS[format].integral
+
+
+@pytest.mark.parametrize("target", ["gfx1103", "gfx950", "sm_80"])
+def test_other_cards_have_a_dot_product_of_bytes_too(compiled, target):
+    dev, _ = dry.device(target)
+    with dev:
+        weight = greta.Weight(random_blocks(np.random.default_rng(0), "q4_k", 64, 1024), dev)
+        greta.linear(dev.empty((1, 1024)), weight, numerics="portable").numpy()
+    (code,) = (asm.get("ptx") or asm["amdgcn"] for name, asm in compiled if name == "linear")
+    assert re.search("dp4a|v_dot4", code)
+
+
+@pytest.mark.parametrize("rows", [1, 512])
+def test_on_sm_90_no_byte_of_a_quantised_weight_moves_alone(compiled, rows):
+    """Triton lays an operand out in shared memory by single bytes if one thread has a whole row."""
+    dev, _ = dry.device("sm_90")
+    with dev:
+        weight = greta.Weight(random_blocks(np.random.default_rng(0), "q4_k", 64, 1024), dev)
+        greta.linear(dev.empty((rows, 1024)), weight, numerics="portable").numpy()
+    (ptx,) = (asm["ptx"] for name, asm in compiled if name == "linear")
+    assert ("dp4a" if rows == 1 else "mma.sync") in ptx
+    assert not re.search(r"(ld|st)\.shared\S*\.[bsu]8\b", ptx)

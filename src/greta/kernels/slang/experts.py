@@ -31,8 +31,8 @@ def _route(work: Encoder, intent: Route, out: tuple[Tensor, Tensor], **given: Te
 def _mix(work: Encoder, intent: Mix, out: Tensor, **given: Tensor) -> None:
     struct = routing.mix(work, intent, out, **given)
     workgroups = len(out) * tiles(intent.dim, THREADS)
-    symbols = numerics(intent) | dict(TOP_K=intent.top_k, WEIGHTED=struct.shares is not None)
-    launch(work, "mix", workgroups, struct, THREADS=THREADS, **symbols)
+    symbols: dict[str, Any] = dict(TOP_K=intent.top_k, WEIGHTED=struct.shares is not None)
+    launch(work, "mix", workgroups, struct, THREADS=THREADS, **symbols, **numerics(intent))
 
 
 KERNELS = with_portable(

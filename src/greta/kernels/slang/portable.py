@@ -36,12 +36,14 @@ class _Tile(NamedTuple):
 def _tile(device: DeviceInfo, format: Format, rows: int) -> _Tile:
     if device.software:  # It compiles large ones slowly.
         return _Tile(min(rows, 2), 2, 1 if format.integral else 2, 128)
+    if rows == 1 and tiling.is_measured(device):
+        return _Tile(1, 2, 1, 128) if format.integral else _Tile(1, 1, 4, 128)
     if rows == 1:
         return _Tile(1, 2, 2 if format.integral else 4, 128)
     if rows <= 4:
         return _Tile(4, 2, 1 if format.integral else 2, 128)
     if tiling.is_measured(device):
-        return _Tile(8 if rows <= 8 else 16, 4, 1, 256)
+        return _Tile(8, 4, 1, 256) if rows <= 8 else _Tile(16, 4, 1, 128)
     return _Tile(8, 2 if format.integral else 4, 1, 256)
 
 

@@ -46,6 +46,10 @@ class Codec:
     operand: str = "fp16"  # Triton's name for the type in which matrix units get the weights
 
     @property
+    def planes(self) -> tuple[int, ...]:
+        return (self.low, self.high) if self.high else (self.low,)
+
+    @property
     def undecoded(self) -> bool:
         """Whether they get the codes as they are."""
         return self.operand != "fp16"

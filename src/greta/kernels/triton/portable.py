@@ -25,7 +25,7 @@ class _Tile(NamedTuple):
     least: int  # rows, from which on it is taken
     rows: int
     columns: int
-    steps: int  # of 256 values that are loaded together; 1 or 4 for integers
+    steps: int  # runs or groups of a chain that a thread loads at once
     threads: int
     stages: int = 1
     registers: int = 0
@@ -33,12 +33,12 @@ class _Tile(NamedTuple):
 
 # These spread the work, and have no bearing on the bits.
 _FLOATS = _Tile(5, 8, 32, 1, 256), _Tile(2, 4, 16, 2, 128), _Tile(1, 1, 8, 4, 128)
-_INTEGERS = _Tile(9, 32, 32, 1, 256), _Tile(2, 8, 16, 4, 256), _Tile(1, 1, 16, 4, 256)
-_HOPPER_FLOATS = _Tile(9, 16, 32, 1, 256), *_FLOATS
+_INTEGERS = _Tile(17, 32, 32, 1, 256), _Tile(2, 4, 16, 1, 256), _Tile(1, 1, 16, 2, 256)
+_HOPPER_FLOATS = _Tile(9, 8, 16, 1, 64, registers=168), *_FLOATS[:2], _Tile(1, 1, 4, 4, 128)
 _HOPPER_INTEGERS = (
-    _Tile(9, 32, 32, 1, 256, stages=3, registers=128),  # so that an SM holds two thread blocks
-    _Tile(2, 8, 16, 4, 256, stages=3),
-    _Tile(1, 1, 16, 4, 256, stages=3),
+    _Tile(128, 32, 64, 1, 256, stages=3),
+    _Tile(17, 32, 32, 1, 256, stages=2, registers=128),  # so that an SM holds two thread blocks
+    *_INTEGERS[1:],
 )
 _HEADS = 4
 _SPLITS = 32
@@ -134,7 +134,9 @@ def _linear(
             STEPS=tile.steps,
             STAGES=tile.stages,
             THREADS=tile.threads,
+            LANES=work.info.subgroup_size,
             PTX=work.info.backend == "cuda",
+            HOPPER=tables.hopper_features(work.info),
         )
 
 

@@ -39,6 +39,13 @@ def prefetch(start: Tile, size: Tile) -> None:
 
 
 @triton.jit
+def load_first(PTX: tl.constexpr) -> None:
+    """Without this fence, NVIDIA's assembler saves registers by making earlier loads last."""
+    if PTX:
+        tl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def wide(x: Tile) -> Tile:
     return tl.cast(x, tl.int64)
 
@@ -63,6 +70,11 @@ def excess(peak: Tile) -> Tile:
     """The exponent whose power of two, divided out, leaves `peak` just under 2^15."""
     exponent = (peak.to(tl.int32, bitcast=True) >> 23 & 255) - 127 - 14
     return tl.minimum(tl.maximum(exponent, -100), 113)
+
+
+@triton.jit
+def repeated(x: Tile, TIMES: tl.constexpr) -> Tile:
+    return tl.reshape(tl.broadcast_to(x[:, None], (x.shape[0], TIMES)), (x.shape[0] * TIMES,))
 
 
 @triton.jit

@@ -85,23 +85,38 @@ def codes(
     step: Tile, rows: Tile, groups: Tile, wanted: Tile, CODEC: tl.constexpr, READ: tl.constexpr
 ) -> Several:
     """Each group's words: those of the low plane, then those of the high one. READ is as `read`."""
-    words = _plane(step, rows, groups, wanted, CODEC.low, READ)
-    if CODEC.high:
-        words += _plane(step + PANEL * 8 * CODEC.low, rows, groups, wanted, CODEC.high, READ)
+    words: Several = ()
+    for plane in tl.static_range(len(CODEC.planes)):
+        pieces = _pieces(step, rows, groups, plane, CODEC)
+        for piece in tl.static_range(len(pieces)):
+            words += READ(pieces[piece], wanted, CODEC.planes[plane] // len(pieces))
     return words
 
 
 @triton.jit
-def _plane(
-    start: Tile, rows: Tile, groups: Tile, wanted: Tile, BITS: tl.constexpr, READ: tl.constexpr
+def lane_codes(step: Tile, rows: Tile, groups: Tile, lanes: Tile, CODEC: tl.constexpr) -> Several:
+    """As `codes`, where four lanes share a group. Lane t finds the codes from 4t and from 4t + 16
+    on where the group's first and fifth four would be."""
+    words: Several = ()
+    for plane in tl.static_range(len(CODEC.planes)):
+        pieces = _pieces(step, rows, groups, plane, CODEC)
+        run = CODEC.planes[plane] // len(pieces)
+        for piece in tl.static_range(len(pieces)):
+            word = tl.load(pieces[piece] + lanes % run).to(tl.uint32)
+            words += (word >> (lanes // run * run).to(tl.uint32),) * min(CODEC.planes[plane], 4)
+    return words
+
+
+@triton.jit
+def _pieces(
+    step: Tile, rows: Tile, groups: Tile, PLANE: tl.constexpr, CODEC: tl.constexpr
 ) -> Several:
+    """Where each group's pieces of a plane start."""
+    BITS: tl.constexpr = CODEC.planes[PLANE]
     RUN: tl.constexpr = min(BITS, 4)
     within = groups // 4 * (PANEL * 4 * BITS) + (rows * 4 + groups % 4) * RUN
-    start = tl.multiple_of(start + within, 4 * RUN)
-    words: Several = ()
-    for piece in tl.static_range(BITS // RUN):
-        words += READ(start + piece * PANEL * 4 * RUN, wanted, RUN)
-    return words
+    start = tl.multiple_of(step + PLANE * PANEL * 8 * CODEC.low + within, 4 * RUN)
+    return (start,) if BITS == RUN else (start, start + PANEL * 4 * RUN)
 
 
 @triton.jit

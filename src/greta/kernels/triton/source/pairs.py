@@ -1,4 +1,4 @@
-"""Arithmetic on words that hold two float16 each. All that differs between the vendors is here.
+"""Arithmetic on words of two float16 or four bytes. All that differs between the vendors is here.
 
 NVIDIA's compiler would take one value at a time, so it gets PTX. AMD's pairs them by itself, and is
 given no assembly, as it could not then keep the distances that its matrix units need.
@@ -76,6 +76,23 @@ def multiply_add(x: Tile, y: Tile, z: Tile, PTX: tl.constexpr) -> Tile:
     else:
         a, b, c = unpacked(x), unpacked(y), unpacked(z)
         return _packed(tl.fma(a[0], b[0], c[0]), tl.fma(a[1], b[1], c[1]))
+
+
+@triton.jit
+def byte_dot(x: Tile, y: Tile, sums: Tile, PTX: tl.constexpr) -> Tile:
+    """Adds the four products of two words' signed bytes."""
+    x, y = tl.broadcast_to(x, sums.shape), tl.broadcast_to(y, sums.shape)
+    if PTX:
+        return _ptx("dp4a.s32.s32 $0, $1, $2, $3;", x, y, sums).to(tl.int32)
+    else:
+        return _byte_dot(x, y, sums, tl.full(sums.shape, False, tl.int1))
+
+
+@tl.core.extern
+def _byte_dot(x: Tile, y: Tile, sums: Tile, saturate: Tile, _semantic: object = None) -> Tile:
+    symbols = {(tl.uint32, tl.uint32, tl.int32, tl.int1): ("llvm.amdgcn.sdot4", tl.int32)}
+    operands = [x, y, sums, saturate]
+    return tl.core.extern_elementwise("", "", operands, symbols, True, _semantic=_semantic)
 
 
 @triton.jit

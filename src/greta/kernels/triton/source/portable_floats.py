@@ -5,14 +5,28 @@ import triton.language as tl
 
 from greta.kernels.triton.source import formats
 from greta.kernels.triton.source.arithmetic import CHAINS, RUN, flushed, merged, places
-from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, wide
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, repeated, wide
 from greta.kernels.triton.source.formats import PANEL, STEP
 from greta.kernels.triton.source.portable_rows import ROUND, SPAN
 
+# For two bfloat16 at a time, on Hopper. The constant is FLOOR twice.
+_FLUSHED_PAIR = tl.constexpr("""{
+    .reg .b32 pair, kept, floor;
+    mov.b32 floor, 0x26802680;
+    abs.bf16x2 pair, $2;
+    set.geu.u32.bf16x2 kept, pair, floor;
+    and.b32 pair, $2, kept;
+    shl.b32 $0, pair, 16;
+    and.b32 $1, pair, 0xffff0000;
+}""")
+
 
 @triton.jit
-def _repeated(x: Tile, TIMES: tl.constexpr) -> Tile:
-    return tl.reshape(tl.broadcast_to(x[:, None], (x.shape[0], TIMES)), (x.shape[0] * TIMES,))
+def _factors(runs: Tile, HOPPER: tl.constexpr) -> Tile:
+    if HOPPER and runs.dtype.is_bf16():
+        return tl.inline_asm_elementwise(_FLUSHED_PAIR, "=r,=r,r", [runs], tl.float32, True, 2)
+    else:
+        return flushed(runs)
 
 
 @triton.jit
@@ -28,11 +42,11 @@ def _round(
     """A run for each chain of each of the rows n."""
     if CODEC is None:
         runs = done // RUN + tl.arange(0, n.shape[0] * CHAINS) % CHAINS
-        at = wide(_repeated(n, CHAINS)) * stride + tl.minimum(runs, (depth - 1) // RUN) * RUN
+        at = wide(repeated(n, CHAINS)) * stride + tl.minimum(runs, (depth - 1) // RUN) * RUN
         return tl.load(weight + tl.multiple_of(at, RUN)[:, None] + tl.arange(0, RUN)[None, :])
     else:
         step = tl.minimum(done, depth - 1) // STEP * CODEC.panel_words
-        rows = _repeated(n, STEP // 32)
+        rows = repeated(n, STEP // 32)
         groups = tl.arange(0, rows.shape[0]) % (STEP // 32)
         values = formats.values(
             formats.panels(weight, rows, stride) + step, rows % PANEL, groups, CODEC, PTX
@@ -42,7 +56,7 @@ def _round(
 
 @triton.jit
 def float_sums(
-    x: Pointer,
+    staged: Several,
     source: Tile,
     weight: Pointer,
     stride: Scalar,
@@ -52,6 +66,7 @@ def float_sums(
     ROUNDS: tl.constexpr,
     THREADS: tl.constexpr,
     PTX: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> Tile:
     """Each 32 threads have a chain each, and columns of their own. Every thread loads its runs of
     all rows of x for itself, so nothing passes between threads until the end."""
@@ -60,16 +75,16 @@ def float_sums(
     # x is shortened so that its product with 16 bits is exact, and fusing that changes no bit.
     EXACT: tl.constexpr = CODEC is None and weight.dtype.element_ty.primitive_bitwidth == 16
     # Flat indices leave the compiler one way to deal the loads to threads.
-    at = wide(_repeated(source, THREADS)) * (tl.cdiv(depth, SPAN) * SPAN)
+    at = wide(repeated(source, THREADS)) * (tl.cdiv(depth, SPAN) * SPAN)
     at += tl.arange(0, ROWS * THREADS) % CHAINS * 4
-    x += tl.multiple_of(at, 4)[:, None] + tl.arange(0, 4)[None, :]
+    x = staged[0] + tl.multiple_of(at, 4)[:, None] + tl.arange(0, 4)[None, :]
     chains = tl.zeros((ROWS, EACH, THREADS), tl.float32)
     for done in range(0, depth, ROUNDS * ROUND):
         loaded: Several = ()
         for turn in tl.static_range(ROUNDS):
             loaded += (_round(weight, stride, n, done + turn * ROUND, CODEC, depth, PTX),)
         for turn in tl.static_range(ROUNDS):
-            values = places(flushed(loaded[turn]))
+            values = places(_factors(loaded[turn], HOPPER))
             for half in tl.static_range(2):
                 inputs = tl.load(x + (done + turn * ROUND + half * ROUND // 2))
                 even, odd = tl.split(tl.reshape(inputs, (ROWS, 1, THREADS, 2, 2)))

@@ -7,31 +7,11 @@ has spoilt the sum already.
 import triton
 import triton.language as tl
 
-from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, begin, wide
+from greta.kernels.triton.source.common import Pointer, Scalar, Several, begin, wide
 from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.experts import members_of
 from greta.kernels.triton.source.portable_floats import float_sums
-from greta.kernels.triton.source.portable_integers import integer_sums
-
-
-@triton.jit
-def _sums(
-    x: Several,
-    source: Tile,
-    weight: Pointer,
-    stride: Scalar,
-    n: Tile,
-    depth: Scalar,
-    CODEC: tl.constexpr,
-    STEPS: tl.constexpr,
-    STAGES: tl.constexpr,
-    THREADS: tl.constexpr,
-    PTX: tl.constexpr,
-) -> Tile:
-    if CODEC is None or CODEC.e4m3_codes:
-        return float_sums(x[0], source, weight, stride, n, depth, CODEC, STEPS, THREADS, PTX)
-    else:
-        return integer_sums(x, source, weight, stride, n, depth, CODEC, STEPS, STAGES, THREADS, PTX)
+from greta.kernels.triton.source.portable_integers import matrix_sums, vector_sums
 
 
 @triton.jit
@@ -52,10 +32,12 @@ def linear(
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
     THREADS: tl.constexpr,
+    LANES: tl.constexpr,
     PTX: tl.constexpr,
+    HOPPER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A thread block takes ROWS x COLUMNS sums, and STEPS x 256 of the depth at a time.
+    """A thread block takes ROWS x COLUMNS sums. A thread loads STEPS of its runs or groups at once.
 
     With `routing`, the tiles down the rows are those of `experts.members_of`.
     """
@@ -74,11 +56,17 @@ def linear(
         if up is not None:
             up += wide(expert) * routing[1]
 
-    held = tl.minimum(n, columns - 1)
-    sums = _sums(x, source, weight, stride, held, depth, CODEC, STEPS, STAGES, THREADS, PTX)
-    ups = sums
-    if up is not None:
-        ups = _sums(x, source, up, stride, held, depth, CODEC, STEPS, STAGES, THREADS, PTX)
+    weights: Several = (weight,) if up is None else (weight, up)
+    sides: Several = ()
+    for side in tl.static_range(len(weights)):
+        own = x, source, weights[side], stride, tl.minimum(n, columns - 1), depth
+        if CODEC is None or CODEC.e4m3_codes:
+            sides += (float_sums(*own, CODEC, STEPS, THREADS, PTX, HOPPER),)
+        elif ROWS <= 4:
+            sides += (vector_sums(*own, CODEC, STEPS, PTX),)
+        else:
+            sides += (matrix_sums(*own, CODEC, STAGES, LANES, PTX),)
+    sums, ups = sides[0], sides[len(sides) - 1]
     m, n, inside = m[:, None], n[None, :], inside[:, None]
     fetched = fetch(epilogue, m, m, n, inside, columns)
     apply(sums, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)

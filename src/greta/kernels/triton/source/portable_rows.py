@@ -6,7 +6,8 @@ For float weights it is shortened float32. Each 256 values are the first halves 
 then the second halves, so that threads with neighbouring chains read neighbouring bytes.
 
 For quantised weights each integer is `256 * high + low + 128`, in two signed bytes, which could not
-reach 32,767 without the 128. A row is all its high digits and then all its low ones. Its
+reach 32,767 without the 128. A row is all its high digits and then all its low ones. In a group,
+the two halves take turns every four digits, as they do in the words of 4-bit weights. A row's
 `groups` are four float32 planes: each group's power of two, the sum of its integers, and that of
 either half.
 """
@@ -94,7 +95,7 @@ def _store_digits(values: Tile, digits: Pointer, groups: Pointer, width: Scalar)
     # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
     nearest = bits(values * power_of_two(-exponent)[:, None] + 12582912.0) - 0x4B400000
     integers = tl.minimum(tl.maximum(nearest, -32767), 32767)
-    flat = tl.reshape(integers, (SPAN,))
+    flat = tl.reshape(tl.permute(tl.reshape(integers, (CHAINS, 2, 4, 4)), (0, 2, 1, 3)), (SPAN,))
     tl.store(digits + tl.arange(0, SPAN), (flat >> 8).to(tl.int8))
     tl.store(digits + width + tl.arange(0, SPAN), ((flat & 255) - 128).to(tl.int8))
 

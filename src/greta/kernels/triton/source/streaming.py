@@ -13,6 +13,7 @@ from greta.kernels.triton.source.common import (
     Scalar,
     Several,
     Tile,
+    load_first,
     parted,
     prefetch,
     tree_of,
@@ -100,8 +101,7 @@ def stream(
         coming = _fetch(step, row, fit, group, done + 1 < count, CODEC, LANES)
         if AHEAD:
             prefetch(step + AHEAD * CODEC.panel_words, tl.where(done + 1 + AHEAD < count, size, 0))
-        if PTX:  # Without this fence the assembler saves registers by making those loads last.
-            tl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], tl.int32, False, 1)
+        load_first(PTX)
         # A warp that is done has zeros for its scales, and reads its last step of x again.
         at = tl.minimum(done, count - 1) * (STEP // 2)
         for part in tl.static_range(4):
