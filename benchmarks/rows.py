@@ -67,6 +67,15 @@ def _split() -> Row:
     return Row(f"split/{LARGE.name}", 0.9, (case,))
 
 
+def _portable(prefill_bf16: float, prefill_q4: float) -> Iterator[Row]:
+    for model, target in (LARGE, prefill_bf16), (LARGE_Q4, prefill_q4):
+        works = ("decode", 0.85, Decode(model)), ("prefill", target, Prefill(model, 512))
+        for name, aim, work in works:
+            yield _row(
+                f"portable/{name}/{model.name}", aim, [work], GRETA, ours=base.GRETA_PORTABLE
+            )
+
+
 def _share(name: str, work: Work, target: float, on_h100: float) -> Row:
     return _row(f"{name}/bandwidth", target, [work], BANDWIDTH)._replace(h100_target=on_h100)
 
@@ -129,6 +138,7 @@ def _cuda() -> Iterator[Row]:
     yield _row("attention/masked", 1.0, [ops.MaskedAttention(n) for n in (2048, 4096)], base.SDPA)
     yield _row("host", 0.8, [ops.EagerCall(1, 256, 256)], base.EAGER)
     yield _split()
+    yield from _portable(0.054, 0.12)  # about 2,000 and 4,000 tokens a second on an H200
     yield from _shared(engine)
 
 
@@ -167,6 +177,7 @@ def _vulkan() -> Iterator[Row]:
     for name, work in ("decode", Decode(LARGE_Q4)), ("prefill", Prefill(LARGE_Q4, 512)):
         peer = base.LLAMA_CPP_PLAIN
         yield _row(f"plain/{name}/{LARGE_Q4.name}", 1.1, [work], peer, ours=base.GRETA_PLAIN)
+    yield from _portable(0.108, 0.148)  # about 1,500 and 2,000 tokens a second on an H200
     yield _split()
     sides = base.LLAMA_CPP_HOST_EXPERTS, base.GRETA_HOST_EXPERTS
     yield _row(f"split/{EXPERTS_Q4.name}", 1.1, [Decode(EXPERTS_Q4, 64)], sides[0], ours=sides[1])

@@ -17,6 +17,7 @@ from greta.drivers.vulkan import VulkanDriver, adapters
 GRETA = "greta"
 GRETA_SHARED = "greta, with the kernels that AMD shares"
 GRETA_PLAIN = "greta, without cooperative matrices"
+GRETA_PORTABLE = "greta, with portable numerics"
 GRETA_SPLIT = "greta, split in two on one card"
 GRETA_HOST_EXPERTS = "greta, with its experts on the CPU"
 LLAMA_CPP = "llama.cpp"
@@ -36,7 +37,7 @@ BANDWIDTH = "read bandwidth"
 
 PROCESS_BYTES = 600 << 20  # what a driver and its libraries take of a GPU's memory
 
-OURS = (GRETA, GRETA_SHARED, GRETA_PLAIN, GRETA_SPLIT, GRETA_HOST_EXPERTS)
+OURS = (GRETA, GRETA_SHARED, GRETA_PLAIN, GRETA_PORTABLE, GRETA_SPLIT, GRETA_HOST_EXPERTS)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from benchmarks import reference
 from benchmarks.models import Model
 from benchmarks.shapes import Experts
 from benchmarks.sides import generating
-from benchmarks.sides.base import GRETA_HOST_EXPERTS, PROCESS_BYTES, Setup
+from benchmarks.sides.base import GRETA_HOST_EXPERTS, GRETA_PORTABLE, PROCESS_BYTES, Setup
 from benchmarks.sides.generating import SEQUENCES_UNDER_LOAD, Generating, Tokens
 from benchmarks.works import Prefill, Requests, Trial
 
@@ -29,6 +29,7 @@ class GretaModel(Generating):
             context=generating.context(trials),
             cache_tokens=generating.cache_tokens(trials),
             speculate="off",
+            numerics="portable" if side == GRETA_PORTABLE else "invariant",
             **options,
         )
 
