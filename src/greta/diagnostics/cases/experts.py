@@ -87,6 +87,11 @@ def route(r: Draw, renormalize: bool) -> Case:
     )
 
 
+@case()
+def route_to_one_expert(r: Draw) -> Case:
+    return Case(Route(experts=1, top_k=1, scoring="sigmoid"), logits=r.floats(3, 1, scale=3))
+
+
 @case("sigmoid-True", scoring=("softmax", "sigmoid"), renormalize=(False, True))
 def route_by_groups(r: Draw, scoring: Any, renormalize: bool) -> Case:
     choosing: dict[str, Any] = dict(experts=72, top_k=5, groups=6, top_groups=2)

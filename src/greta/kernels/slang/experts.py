@@ -24,6 +24,7 @@ def _route(work: Encoder, intent: Route, out: tuple[Tensor, Tensor], **given: Te
     struct = routing.route(work, intent, out, **given)
     symbols: dict[str, Any] = dict(EXPERTS=intent.experts, RIVALS=struct.rivals)
     symbols |= dict(SIGMOID=intent.scoring == "sigmoid", GROUPED=intent.grouped)
+    symbols |= dict(BIASED=struct.bias is not None, SCALED=struct.scales is not None)
     threads = min(4 * intent.experts, work.info.threads)
     launch(work, "route", len(out[0]), struct, THREADS=threads, **symbols, **numerics(intent))
 

@@ -36,7 +36,7 @@ void writeShares(uint row, uint t) {
     if (!SIGMOID && t < EXPERTS) for (uint r = 0; r < RIVALS; r++) peak = max(peak, scores[r]);
     for (uint rank = t; rank < EXPERTS; rank += THREADS) {
         let e = ranked[rank];
-        let key = a.bias != nullptr ? biased(scores[rank], a.bias[e]) : scores[rank];
+        let key = BIASED ? biased(scores[rank], a.bias[e]) : scores[rank];
         terms[e] = magnitude(key) > magnitude(INFINITY) ? key : rank < RIVALS ? weight(rank, peak) : 0;
     }
     GroupMemoryBarrierWithGroupSync();
@@ -44,6 +44,6 @@ void writeShares(uint row, uint t) {
     for (uint rank = t; rank < a.topK; rank += THREADS) {
         let total = totalOfTerms() + a.leastTotal;  // Without rivals, it is 1 or NaN.
         let share = tidy(weight(rank, peak) * (RIVALS > 0 ? reciprocal(total) : total));
-        a.shares[wide(row, a.topK) + rank] = a.scales != nullptr ? tidy(share * tidy(a.scales[ranked[rank]])) : share;
+        a.shares[wide(row, a.topK) + rank] = SCALED ? tidy(share * tidy(a.scales[ranked[rank]])) : share;
     }
 }

@@ -79,7 +79,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     if (!isQuery) {
         let entry = uint(position) / a.pageSize;
         var page = a.pages;
-        if (position >= 0 && entry < a.tableWidth) page = a.pageTable[wide(token / a.tokens, a.tableWidth) + entry];
+        let at = wide(token / a.tokens, a.tableWidth) + min(entry, a.tableWidth - 1);
+        if (position >= 0 && entry < a.tableWidth) page = a.pageTable[at];
         to = Elements(isValue ? a.values : a.keys, a.cacheType);
         slot = (wide(page, a.kvHeads) + own) * a.pageSize + uint(position) % a.pageSize;
         stored = stored && page < a.pages;

@@ -1,7 +1,8 @@
 // A row's best experts, and their shares. A workgroup takes a row of EXPERTS logits.
 //
 // An expert's rank is the number of those that come before it, and PARTS threads share that count.
-// If GROUPED, only the best groups count. A share is divided by the sum of the RIVALS best.
+// If GROUPED, only the best groups count. A share is divided by the sum of the RIVALS best. BIASED and
+// SCALED say whether the experts have biases, and scales for their shares.
 #include "tensors.slang"
 
 static const uint PARTS = THREADS >= 2 * EXPERTS ? THREADS / EXPERTS : 1;
@@ -49,7 +50,7 @@ void writeShares(uint row, uint t) {
         for (uint r = 0; r < RIVALS; r++) peak = max(peak, scores[r]);
         for (uint r = 0; r < RIVALS; r++) total += weight(r, peak);
         let share = weight(rank, peak) / total;
-        a.shares[wide(row, a.topK) + rank] = a.scales != nullptr ? share * a.scales[ranked[rank]] : share;
+        a.shares[wide(row, a.topK) + rank] = SCALED ? share * a.scales[ranked[rank]] : share;
     }
 }
 #endif
@@ -62,7 +63,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         let e = t + i * THREADS;
         let logit = floats(a.logits.address).read(wide(row, a.logits.stride) + min(e, EXPERTS - 1));
         own[i] = scoreOf(logit);
-        let key = asRanked(a.bias != nullptr ? biased(own[i], a.bias[min(e, EXPERTS - 1)]) : own[i]);
+        let key = asRanked(BIASED ? biased(own[i], a.bias[min(e, EXPERTS - 1)]) : own[i]);
         if (e < PARTS * PART) keys[e] = e < EXPERTS ? key : -INFINITY;
     }
     GroupMemoryBarrierWithGroupSync();

@@ -141,5 +141,5 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     if (token >= 0 && row.temperature > 0) token = row.draw(r);
     if (t != 0) return;
     a.tokens[r] = token;
-    if (a.logprobs != nullptr) a.logprobs[r] = token < 0 ? NAN : row.at(token) - row.peak - logTotal;
+    if (a.logprobs != nullptr) a.logprobs[r] = token < 0 ? NAN : row.at(max(token, 0)) - row.peak - logTotal;
 }

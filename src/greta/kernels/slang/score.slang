@@ -72,7 +72,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     var choice = row.after(Choice(INFINITY, 0));
     let peak = choice.logit;
     let logTotal = row.logTotal(peak);
-    if (t == 0 && a.tokens[r] < a.vocabulary) out[0] = TIDY(row.logits.read(a.tokens[r])) - peak - logTotal;
+    let logit = TIDY(row.logits.read(min(uint(a.tokens[r]), a.vocabulary - 1)));
+    if (t == 0 && a.tokens[r] < a.vocabulary) out[0] = logit - peak - logTotal;
     [loop] for (uint i = 0; i < min(uint(a.counts[r]), a.alternatives); i++) {
         if (i > 0) choice = row.after(choice);
         if (t == 0 && choice.logit > -INFINITY) {
