@@ -75,13 +75,8 @@ def test_products(dev, random, format):
     want = ops.linear(Linear(in_features=depth, out_features=35), x, encoded(matrix))
     assert np.isfinite(want).all(axis=1).tolist() == [True] * 4 + [False, False, True]
     weight = greta.Weight(matrix, dev)
-    for phase, count in (
-        ("prefill", 37),
-        ("prefill", 7),
-        ("decode", 7),
-        ("decode", 3),
-        ("decode", 1),
-    ):
+    many = [130] * (dev.kind == "cuda") + [37, 7]
+    for phase, count in [("prefill", n) for n in many] + [("decode", n) for n in (7, 3, 1)]:
         some = np.arange(count) % len(x)  # On a GPU, each count takes another tile.
         got = greta.linear(dev.tensor(x[some]), weight, phase=phase, **PORTABLE)
         assert_same_bits(got, want[some])

@@ -139,14 +139,16 @@ def test_on_gfx942_nothing_spills_and_only_integers_use_mfma(format):
     assert [each for each in units if each] == in_integers * FORMATS[format].integral
 
 
-@pytest.mark.parametrize("target", ["gfx1103", "gfx950", "sm_80"])
-def test_other_cards_have_a_dot_product_of_bytes_too(compiled, target):
+@pytest.mark.parametrize("target", ["gfx1103", "gfx950", "sm_80", "sm_100"])
+def test_other_cards_multiply_bytes_in_both_ways_too(compiled, target):
     dev, _ = dry.device(target)
     with dev:
         weight = greta.Weight(random_blocks(np.random.default_rng(0), "q4_k", 64, 1024), dev)
-        greta.linear(dev.empty((1, 1024)), weight, numerics="portable").numpy()
-    (code,) = (asm.get("ptx") or asm["amdgcn"] for name, asm in compiled if name == "linear")
-    assert re.search("dp4a|v_dot4", code)
+        for rows in 1, 64:
+            greta.linear(dev.empty((rows, 1024)), weight, numerics="portable").numpy()
+    few, many = (asm.get("ptx") or asm["amdgcn"] for name, asm in compiled if name == "linear")
+    assert re.search("dp4a|v_dot4", few)
+    assert re.search(r"mma\.sync\S*s8|v_(wmma|mfma)_i32", many)
 
 
 @pytest.mark.parametrize("rows", [1, 512])

@@ -1,7 +1,7 @@
 """Products, as intents/portable/ops.py defines them. x is staged as portable_rows.py describes.
 
-Past the depth x is 0, and the weights repeat their last values. One of those that is not finite
-has spoilt the sum already.
+Past the depth, terms are 0. Where that is because x is, the weights repeat their last values, and
+one of those that is not finite has spoilt the sum already.
 """
 
 import triton
