@@ -1,5 +1,6 @@
 """Small random checkpoints, made with transformers, and comparisons against it."""
 
+import contextlib
 import copy
 import json
 import os
@@ -84,8 +85,18 @@ def load(model, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
 
+class _SumsInFloat32(torch.overrides.TorchFunctionMode):
+    """PyTorch multiplies bfloat16 that way too, but very slowly on a CPU without AVX-512."""
+
+    def __torch_function__(self, function, types, given=(), named=None):
+        if function is torch.nn.functional.linear and given[0].dtype == torch.bfloat16:
+            return function(*(x if x is None else x.float() for x in given)).bfloat16()
+        return function(*given, **named or {})
+
+
 def logits(model, ids):
-    with torch.no_grad():
+    widened = model.dtype == torch.bfloat16 and model.device.type == "cpu"
+    with torch.no_grad(), _SumsInFloat32() if widened else contextlib.nullcontext():
         return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu().numpy()
 
 
