@@ -47,6 +47,7 @@ def run(*arguments):
     return command("run", "hi", "--max-tokens", 2, *arguments)
 
 
+@pytest.mark.slow_on_vulkan
 def test_a_receipt_replays_where_it_was_made_and_explains_another_split(gpu, three, tmp_path):
     split = "--split", f"{gpu},cpu"
     status, output = run("--model", three, *split, "--layers", "2,1", "--receipt", "r.json")

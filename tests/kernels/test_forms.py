@@ -15,6 +15,7 @@ def operands(dev, format):
     return x, gains, [greta.Weight(random.standard_normal(s) / 8, dev, format) for s in shapes]
 
 
+@pytest.mark.slow_on_vulkan
 @pytest.mark.parametrize("format", ["bf16", "q8_0"])
 @pytest.mark.parametrize("numerics", ["invariant", "portable"])
 def test_a_fused_mlp_has_the_bits_of_its_products_apart(dev, format, numerics):

@@ -25,7 +25,13 @@ def product(dev, x, blocks, phase):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-@pytest.mark.parametrize("format", [*CLASSIC, "iq2_xs", "nvfp4", "int4_128"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        pytest.param(format, marks=[pytest.mark.slow] * (format not in ("q4_k", "q6_k")))
+        for format in (*CLASSIC, "iq2_xs", "nvfp4", "int4_128")
+    ],
+)
 def test_the_only_error_is_half_a_step_of_each_input(plain, format, phase):
     """The shape has several tiles each way, and more groups than a team has threads."""
     random = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import pytest
 import greta
 from greta import dtypes
 from greta.diagnostics import precision
-from greta.diagnostics.cases import CASES, Case
+from greta.diagnostics.cases import CASES, ESSENTIAL, Case
 from greta.intents.activations import ACTIVATIONS
 from greta.intents.formats import FORMATS
 from greta.ops.planner import explanation
@@ -18,12 +18,10 @@ from tests.support import guarded
 
 
 def cases(prefix=""):
-    """A software driver takes seconds over each format's shaders, so the rarer ones are slow."""
-    usual = "-q4_k", "-q6_k", "-q8_0", "-segments-prefill", "-segments-decode"
+    """On Vulkan, `make test` runs those of `greta check`."""
     for name in CASES:
         if name.startswith(prefix):
-            rare = "-gguf-" in name and not name.endswith(usual)
-            yield pytest.param(name, marks=[pytest.mark.slow_on_vulkan] * rare)
+            yield pytest.param(name, marks=[pytest.mark.slow_on_vulkan] * (name not in ESSENTIAL))
 
 
 @pytest.mark.parametrize("name", [*cases()])
@@ -43,6 +41,7 @@ def test_a_plans_operands_are_those_that_are_promised(dev, phase):
         assert found == {name: x.input for name, x in zip(formats, promised, strict=True)}
 
 
+@pytest.mark.slow_on_vulkan
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 def test_no_activation_passes_for_another(dev, phase):
     for meant, computed in permutations(ACTIVATIONS, 2):

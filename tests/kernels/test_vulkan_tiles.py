@@ -44,6 +44,7 @@ def dev():
     return as_on_a_radeon()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "phase", "chains", "tiles"),
     [
@@ -73,6 +74,7 @@ def test_every_tile_gives_a_product_the_same_bits(dev, monkeypatch, format, phas
     assert [tile for tile in tiles[1:] if bits(tile) != want] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "depth", "gated"),
     [
@@ -125,6 +127,7 @@ def test_only_a_search_gives_a_radeon_the_matrix_units_for_decoding():
     assert not any(tile.MATRIX for tile in SEARCH.variants(without, many, usual))
 
 
+@pytest.mark.slow
 def test_every_tile_gives_attention_the_same_bits(dev, monkeypatch):
     random = np.random.default_rng(0)
     q, k, v = (dev.tensor(random.standard_normal((1, h, 70, 80)), "bfloat16") for h in (4, 2, 2))

@@ -80,6 +80,7 @@ def test_so_does_the_file_that_llama_cpp_makes_of_it(minilm, cpu, tmp_path):
 LENGTHS = [1, 3, 4, 17, 33, 130, 200, 2, 64]
 
 
+@pytest.mark.slow_on_vulkan
 @pytest.mark.parametrize("numerics", ["invariant", "portable"])
 def test_an_encoder_has_the_same_bits_in_any_batch(bert, runtime, cpu, numerics):
     (folder, model), texts = bert, [random_ids(n, seed=0) for n in LENGTHS]  # with one prefix

@@ -57,6 +57,7 @@ def mixed(tmp_path_factory):
     return path, dequantised(path, metadata)
 
 
+@pytest.mark.slow_on_vulkan
 def test_each_tensor_is_decoded_by_its_own_type(dev, cpu, mixed):
     """mod-gguf-mixed-quant"""
     llm = greta.LLM(mixed[0], dev)

@@ -95,6 +95,7 @@ def drafts_in(llm, prompt, options):
     return answer, right, llm.draft_tokens - before[1] - right
 
 
+@pytest.mark.slow_on_vulkan
 @pytest.mark.parametrize("case", ["llama", "qwen3.5-moe"])
 def test_right_and_wrong_drafts_change_no_bit(backend, made, case):
     llm = greta.LLM(made(case)[0], shared_device(backend), speculate="lookup", max_batch=2)

@@ -177,6 +177,7 @@ def test_fp8_rows_may_end_within_a_block(dev, depth):
     np.testing.assert_allclose(got[:, 0], [matrix[1, :, 0], matrix[0, :, -1]], rtol=1e-6)
 
 
+@pytest.mark.slow_on_vulkan
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 @pytest.mark.parametrize("format", [*CLASSIC, "fp8", "fp8_64"])
 def test_a_rows_bits_do_not_depend_on_the_others(dev, format, phase):

@@ -114,6 +114,7 @@ def other(request, tmp_path_factory):
     return gguf_files.quantize(path, kind) if kind == "Q4_K_M" else path
 
 
+@pytest.mark.slow_on_vulkan
 def test_quantised_weights_and_experts_keep_the_contract(dev, other):
     base = load(other, dev)
     want, logits = answer(base), base.logits(PROMPT)

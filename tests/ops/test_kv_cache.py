@@ -45,6 +45,7 @@ class Sequence:
         return intent.reference(q=self.q.numpy().astype(np.float64), k=self.k, v=self.v)
 
 
+@pytest.mark.slow_on_vulkan
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_query_gets_what_was_stored_and_the_same_bits_in_any_chunk(runtime, kind, phase):
@@ -57,6 +58,7 @@ def test_a_query_gets_what_was_stored_and_the_same_bits_in_any_chunk(runtime, ki
         assert part.tobytes() == whole[:, :, start:stop].tobytes()
 
 
+@pytest.mark.slow_on_vulkan
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize(
     ("format", "numerics"), [("bf16", "invariant"), ("bf16", "portable"), ("q8_0", "invariant")]
