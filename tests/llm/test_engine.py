@@ -139,8 +139,8 @@ def test_one_prompt_among_others_gets_the_same_bits(backend, tiny, others, kind)
 def test_negative_control_a_phase_chosen_by_the_crowd_is_caught(tiny, cpu, monkeypatch):
     forward = Model.forward
 
-    def by_rows(self, inputs, cache, phase, relay):
-        return forward(self, inputs, cache, "prefill" if inputs.ids.size > 4 else phase, relay)
+    def by_rows(self, inputs, cache, phase, *rest):
+        return forward(self, inputs, cache, "prefill" if inputs.ids.size > 4 else phase, *rest)
 
     monkeypatch.setattr(Model, "forward", by_rows)
     llm = greta.LLM(tiny, cpu)
@@ -156,6 +156,14 @@ def test_a_batch_shares_its_steps_and_a_step_is_one_graph_launch(llm):
     llm.generate([random_ids(31, seed=i + 20) for i in range(13)], max_tokens=10, ignore_eos=True)
     taken = Counter(greta.telemetry.counters()) - before
     assert (taken["runtime.graph_launches"], taken["runtime.barriers"]) == (10, 0)
+
+
+def test_a_calls_own_prompts_all_run_before_it_decodes(tiny, cpu):
+    llm = greta.LLM(tiny, cpu, prefill_chunk=32)
+    before = Counter(greta.telemetry.counters())
+    llm.generate([random_ids(30, seed=i) for i in range(8)], max_tokens=10, ignore_eos=True)
+    taken = Counter(greta.telemetry.counters()) - before
+    assert (taken["llm.prefill_steps"], taken["llm.decode_steps"]) == (8, 9)
 
 
 def test_the_next_step_is_queued_before_the_last_is_read(llm):

@@ -129,6 +129,18 @@ def test_a_request_that_fails_leaves_no_snapshot_or_window_behind(cpu, folder, c
     assert found == [answer(emptied(llm), SYSTEM, **GREEDY)[0]] * 2
 
 
+@pytest.mark.slow_on_vulkan
+@pytest.mark.parametrize("case", CASES)
+def test_tokens_that_nobody_reads_skip_the_last_blocks_and_no_bit_changes(backend, folder, case):
+    llm = greta.LLM(folder(case), shared_device(backend), speculate="off")
+    options = GREEDY | dict(max_tokens=1)
+    short, _ = answer(llm, SYSTEM, **options)
+    whole, _ = answer(emptied(llm), SYSTEM, prompt_logprobs=True, **options)
+    assert whole.scores == list(short.scores)
+    skipping, reading = llm._engine.runner._steps.values()
+    assert skipping.hidden.shape[1] == 1 < reading.hidden.shape[1]
+
+
 def test_a_long_sequence_holds_only_its_window(cpu, folder):
     llm = greta.LLM(folder("gpt-oss"), cpu, context=2048, max_batch=1, prefill_chunk=64)
     pages, window_pages, _ = llm._engine.cache.capacity

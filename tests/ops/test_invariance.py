@@ -150,8 +150,8 @@ def test_negative_control_a_phase_chosen_by_row_count_is_caught(dev, touchy, mon
     """The usual shortcut: decoding kernels for short chunks. The check above must notice it."""
     forward = Model.forward
 
-    def by_rows(self, inputs, cache, phase, relay):
-        return forward(self, inputs, cache, "decode" if inputs.ids.size < 8 else phase, relay)
+    def by_rows(self, inputs, cache, phase, *rest):
+        return forward(self, inputs, cache, "decode" if inputs.ids.size < 8 else phase, *rest)
 
     monkeypatch.setattr(Model, "forward", by_rows)
     with pytest.raises(AssertionError):

@@ -69,6 +69,9 @@ class Model:
             for layer in layers
             for _ in config.layers[layer].blocks
         ]
+        # Whether a sublayer comes after the last that keeps state, so that no later token needs it.
+        keeping = max((at for at, block in enumerate(self._blocks) if block.state), default=-1)
+        self._trailing = [at > keeping for at in range(len(self._blocks))]
 
     @property
     def formats(self) -> tuple[str, ...]:
@@ -124,11 +127,13 @@ class Model:
         phase: Phase,
         relay: Relay | None = None,
         preceding: Tensor | None = None,
+        last_only: bool = False,
     ) -> Tensor:
         """The residual stream after the last layer: float32 [rows, tokens, hidden].
 
         The inputs are on the first device. A model on several needs a relay that is running. An MTP
-        head needs the state that precedes each token.
+        head needs the state that precedes each token. With `last_only`, the result has just each
+        row's last token, and the others go only as far as the cache needs them.
         """
         c, tables, run = self.config, self._outer.matrices, Pass(phase, self.numerics)
         x = embedding(inputs.ids, tables["token_embd"], numerics=self.numerics)
@@ -145,9 +150,12 @@ class Model:
             assert preceding is not None
             x = c.mtp_input(x, preceding, self._outer, run)
         own = [c.layer_embeddings(x, inputs.ids, self._outer, run)] if c.layer_embeddings else []
-        sublayers = zip(self._stages, self._blocks, self._weights, cache.states, strict=True)
-        for stage, members in groupby(sublayers, key=itemgetter(0)):
-            if stage:
+        parts = zip(self._stages, self._trailing, strict=True)
+        sublayers = zip(parts, self._blocks, self._weights, cache.states, strict=True)
+        for (stage, trailing), members in groupby(sublayers, key=itemgetter(0)):
+            if trailing and last_only:
+                x, inputs, own = x[:, -1:].contiguous(), inputs.last(), [y[:, -1:] for y in own]
+            if stage != (relay.place if relay else 0):
                 assert relay
                 x, *rest = relay.carry(stage, x, *inputs, *own)
                 inputs, own = Inputs(*rest[: len(inputs)]), rest[len(inputs) :]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from greta.intents import Phase
 from greta.llm.engine.request import Request
 from greta.llm.layers.state import DECODE_ROWS, PAGE_SIZE
+from greta.llm.model import Model
 
 _NARROW, _WIDE = 32, 128  # tokens in a row of prefill
 _NARROWEST = 4  # for an encoder, whose texts are mostly a sentence long
@@ -35,6 +36,7 @@ class StepShape(NamedTuple):
     rows: int
     width: int
     columns: int  # of the page table. Attention's scratch memory grows with it.
+    last_only: bool = False  # Nobody reads the final state of any but a row's last token.
 
 
 class Batch(NamedTuple):
@@ -55,8 +57,9 @@ def bucket(count: int, most: int) -> int:
 class Shapes:
     """No shape has any bearing on the bits."""
 
-    def __init__(self, sequences: int, chunk: int, context_pages: int, causal: bool = True) -> None:
-        self.causal = causal  # Otherwise a prompt runs in one step, and nothing follows it.
+    def __init__(self, model: Model, sequences: int, chunk: int, context_pages: int) -> None:
+        self.causal = causal = model.config.causal  # Otherwise a prompt runs in one step.
+        self._last_only = model.config.generates and not model.gives_states
         if not causal:
             chunk = max(chunk, context_pages * PAGE_SIZE)
         self.sequences, self._chunk, self._context_pages = sequences, chunk, context_pages
@@ -76,6 +79,8 @@ class Shapes:
 
     def prefill(self, spans: Sequence[Row]) -> Batch:
         """Wide rows suit attention, and are taken unless narrow ones save a fifth of the work."""
+        columns = self._columns(spans)
+        last_only = self._last_only and all(span.request.read >= span.stop - 1 for span in spans)
 
         def cut(width: int) -> Batch:
             rows = [
@@ -84,7 +89,7 @@ class Shapes:
                 for at, stop in pairwise([*range(span.start, span.stop, width), span.stop])
             ]
             size = bucket(len(rows), self._chunk // width)
-            return Batch(StepShape("prefill", size, width, self._columns(spans)), rows)
+            return Batch(StepShape("prefill", size, width, columns, last_only), rows)
 
         narrow, wide = cut(self.narrow), cut(self._wide)
         thrifty = 4 * wide.shape.rows * self._wide <= 5 * narrow.shape.rows * self.narrow
@@ -98,7 +103,7 @@ class Shapes:
         for width in (self.narrow, self._wide):
             most = self._chunk // width
             for rows in sorted({bucket(n + 1, most) for n in range(most)}):
-                yield StepShape("prefill", rows, width, columns)
+                yield StepShape("prefill", rows, width, columns, self._last_only)
 
     def _columns(self, rows: Sequence[Row]) -> int:
         columns, needed = _COLUMNS, max((len(row.request.seated.pages) for row in rows), default=0)

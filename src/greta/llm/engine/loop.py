@@ -39,7 +39,7 @@ class Engine:
         self.cache = self.model.new_cache(loaded.capacity)
         config = self.model.config
         chunk = max(chunk, GRID) if config.recurrent else chunk
-        shapes = Shapes(sequences, chunk, pages_for(loaded.context), config.causal)
+        shapes = Shapes(self.model, sequences, chunk, pages_for(loaded.context))
         seats = Seats(loaded.capacity, config.window, config.recurrent, chunk)
         self.scheduler = Scheduler(seats, shapes)
         self.runner = Runner(self.model, self.cache, shapes, self.scheduler.retry)

@@ -15,8 +15,9 @@ Drafts: TypeAlias = Mapping[Request, Sequence[int]]  # guesses at the tokens tha
 
 
 class Scheduler:
-    """Owners take turns, and so do prefill and decode steps. An owner is one call, or one HTTP
-    request, however many sequences it has.
+    """Owners take turns. An owner is one call, or one HTTP request, however many sequences it has.
+    Prompts go first, so that decode steps are few and full, but an owner that is decoding waits for
+    only one step of other owners' prompts.
 
     A request gets pages as it grows. When they run out, the youngest of the owner with the most
     sequences gives all of its own back, and later runs its tokens again, each in its first phase,
@@ -31,8 +32,8 @@ class Scheduler:
         self.arrivals: deque[Request] = deque()
         self.waiting = Waiting()
         self.running: list[Request] = []  # the oldest first
-        self._prefilled_last = self._overtaken_last = False
-        self._cancellations = False
+        self._passed_over = False  # The last step was a prefill, and left out a decoding owner.
+        self._overtaken_last = self._cancellations = False
 
     def cancel(self, request: Request) -> None:
         if not request.outcome:
@@ -47,11 +48,14 @@ class Scheduler:
             self.waiting.add(self.arrivals[0])
             self.arrivals.popleft()
         self.retire()
-        if self._prefilled_last:
+        if self._passed_over:
             batch = self._decode(draft) or self._prefill()
         else:
             batch = self._prefill() or self._decode(draft)
-        self._prefilled_last = batch is not None and batch.shape.phase == "prefill"
+        self._passed_over = False
+        if batch and batch.shape.phase == "prefill":
+            served = {row.request.owner for row in batch.rows}
+            self._passed_over = any(request.owner not in served for request in self._decoding())
         self.seats.end_step()
         return batch
 
@@ -136,8 +140,11 @@ class Scheduler:
             self.preempt(self._victim())
         return request
 
+    def _decoding(self) -> list[Request]:
+        return [r for r in self.running if r.prompt_length <= r.cached < r.last]
+
     def _decode(self, draft: Callable[[], Drafts]) -> Batch | None:
-        ready = [r for r in self.running if r.prompt_length <= r.cached < r.last]
+        ready = self._decoding()
         for request in ready:
             self._grow(request, min(request.length, request.cached + self.shapes.decode_rows))
         rows, spare, drafts = [], self.shapes.decode_rows - len(self.running), draft()

@@ -85,7 +85,7 @@ class Step:
         self._last = streams[len(model.placement.devices) - 1]
         self._drawn, self._shape = drawn, shape
         self._windowed = bool(model.config.window)
-        _, rows, width, columns = shape
+        _, rows, width, columns, _ = shape
         config, row_states = model.config, ((rows, model.config.hidden), dtypes.float32)
         # An MTP head reads the model's states, and its own. A crowd gets no drafts.
         reads = {"preceding": ((rows, width, config.hidden), dtypes.float32)}
@@ -221,8 +221,8 @@ class Step:
         if phase == "decode":
             fed_back = embedding(given["sources"], self._drawn.read, numerics=self._model.numerics)
             add(inputs.ids, cast(fed_back, "int32"), out=inputs.ids)
-        preceding = [given["preceding"]] if "preceding" in given else []
-        self.hidden = self._model.forward(inputs, self._cache, phase, relay, *preceding)
+        preceding, last_only = given.get("preceding"), self._shape.last_only
+        self.hidden = self._model.forward(inputs, self._cache, phase, relay, preceding, last_only)
         if (states := self._outputs.device.get("states")) is not None:
             copy(states, self._model.states(self.hidden[:, -1]))
         if self._model.config.generates:

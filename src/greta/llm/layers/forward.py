@@ -42,6 +42,10 @@ class Inputs(NamedTuple):
         arrays = ids, positions, lengths, page_table, offsets, page_table, slots
         return cls(*(device.tensor(array, "int32") for array in arrays))
 
+    def last(self) -> "Inputs":
+        """Those of each row's last token."""
+        return self._replace(ids=self.ids[:, -1:], positions=self.positions[:, -1:])
+
 
 @dataclass(frozen=True)
 class Pass:

@@ -42,7 +42,7 @@ class ModelDrafter(Drafter):
         model, capacity, self.sequences, self._context = draft
         config, self._vocabulary = model.config, target.config.vocabulary
         self._reads_states, self._own_vocabulary = bool(config.mtp_input), config.vocabulary
-        shapes = Shapes(self.sequences, drafting.CHUNK, pages_for(self._context))
+        shapes = Shapes(model, self.sequences, drafting.CHUNK, pages_for(self._context))
         seats = Seats(capacity, config.window, config.recurrent, drafting.CHUNK)
         self._scheduler = Scheduler(seats, shapes, counters="drafter")
         cache = model.new_cache(capacity)
