@@ -12,8 +12,9 @@ import greta
 from greta.compilers import spirv
 from greta.diagnostics import tune
 from greta.diagnostics.cases.table import random_blocks
-from greta.diagnostics.random_model import small_checkpoint
+from greta.diagnostics.random_model import random_matrix, small_checkpoint
 from greta.drivers.vulkan import VulkanDriver
+from greta.intents.formats import FORMATS
 from greta.kernels import tuning
 from greta.kernels.slang import tiling
 from greta.kernels.slang.tiling import SEARCH, AttentionTile, DecodeTile, MatrixTile, StreamTile
@@ -113,6 +114,56 @@ def test_the_matrix_units_give_decoding_the_bits_of_dot_products(
     assert "linear_dot_matrix" in kernels
     assert np.isfinite(want).all(axis=1).sum() == len(want) - 1
     np.testing.assert_array_equal(got, want)
+
+
+def shared_bytes(code):
+    """The size of a SPIR-V module's Workgroup variables."""
+    sizes, constants, total = {}, {}, 0
+    for opcode, (_, first, *rest) in (i for i in spirv.instructions(code) if len(i[1]) > 2):
+        match opcode:
+            case 21 | 22:  # OpTypeInt, OpTypeFloat
+                sizes[first] = rest[0] // 8
+            case 23:  # OpTypeVector
+                sizes[first] = sizes.get(rest[0], 0) * rest[1]
+            case 28:  # OpTypeArray
+                sizes[first] = sizes.get(rest[0], 0) * constants[rest[1]]
+            case 32 if rest[0] == 4:  # OpTypePointer
+                sizes[first] = sizes[rest[1]]
+            case 43:  # OpConstant
+                constants[rest[0]] = rest[1]
+            case 59 if rest[1] == 4:  # OpVariable
+                total += sizes[first]
+    return total
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "phase", "tile"),
+    [
+        ("q4_k", "decode", StreamTile(16, 2, MATRIX=1)),
+        ("q6_k", "decode", StreamTile(16, 1, MATRIX=1)),
+        ("q4_k", "decode", StreamTile(8, 4)),
+        ("q4_k", "decode", StreamTile(1, 2, INLINE=1)),
+        ("bf16", "decode", StreamTile(4, 8)),
+        ("q4_k", "prefill", MatrixTile(2, 2, 2, 4, BUFFERS=2)),
+    ],
+)
+def test_no_tile_is_said_to_fit_in_less_shared_memory_than_it_takes(
+    monkeypatch, format, phase, tile
+):
+    facts = dict(subgroups=32, byte_matrix_depth=32, integer_dots=True, shared_memory=64 << 10)
+    (dev, binaries), problems = dry.device("spirv", **facts), []
+    monkeypatch.setattr(
+        tuning, "tile", lambda _, info, problem, usual: problems.append(problem) or tile
+    )
+    with dev:
+        weight = greta.Weight(
+            random_matrix(FORMATS[format], (64, 4096), np.random.default_rng(0)), dev
+        )
+        greta.linear(dev.empty((getattr(tile, "ROWS", 64), 4096)), weight, phase=phase)
+    taken = max(shared_bytes(binary.code) for binary in binaries if "linear" in binary.name)
+    assert tile.fits(dev._info, problems[-1])
+    assert not tile.fits(replace(dev._info, shared_memory=taken - 1), problems[-1])
 
 
 def test_only_a_search_gives_a_radeon_the_matrix_units_for_decoding():
