@@ -168,12 +168,12 @@ def test_a_crowd_with_drafts_and_preemption_changes_no_bit(cpu, made, case, sour
         with_oracle(llm, prompts, [answer.token_ids for answer in want])
 
     engine, submitted, preemptions = emptied(llm)._engine, [], counted("preemptions")
-    due = list(zip(prompts, options, strict=True))
+    due, turns = list(zip(prompts, options, strict=True)), itertools.cycle(range(10))
     while due or engine.busy:
         if due and random.random() < 0.12:
             prompt, own = due.pop(0)
             submitted.append(submit(llm, prompt, **own)[1])
-        if (running := engine.scheduler.running) and random.random() < 0.08:
+        if (running := engine.scheduler.running) and next(turns) == 5:
             engine.scheduler.preempt(running[random.integers(len(running))])
         engine.step()
     for answer, got in zip(want, map(Update.joined, submitted), strict=True):
