@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -216,7 +217,7 @@ def test_a_lost_device_gives_its_memory_back_when_it_is_opened_again():
         x.numpy()
 
 
-def costs(dev, monkeypatch, prompt=60, batch=2, layers=1, tokens=8):
+def costs(dev, monkeypatch, prompt=60, batch=2, layers=1, tokens=8, last_only=True):
     """Counts of the host's and the device's work, for loading a model and then for answering."""
     found, model = Counter(), checkpoint(layers)
     prompts = np.random.default_rng(0).integers(1000, size=(batch, prompt))
@@ -242,16 +243,18 @@ def costs(dev, monkeypatch, prompt=60, batch=2, layers=1, tokens=8):
     dev._pool._peak = 0
     sizes = dict(context=prompt + tokens, max_batch=batch, prefill_chunk=128)
     llm = counted("calls_to_load", lambda: greta.LLM(model, dev, **sizes))
+    monkeypatch.setattr(llm._engine.scheduler.shapes, "_last_only", last_only)
     counted("calls_to_answer", lambda: llm.generate(prompts, max_tokens=tokens))
     return {**found, "peak_bytes": dev.memory_stats().peak}
 
 
 def test_ten_times_the_job_costs_at_most_ten_times_as_much(backend, monkeypatch):
     with open_device(backend) as dev:
-        costs(dev, monkeypatch)  # It compiles the kernels.
-        usual = costs(dev, monkeypatch)
         for larger in (dict(prompt=600), dict(batch=20), dict(layers=10), dict(tokens=80)):
-            large = costs(dev, monkeypatch, **larger)
+            # A prompt skips most of the last layer, so one layer would be under a tenth of ten.
+            measure = partial(costs, dev, monkeypatch, last_only="layers" not in larger)
+            measure()  # It compiles the kernels.
+            usual, large = measure(), measure(**larger)
             ratios = {name: large[name] / usual[name] for name in usual}
             assert 2 < max(ratios.values()) <= 10, (larger, ratios)
 
