@@ -166,6 +166,30 @@ def test_a_calls_own_prompts_all_run_before_it_decodes(tiny, cpu):
     assert (taken["llm.prefill_steps"], taken["llm.decode_steps"]) == (8, 9)
 
 
+def submit_together(llm, prompts, **options):
+    jobs = [llm._prompter.job(prompt, Sampling(**options)) for prompt in prompts]
+    requests = llm._engine.requests(jobs, [len] * len(jobs))
+    llm._engine.submit(requests)
+    return requests
+
+
+def test_the_first_calls_prefill_steps_are_queued_ahead(tiny, cpu):
+    llm, before = greta.LLM(tiny, cpu, prefill_chunk=32), counted("prefill_steps")
+    submit_together(llm, [random_ids(30, seed=i) for i in range(8)], ignore_eos=True)
+    for _ in range(8):
+        llm._engine.step()
+    assert counted("prefill_steps") == before + 8
+
+
+def test_calls_that_share_prefill_steps_decode_between_them(tiny, cpu):
+    llm, options = greta.LLM(tiny, cpu, prefill_chunk=128, max_batch=32), dict(ignore_eos=True)
+    first, *_ = submit_together(llm, [random_ids(10, seed=i) for i in range(16)], **options)
+    long = submit_together(llm, [random_ids(100, seed=20 + i) for i in range(16)], **options)
+    while first.drawn < 2:
+        llm._engine.step()
+    assert sum(request.cached for request in long) <= 128
+
+
 def test_the_next_step_is_queued_before_the_last_is_read(llm):
     llm.generate([[1]], max_tokens=2, ignore_eos=True)  # captures the decode step
     request, updates = submit(llm, [1, 2, 3], ignore_eos=True)

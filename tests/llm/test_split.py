@@ -37,11 +37,12 @@ def saved(tmp_path_factory):
 
 
 def answers(model, eager=False, **options):
-    """Of several chunks, beside another sequence, with the logits of the prompt too."""
+    """Of several chunks, beside another sequence, with the prompt's logits and without."""
     with greta.LLM(model, **OPTIONS | options) as llm:
         assert len(llm._placement.devices) == len(options.get("split", [llm.device]))
         llm._engine.runner.eager = eager
-        return llm.generate(PROMPTS, **STEERED | dict(max_tokens=6))
+        unread = llm.generate(PROMPTS, **STEERED | dict(max_tokens=1, prompt_logprobs=False))
+        return unread + llm.generate(PROMPTS, **STEERED | dict(max_tokens=6))
 
 
 def counted(work):

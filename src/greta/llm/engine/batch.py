@@ -36,7 +36,7 @@ class StepShape(NamedTuple):
     rows: int
     width: int
     columns: int  # of the page table. Attention's scratch memory grows with it.
-    last_only: bool = False  # Nobody reads the final state of any but a row's last token.
+    last_only: bool = False  # Only the final state of each row's last token is read.
 
 
 class Batch(NamedTuple):

@@ -154,9 +154,10 @@ class Engine:
         return request
 
     def _holds_first_token(self) -> bool:
-        """The first decode step has to be captured, or even compiled. No token waits for that."""
+        """The first decode step has to be captured, or even compiled. The token of the last prompt
+        does not wait for that."""
         rows = self._flight.batch.rows if self._flight and not self.runner.has_decoded else ()
-        return any(row.draws for row in rows)
+        return any(row.draws for row in rows) and not self.scheduler.has_prompts
 
     @cached_property
     def _grammars(self) -> Grammars:

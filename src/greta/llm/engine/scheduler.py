@@ -16,8 +16,8 @@ Drafts: TypeAlias = Mapping[Request, Sequence[int]]  # guesses at the tokens tha
 
 class Scheduler:
     """Owners take turns. An owner is one call, or one HTTP request, however many sequences it has.
-    Prompts go first, so that decode steps are few and full, but an owner that is decoding waits for
-    only one step of other owners' prompts.
+    An owner that is alone has its prompts run first, so that it takes fewer decode steps. Otherwise
+    prefill and decode steps alternate.
 
     A request gets pages as it grows. When they run out, the youngest of the owner with the most
     sequences gives all of its own back, and later runs its tokens again, each in its first phase,
@@ -32,8 +32,13 @@ class Scheduler:
         self.arrivals: deque[Request] = deque()
         self.waiting = Waiting()
         self.running: list[Request] = []  # the oldest first
-        self._passed_over = False  # The last step was a prefill, and left out a decoding owner.
+        self._passed_over = False  # An owner that is decoding has waited for another's prompt.
         self._overtaken_last = self._cancellations = False
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any has yet to run."""
+        return bool(self.waiting) or any(r.cached < r.prompt_length for r in self.running)
 
     def cancel(self, request: Request) -> None:
         if not request.outcome:
@@ -55,7 +60,7 @@ class Scheduler:
         self._passed_over = False
         if batch and batch.shape.phase == "prefill":
             served = {row.request.owner for row in batch.rows}
-            self._passed_over = any(request.owner not in served for request in self._decoding())
+            self._passed_over = any(served != {request.owner} for request in self._decoding())
         self.seats.end_step()
         return batch
 
