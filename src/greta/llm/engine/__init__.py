@@ -1,4 +1,8 @@
-"""Continuous batching: what is asked (`job`), what runs (`scheduler`), and how (`runner`)."""
+"""The continuous-batching engine. Start at `loop`, which drives the rest.
+
+A `Job` is the input for one sequence, and a `Request` is its state in the engine. `scheduler` picks
+each step's batch, `seats` and `pages` manage the KV cache, and `runner` runs the batch as a `step`.
+"""
 
 from greta.llm.engine.job import Job, Sampling, Scored, Update
 from greta.llm.engine.loop import Engine

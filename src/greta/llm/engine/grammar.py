@@ -1,4 +1,4 @@
-"""Which tokens keep an answer within its schema or its format. llguidance does the parsing."""
+"""Constrained decoding: token masks for a JSON schema or an answer format, from llguidance."""
 
 import threading
 from collections.abc import Collection
@@ -36,13 +36,13 @@ class Grammar:
         return Grammar(self._matcher.deep_copy())
 
     def allowed(self) -> Array:
-        """The next token's mask, 32 tokens a word."""
+        """The bitmask of tokens that may come next, with 32 tokens in each word."""
         mask = self._matcher.compute_bitmask()
         self._check()
         return np.frombuffer(mask, np.int32)
 
     def push(self, token: int) -> bool:
-        """Whether nothing can follow."""
+        """Consume a token, and return whether the grammar is complete."""
         self._matcher.consume_token(token)
         self._check()
         return self._matcher.is_stopped()
@@ -53,7 +53,7 @@ class Grammar:
 
 
 def _unenforceable(report: str) -> InvalidArgument:
-    """A report about a pattern has the pattern and the cause in its later lines."""
+    """For a bad regex, llguidance gives the pattern and the cause after its first line."""
     first, *later = report.strip().splitlines()
     causes = takewhile(bool, later) if "regex parse error" in first else ()
     reason = " ".join([first, *filter(None, (line.strip(" ^") for line in causes))])
@@ -61,7 +61,7 @@ def _unenforceable(report: str) -> InvalidArgument:
 
 
 class Grammars:
-    """A model's vocabulary, indexed for parsing."""
+    """Compiles grammars against a model's vocabulary, which is indexed once."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, stop_tokens: Collection[int]) -> None:
         try:
@@ -103,7 +103,7 @@ class Grammars:
             except ValueError as error:
                 raise InvalidArgument(f"the JSON schema is malformed: {error}") from None
         grammar = Grammar(matcher(vocabulary, source, log_level=0, limits=self._limits))
-        grammar.allowed()  # The first mask can take a second, and here it holds up no step.
+        grammar.allowed()  # The first mask can take a second, so compute it outside any step.
         return grammar
 
     def _check(self, source: str) -> None:
@@ -113,7 +113,8 @@ class Grammars:
             raise _unenforceable(reports[0])
 
     def _index(self, marks: str) -> "tuple[LLTokenizer, str | None]":
-        """The vocabulary in which marks are text, and the control tokens of free text in it."""
+        """A vocabulary in which the control tokens of `marks` match as text, and a Lark expression
+        for the other control tokens, which may occur in free text."""
         spelt = _Spelt(self._tokenizer, self._vocabulary, self._size, marks, self._stop_tokens)
         vocabulary = self._library.LLTokenizer(
             self._library.TokenizerWrapper(spelt), eos_token=self._vocabulary.eos_tokens
@@ -123,8 +124,8 @@ class Grammars:
 
 
 class _Spelt:
-    """A vocabulary, as llguidance takes one from Python. By its own reading of tokenizer.json, no
-    text would match a token such as `</think>`."""
+    """A tokenizer for llguidance's `TokenizerWrapper`. If llguidance read tokenizer.json itself, no
+    text in a grammar would match a control token such as `</think>`."""
 
     bos_token_id = None
 
@@ -146,8 +147,8 @@ class _Spelt:
             self.tokens[id] = self.tokens[id] or b"<[%d]>" % id
 
     def __call__(self, data: bytes) -> list[int]:
-        """A text that the grammar forces. A control token that it spells stays text, as does a
-        token that the model lacks."""
+        """Tokenize text that the grammar forces. A special token in the result, or a token that the
+        model lacks, is replaced by the tokens of its characters."""
         ids: list[int] = []
         for id in self._plain.tokenize_bytes(data):
             if id in self._silent or id >= len(self.tokens):

@@ -1,4 +1,4 @@
-"""What the engine is asked, and what it answers. All of it can cross to another process."""
+"""The engine's inputs and outputs. All can be pickled, to cross to another process."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,8 +24,8 @@ class Sampling:
     top_p: float = 1
     min_p: float = 0
     seed: int = 0
-    presence_penalty: float = 0  # taken from the logit of a token that the answer has used
-    frequency_penalty: float = 0  # the same, for each use
+    presence_penalty: float = 0  # subtracted from the logit of each token already generated
+    frequency_penalty: float = 0  # the same, once for each occurrence
     repetition_penalty: float = 1  # scales the logit of a token of the prompt or the answer
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     json_schema: Mapping[str, Any] | None = None
@@ -37,7 +37,7 @@ class Sampling:
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Sampling":
-        """None stands for an option's default."""
+        """Build from options by name. An option that is None takes its default."""
         known = [option.name for option in fields(cls)]
         if unknown := options.keys() - set(known):
             raise InvalidArgument(
@@ -98,16 +98,16 @@ def check_range(
 
 
 class Job(NamedTuple):
-    """One sequence to continue. It has been checked against the model."""
+    """The input for one sequence, already validated against the model."""
 
     prompt: list[int]
     sampling: Sampling
     limit: int  # the most tokens to generate
-    choice: int = 0  # which of several answers to one prompt and seed
-    format: AnswerFormat | None = None  # of the answer to a chat
-    ends: frozenset[int] = frozenset()  # tokens that end it, beside the model's stop tokens
-    embed: bool = False  # It asks for the prompt's embedding.
-    answer: tuple[int, ...] = ()  # Its tokens are scored as if they were being generated.
+    choice: int = 0  # its index among the `n` answers to one prompt and seed
+    format: AnswerFormat | None = None  # for a chat: the syntax of reasoning and tool calls
+    ends: frozenset[int] = frozenset()  # stop tokens in addition to the model's own
+    embed: bool = False  # whether to return the prompt's embedding
+    answer: tuple[int, ...] = ()  # tokens to score by teacher forcing, in decode steps
 
     @property
     def has_grammar(self) -> bool:
@@ -120,20 +120,20 @@ class Scored(NamedTuple):
     """A token's log probability, before any penalty, bias or temperature."""
 
     logprob: float
-    alternatives: dict[int, float]  # the likeliest first
+    alternatives: dict[int, float]  # the top log probabilities by token id, the likeliest first
 
 
 class Update(NamedTuple):
-    """What is new about a job. The last update has an outcome."""
+    """An increment of a job's output. Only the last update has an outcome."""
 
     tokens: Sequence[int] = ()
     text: str = ""
     scores: Sequence[Scored] = ()  # of `tokens`, if asked for
-    prompt_scores: Sequence[Scored] = ()  # of the tokens that were given; they come first
+    prompt_scores: Sequence[Scored] = ()  # of the prompt or `Job.answer`; these precede `scores`
     outcome: Outcome | None = None
-    # With the outcome:
+    # Read these from the last update:
     stop: str | None = None  # the stop string that ended the text
-    reused: int = 0  # the prompt's tokens that the prefix cache had
+    reused: int = 0  # how many prompt tokens were found in the prefix cache
     embedding: Array | None = None
 
     @classmethod
@@ -150,7 +150,7 @@ class Update(NamedTuple):
 
 
 def follow(jobs: int, take: Callable[[], tuple[int, Update]]) -> Iterator[tuple[int, Update]]:
-    """Updates with their jobs' indices, until that many jobs have ended. One that fails raises."""
+    """Yield (job index, update) until that many jobs have ended. A failed job raises its error."""
     while jobs:
         index, update = take()
         if isinstance(update.outcome, Error):

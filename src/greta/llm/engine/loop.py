@@ -1,4 +1,4 @@
-"""The engine's loop."""
+"""The engine's step loop: schedule a batch, launch it, and collect the previous one."""
 
 import itertools
 import json
@@ -29,8 +29,8 @@ from greta.llm.loading import Loaded
 class Engine:
     """Serves many requests at once, each with the bits that it would get alone.
 
-    It has no thread of its own: whoever waits for a request takes steps, for everybody. Any thread
-    may submit and cancel meanwhile.
+    The engine has no thread of its own: any thread that waits for a request runs steps for all
+    requests. Other threads may submit and cancel meanwhile.
     """
 
     def __init__(self, loaded: Loaded, sequences: int, chunk: int) -> None:
@@ -61,7 +61,8 @@ class Engine:
     def requests(
         self, jobs: Sequence[Job], delivers: Iterable[Callable[[Update], object]]
     ) -> list[Request]:
-        """Compiles the jobs' schemas, each once. `delivers` are called during steps."""
+        """Make a request for each job, compiling each distinct grammar once. `delivers` has a
+        callback for each job, which receives its updates during steps."""
         compiled: dict[tuple[str, int], Grammar] = {}
 
         def grammar(job: Job) -> Grammar:
@@ -75,18 +76,18 @@ class Engine:
         ]
 
     def submit(self, requests: Iterable[Request]) -> None:
-        """They are one owner's, and share its turn."""
+        """Queue the requests under one new owner, the unit of the scheduler's fairness."""
         listed, owner = list(requests), next(self._owners)
         for request in listed:
             request.owner = owner
         self.scheduler.arrivals.extend(listed)
 
     def cancel(self, request: Request) -> None:
-        """The next step frees its pages. This takes no lock, so a finaliser may call it."""
+        """The request's pages are freed in the next step. Lock-free, so finalisers may call it."""
         self.scheduler.cancel(request)
 
     def step(self) -> None:
-        """Queue a batch, then deal with the one before while the device works on."""
+        """Launch a batch, then process the previous batch's results while the device runs."""
         with self._lock:
             try:
                 self._step()
@@ -119,8 +120,8 @@ class Engine:
         return request.logits
 
     def _step(self) -> None:
-        """Drafts go on from a request's last token, and the step after them from the last that was
-        right. So a step with drafts overlaps no other."""
+        """A step with drafts cannot overlap another step: drafting needs each request's last token,
+        and the following step needs the last accepted one."""
         previous, runner, speculator = self._flight, self.runner, self.speculator
         started = time.perf_counter()
         if previous is None:
@@ -154,8 +155,8 @@ class Engine:
         return request
 
     def _holds_first_token(self) -> bool:
-        """The first decode step has to be captured, or even compiled. The token of the last prompt
-        does not wait for that."""
+        """Whether to deliver the last prompt's first token before launching the first decode step,
+        whose graph has yet to be captured or even compiled."""
         rows = self._flight.batch.rows if self._flight and not self.runner.has_decoded else ()
         return any(row.draws for row in rows) and not self.scheduler.has_prompts
 
@@ -183,17 +184,18 @@ class Engine:
                 self.cancel(request)
 
     def _with_name(self, cause: DeviceLost) -> DeviceLost:
-        """A driver does not know its device's id."""
+        """Add the lost devices' ids to the error, since a driver does not know them."""
         lost = [device.id for device in self.model.placement.all_devices if not device.healthy]
         unnamed = " and ".join(id for id in lost if id not in str(cause))
         return DeviceLost(f"device {unnamed} was lost: {cause}") if unnamed else cause
 
     def _abandon(self, cause: BaseException) -> None:
-        """Ctrl-C can strike between any two lines, so nothing that was under way is trusted."""
+        """Fail every request that has started, and reset the engine. Ctrl-C can arrive between any
+        two lines, so no state of the interrupted step can be trusted."""
         failure = cause if isinstance(cause, Error) else Error(f"a step was cut short by {cause!r}")
         s = self.scheduler
         for request in [*s.running, *(request for request in s.waiting if request.drawn)]:
-            if request.outcome != "cancelled":  # It may have an outcome that it never delivered.
+            if request.outcome != "cancelled":  # Any other outcome may not have been delivered.
                 request.outcome = failure
                 request.deliver(Update(outcome=failure))
         s.reset()

@@ -1,4 +1,4 @@
-"""Which pages of the KV cache are whose, and which hold a prompt that may come again."""
+"""The allocator of KV cache pages, with prefix caching and LRU eviction."""
 
 import hashlib
 from array import array
@@ -9,7 +9,7 @@ from greta.llm.layers.state import PAGE_SIZE
 
 
 def prefix_keys(tokens: Sequence[int]) -> list[bytes]:
-    """For each whole page, a hash of every token up to its end."""
+    """The prefix cache's keys: for each full page, a hash of every token up to its end."""
     digest, keys = hashlib.sha256(), []
     for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
         digest.update(array("i", tokens[end - PAGE_SIZE : end]))
@@ -18,12 +18,12 @@ def prefix_keys(tokens: Sequence[int]) -> list[bytes]:
 
 
 class Pages:
-    """A pool of pages, or of a recurrent layer's slots."""
+    """A reference-counted pool of pages (vLLM's blocks), or of a recurrent layer's slots."""
 
     def __init__(self, count: int) -> None:
         self.count = count
         self._users: Counter[int] = Counter()
-        self._idle = OrderedDict.fromkeys(range(count))  # The first is the next to be overwritten.
+        self._idle = OrderedDict.fromkeys(range(count))  # the free list, in eviction order
         self._page_of: dict[bytes, int] = {}
         self._prefix_of: dict[int, bytes] = {}
 
@@ -35,12 +35,12 @@ class Pages:
         return key in self._page_of
 
     def has_room(self, count: int, keys: Sequence[bytes] = ()) -> bool:
-        """For what `acquire` would take."""
+        """Whether `acquire` would succeed with these arguments."""
         held = sum(self._page_of[key] not in self._idle for key in keys)
         return count - held <= len(self._idle)
 
     def acquire(self, count: int, keys: Sequence[bytes] = ()) -> list[int]:
-        """That many pages, of which the first hold the known `keys`."""
+        """Take `count` pages. The first are the cached pages for `keys`, which must be known."""
         known = [self._page_of[key] for key in keys]
         for page in known:
             self._idle.pop(page, None)
@@ -49,18 +49,18 @@ class Pages:
         return pages
 
     def remember(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
-        """Offer pages to later prompts. Prefill must have filled them, or be queued to."""
+        """Add pages to the prefix cache. The prefill that fills them must be done or queued."""
         for page, key in zip(pages, keys, strict=True):
             if key not in self._page_of:
                 self._page_of[key], self._prefix_of[page] = page, key
 
     def forget(self, keys: Sequence[bytes]) -> None:
-        """Offer their pages to no later prompt."""
+        """Remove these keys from the prefix cache."""
         for key in filter(self.knows, keys):
             del self._prefix_of[self._page_of.pop(key)]
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # A prefix's end is overwritten before its start.
+        for page in reversed(pages):  # A prefix's end is evicted before its start.
             self._users[page] -= 1
             if not self._users[page]:
                 self._idle[page] = None

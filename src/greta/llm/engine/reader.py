@@ -1,4 +1,4 @@
-"""What the host reads of tokens that were given and not drawn: scores, logits and states."""
+"""Reads back results for input tokens: log probabilities, logits and hidden states."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -17,10 +17,10 @@ from greta.runtime.tensor import Tensor
 
 
 class Reader:
-    """Each method waits for the step, but only if one of its requests wants something."""
+    """Each method waits for the step, but only if a request in the batch needs its results."""
 
     def __init__(self, model: Model, stream: Stream, fail: Callable[[Request, str], None]) -> None:
-        """`fail` hears of a request whose logits or states are not finite."""
+        """`fail` is called for a request whose logits or hidden states are not finite."""
         self._model, self._stream, self._fail = model, stream, fail
 
     def read_prompts(self, rows: Sequence[Row], hidden: Tensor) -> None:
@@ -39,14 +39,14 @@ class Reader:
             self._read(request, start, logits)
 
     def read_answers(self, rows: Sequence[Row], logits: Tensor) -> None:
-        """A given answer runs in decode steps, many tokens at a time."""
+        """Score teacher-forced answers, which run in decode steps with many rows each."""
         unread = [i for i, row in enumerate(rows) if row.request.job.answer and _is_unread(row)]
         for request, own in groupby(unread, key=lambda index: rows[index].request):
             first, *others = own
             self._read(request, rows[first].start, logits[first : first + 1 + len(others)])
 
     def keep_states(self, rows: Sequence[Row], hidden: Tensor) -> None:
-        """Of a prefill step, for an MTP head."""
+        """Keep a prefill step's hidden states for an MTP head."""
         for index, (request, start, stop, *_) in enumerate(rows):
             if request.wants_state(stop):
                 states = self._states(hidden[index, start - stop :])
@@ -54,7 +54,7 @@ class Reader:
                     request.keep_state(position, state)
 
     def end(self, request: Request) -> None:
-        """A request that generates nothing has run."""
+        """Finish a request that generates no tokens, and pool its embedding if it wants one."""
         pooling, embedding = self._model.config.pooling, None
         if request.job.embed and pooling and not request.outcome:
             embedding = pooling(np.concatenate(request.states))
@@ -68,7 +68,7 @@ class Reader:
             return np.array(self._model.states(hidden).numpy())
 
     def _read(self, request: Request, start: int, logits: Tensor) -> None:
-        """The logits of tokens from `start` on, or the scores that they give those after them."""
+        """Store the logits of the tokens from `start` on, or score the next tokens with them."""
         stop = start + len(logits)
         with self._stream:
             if request.logits is not None:
@@ -84,7 +84,7 @@ class Reader:
         request.read = stop
 
     def _score(self, logits: Tensor, request: Request, tokens: Sequence[int]) -> list[Scored]:
-        """With the kernel that scores a drawn token."""
+        """Uses the kernel that scores sampled tokens, so that both give the same bits."""
         device, rows, width = logits.device, len(tokens), MAX_ALTERNATIVES
         intent = Score(
             vocabulary=logits.shape[1], alternatives=width, numerics=self._model.numerics

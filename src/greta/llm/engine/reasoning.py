@@ -1,4 +1,4 @@
-"""A limit on the tokens of an answer's reasoning."""
+"""The thinking budget: a limit on the tokens of an answer's reasoning."""
 
 from collections import deque
 
@@ -10,7 +10,7 @@ from greta.llm.tokenizer import Tokenizer
 
 
 class ReasoningLimit:
-    """Once the limit is reached, the mark that closes the reasoning is forced, token by token."""
+    """At the limit, forces the marker that closes the reasoning (`</think>`), token by token."""
 
     def __init__(self, format: AnswerFormat, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._reader, self._tokenizer = Reader(format), tokenizer
@@ -27,7 +27,7 @@ class ReasoningLimit:
         return mask.view(np.int32)
 
     def push(self, text: str, within_character: bool) -> None:
-        """Takes the text that one token has added."""
+        """Count one generated token, given the text that it added."""
         self._reader.push(text)
         span = self._reader.reasoning
         if self._due:

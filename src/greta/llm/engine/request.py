@@ -1,4 +1,4 @@
-"""One job on its way through the engine."""
+"""The state of one sequence in the engine."""
 
 from array import array
 from collections.abc import Callable
@@ -19,19 +19,23 @@ KEPT_STATES = 256
 
 @dataclass
 class Seat:
-    """What a running request holds of the cache."""
+    """A running request's cache allocation: its page tables and its recurrent state's slots."""
 
     pages: "array[int]"
-    window: "array[int]"  # the pages of layers with a window,
-    first: int  # from this one of the sequence on
-    slot: int = -1  # its own, in recurrent layers
-    source: int = -1  # where its state is now: there, in a snapshot, or nowhere yet
+    window: "array[int]"  # the page table of sliding-window layers
+    first: int  # the index, among the sequence's pages, of `window[0]`
+    slot: int = -1  # the slot that it owns in recurrent layers
+    source: int = -1  # the slot with its current state: `slot`, a snapshot, or -1 at the start
     stops: set[int] = field(default_factory=set)  # the lengths at which to take a snapshot
-    trail: list[int] = field(default_factory=list)  # for each tentative token, the slot before it
+    trail: list[int] = field(default_factory=list)  # the slot before each tentative token
 
 
 class Request:
-    """The scheduler runs a step ahead, so `drawn` may count a token that `ids` still lacks."""
+    """One sequence, from its arrival to its outcome.
+
+    `drawn` counts its tokens after the prompt. The scheduler runs a step ahead of the results, so
+    `drawn` may include a token that `ids` still lacks.
+    """
 
     def __init__(
         self,
@@ -46,32 +50,32 @@ class Request:
         self._stop_tokens = frozenset() if job.sampling.ignore_eos else stop_tokens
         self._text = text
         self.outcome: Outcome | None = None
-        self.owner = 0  # Requests that were submitted together have the same, and share a turn.
+        self.owner = 0  # shared by requests submitted together; the unit of fairness
 
-        self.ids = [*job.prompt, *job.answer]  # and then what it generates
+        self.ids = [*job.prompt, *job.answer]  # Generated tokens are appended.
         self.prompt_length = len(job.prompt)
         self.drawn = len(job.answer)
-        # How many tokens are to run. An answer's last does not.
+        # How many tokens the model runs at most. An answer's last token is never fed back.
         self.last = self.prompt_length + max(job.limit + self.drawn - 1, 0)
         self.certain = self.last  # Tokens after this many are tentative, and may be undone.
         self.seat: Seat | None = None
-        self.cached = 0  # how many of its tokens have their keys in the cache
-        self.reused = 0  # how many of them another request had put there
-        self.trusts_cache = True  # It may take pages that another request has filled.
-        self.attempt = 0  # What an earlier attempt has in flight is ignored.
-        self.row = 0  # of the last step in which it drew
+        self.cached = 0  # how many tokens are in the KV cache, once the scheduled steps have run
+        self.reused = 0  # how many prompt tokens came from the prefix cache
+        self.trusts_cache = True  # whether it may use the prefix cache
+        self.attempt = 0  # counts retries; results of an earlier attempt are ignored
+        self.row = 0  # its row in the last step that sampled a token for it
 
-        # Given tokens are read from this one on: for their scores, for `logits` or for `states`.
+        # `read` is the next input token whose score, logits or hidden state the host needs.
         self.logits: Array | None = None
         first_read = 0 if job.sampling.prompt_logprobs else self.prompt_length - bool(job.answer)
         self.read = self.first_read = first_read
         self.states: list[Array] = []  # of the prompt's tokens, until they are pooled
-        # If an MTP head wants them: for its latest positions, the state of the token before.
+        # For an MTP head: maps each recent position to the previous token's hidden state.
         self.preceding: dict[int, Array] | None = None
-        self.witness: Callable[[Array], object] | None = None  # sees the logits of each draw
+        self.witness: Callable[[Array], object] | None = None  # sees each sampled token's logits
 
         sampling = job.sampling
-        self.steered = bool(sampling.biased or grammar or limit)  # Its draws wait for the host.
+        self.steered = bool(sampling.biased or grammar or limit)  # whether it needs `Steering`
         self.alternatives = sampling.top_logprobs if sampling.logprobs else -1
         own = {**vars(sampling), "choice": job.choice}
         self.settings = tuple(own[name] for name in SETTINGS if name != "position")
@@ -90,12 +94,12 @@ class Request:
         return prefix_keys(self.job.prompt)
 
     def allowed(self) -> Array | None:
-        """The next token's mask, 32 tokens a word. None if any may come."""
+        """The bitmask of tokens that may come next, or None if any token may."""
         forced = self._limit.allowed() if self._limit else None
         return self._grammar.allowed() if forced is None and self._grammar else forced
 
     def wants_state(self, position: int) -> bool:
-        """Whether `keep_state` would take that of the token before this position."""
+        """Whether an MTP head needs the hidden state of the token before this position."""
         recent = position > self.length - KEPT_STATES
         return self.preceding is not None and recent and position not in self.preceding
 

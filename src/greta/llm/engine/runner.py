@@ -1,4 +1,4 @@
-"""Running batches on the model's devices, one queued behind the other."""
+"""The model runner: launches batches on the devices, each queued behind the previous one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from greta.runtime.stream import Stream
 
 @dataclass
 class Flight:
-    """A batch on the device. `launch`, `complete` and `collect` take it in that order."""
+    """A batch in flight. It passes through `launch`, `complete` and `collect`, in that order."""
 
     batch: Batch
     step: Step
     side: int
     done: Sequence[Event] = ()
-    confirmed: int = 0  # of its drafts
+    confirmed: int = 0  # how many of its drafts were accepted
 
 
 class Runner:
@@ -37,10 +37,11 @@ class Runner:
         streams: Sequence[Stream] = (),
         counters: str = "llm",
     ) -> None:
-        """`retry` hears of a request whose numbers are not finite, and says if it runs again."""
+        """`retry` is called for a request with non-finite results, and returns whether the request
+        will run again."""
         self._fail, self._counters = partial(_fail, retry), counters
         self.eager = False  # Launching op by op gives the same bits, and is easier to debug.
-        self.built = 0  # steps. The first launch of one takes far longer than the others.
+        self.built = 0  # counts the steps built; a step's first launch is far slower than the rest
         stages, experts = model.placement.devices, model.placement.experts
         self.streams = streams or [device.stream() for device in (*stages, experts) if device]
         self._stages = self.streams[: len(stages)]
@@ -63,7 +64,7 @@ class Runner:
                 step.capture_redraw(self._steering)
 
     def launch(self, batch: Batch) -> Flight:
-        """Queue the model and a plain draw. The batch before may still be running."""
+        """Queue the forward pass and unsteered sampling. The previous batch may be running."""
         if self._draining:
             self._synchronize()
             self._draining = False
@@ -73,7 +74,7 @@ class Runner:
         return Flight(batch, step, self._side)
 
     def complete(self, flight: Flight) -> None:
-        """Queue what had to wait until the batch before was collected."""
+        """Queue the rest of the step, once the previous batch has been collected."""
         rows = flight.batch.rows
         flight.step.finish(flight.side, self.eager)
         self._steer(flight, [i for i, row in enumerate(rows) if row.draft is None])
@@ -82,18 +83,19 @@ class Runner:
             self._reader.read_prompts(rows, flight.step.hidden)
         else:
             self._reader.read_answers(rows, flight.step.logits)
-        # The middle of a prompt gives the host nothing. Once the first stage has taken its packet,
-        # the next chunk can follow, so that every stage has one to work on.
+        # A chunk in the middle of a prompt samples nothing, so only the first stage is awaited.
+        # Once that stage has read its inputs, the next chunk can follow, which keeps every stage
+        # busy.
         awaited = self._stages if any(row.draws for row in rows) else self._stages[:1]
         flight.done = [stream.record() for stream in awaited]
 
     def collect(self, flight: Flight) -> None:
         """Wait for the batch, and give each request its tokens.
 
-        A draft's row counts only if the row before drew that very token. It has then computed what
-        a step of its own would have.
+        A draft's row is accepted only if the previous row sampled that same token. The row has then
+        computed exactly what a separate step would have.
         """
-        for event in flight.done:  # in order, as a stage that follows a lost device never ends
+        for event in flight.done:  # in order: a stage after a lost device never finishes
             event.synchronize()
         rows = flight.batch.rows
         due = [index for index, row in enumerate(rows) if row.draft is None]
@@ -105,7 +107,7 @@ class Runner:
             flight.confirmed += len(due)
 
     def drain(self) -> None:
-        """Give up on what is queued. The next launch waits until that has left the packets."""
+        """Abandon the queued work. The next launch waits for it, as it still uses the packets."""
         self._draining = True
 
     @cached_property
@@ -113,10 +115,10 @@ class Runner:
         return Steering(self._model, self._rows, self._shapes.sequences)
 
     def _steer(self, flight: Flight, due: Sequence[int]) -> bool:
-        """Show these rows' logits to their witnesses, and draw again for those that are steered.
+        """Sample these rows again if they are steered, and pass their logits to any witness.
 
-        A request's penalties and mask follow from all its tokens so far, so the rows of its drafts
-        come here one at a time.
+        A request's penalties and mask depend on all its previous tokens, so its draft rows come
+        here one at a time.
         """
         drawing = {i: row.request for i in due if (row := flight.batch.rows[i]).draws}
         if steered := {i: request for i, request in drawing.items() if request.steered}:
@@ -155,7 +157,7 @@ class Runner:
         if shape not in self._steps:
             try:
                 self._steps[shape] = self._build(shape)
-            except OutOfMemory:  # Each step holds its activations, and can be captured again.
+            except OutOfMemory:  # Cached steps hold their activations, so drop them and retry.
                 self._steps.clear()
         if shape not in self._steps:
             self._synchronize()

@@ -1,4 +1,4 @@
-"""Which tokens run in each step."""
+"""The scheduler: chooses the tokens of each step, and admits and preempts requests."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,20 +11,22 @@ from greta.llm.engine.request import Request
 from greta.llm.engine.seats import Seats
 from greta.llm.engine.waiting import Waiting
 
-Drafts: TypeAlias = Mapping[Request, Sequence[int]]  # guesses at the tokens that follow
+Drafts: TypeAlias = Mapping[Request, Sequence[int]]  # each request's draft tokens
 
 
 class Scheduler:
-    """Owners take turns. An owner is one call, or one HTTP request, however many sequences it has.
-    An owner that is alone has its prompts run first, so that it takes fewer decode steps. Otherwise
+    """Schedules fairly among owners. An owner is one call or HTTP request, with all its sequences.
+
+    A lone owner has all its prompts prefilled first, so that it takes fewer decode steps. Otherwise
     prefill and decode steps alternate.
 
-    A request gets pages as it grows. When they run out, the youngest of the owner with the most
-    sequences gives all of its own back, and later runs its tokens again, each in its first phase,
-    which restores the same keys. That owner also makes room for one that has far fewer.
+    A request gets pages as it grows. When they run out, the newest request of the owner with the
+    most sequences is preempted. It frees its pages and is recomputed later, its prompt by prefill
+    and its answer by decode, which restores the same KV cache bit for bit. That owner is also
+    preempted to admit an owner that runs at least two sequences fewer.
 
-    Steps run in order on one stream, so a page can change hands while a step that uses it is still
-    queued. Only `arrivals` and `cancel` are for other threads.
+    Steps run in order on one stream, so a page can be reassigned while a step that uses it is still
+    queued. Other threads may use only `arrivals` and `cancel`.
     """
 
     def __init__(self, seats: Seats, shapes: Shapes, counters: str = "llm") -> None:
@@ -32,12 +34,12 @@ class Scheduler:
         self.arrivals: deque[Request] = deque()
         self.waiting = Waiting()
         self.running: list[Request] = []  # the oldest first
-        self._passed_over = False  # An owner that is decoding has waited for another's prompt.
+        self._passed_over = False  # whether the last prefill held up another owner's decode
         self._overtaken_last = self._cancellations = False
 
     @property
     def has_prompts(self) -> bool:
-        """Whether any has yet to run."""
+        """Whether a request is waiting, or still has prompt tokens to prefill."""
         return bool(self.waiting) or any(r.cached < r.prompt_length for r in self.running)
 
     def cancel(self, request: Request) -> None:
@@ -45,9 +47,10 @@ class Scheduler:
             request.outcome, self._cancellations = "cancelled", True
 
     def plan(self, draft: Callable[[], Drafts] = dict) -> Batch | None:
-        """The next step, booked as if it had run. `draft` is called if that is a decode step.
+        """Choose the next batch, and advance its requests as if it had run. `draft` is called only
+        for a decode step.
 
-        After a step with drafts, `settle` must come before the next.
+        After a step with drafts, call `settle` before planning the next.
         """
         while self.arrivals:
             self.waiting.add(self.arrivals[0])
@@ -65,7 +68,7 @@ class Scheduler:
         return batch
 
     def settle(self) -> None:
-        """Undo the drafts that were wrong."""
+        """Roll back the rejected drafts."""
         for request in self.running:
             if request.seated.trail and not request.outcome:
                 self.seats.rewind(request, len(request.ids) - 1)
@@ -84,14 +87,16 @@ class Scheduler:
         telemetry.count(f"{self._counters}.preemptions")
 
     def retry(self, request: Request) -> bool:
-        """For a request whose numbers are not finite: nobody is to take its pages any more.
+        """Drop a request's non-finite pages from the prefix cache. Returns whether it runs again.
 
-        If it took some itself, the fault may be another's, as a weight of zero does not hide an
-        infinite value from the tokens before it. It then runs again, once, from its own tokens.
+        If the request reused cached pages, another request may be at fault: an attention weight of
+        zero does not hide an infinite value from the tokens before it. The request is then retried
+        once, without the prefix cache.
         """
         self.seats.forget(request)
         reached = request.read + 1 if request.job.answer else len(request.ids)
-        if not request.reused or reached > request.prompt_length:  # It has delivered something.
+        # Output that has been delivered cannot be taken back.
+        if not request.reused or reached > request.prompt_length:
             return False
         if request in self.running:
             self.preempt(request)
@@ -101,7 +106,7 @@ class Scheduler:
         return True
 
     def reset(self) -> None:
-        """Forget the running requests, and all that the cache holds."""
+        """Drop the running requests, and empty the KV cache."""
         self.running = []
         self.seats.reset()
         self._cancellations = True
@@ -125,9 +130,10 @@ class Scheduler:
         return self.shapes.prefill(spans) if spans else None
 
     def _overtaker(self) -> Request | None:
-        """A request that is seated ahead of the others, with room taken from a large owner.
+        """Admit the request that is next in turn, if need be by preempting a larger owner.
 
-        In every other step, a prompt that fits one step may also pass a long one that has begun.
+        During another owner's chunked prefill, only a prompt that fits in one step may overtake it,
+        and only on alternate steps.
         """
         heads = self.waiting.heads(self.running)
         room = self.shapes.prefill_rows * self.shapes.narrow
@@ -174,7 +180,7 @@ class Scheduler:
         return row
 
     def _seat_drafts(self, request: Request, tokens: Sequence[int]) -> Sequence[int]:
-        """Those that the cache has room for. Nobody is preempted for a guess."""
+        """The drafts that the cache has room for. No request is preempted for a draft."""
         count = max(0, int(min(len(tokens), self.seats.spare_slots(len(self.running)))))
         while count and not self.seats.grow(request, request.length + count):
             count -= 1
@@ -186,7 +192,7 @@ class Scheduler:
         return Row(request, start, start + 1, True, request.attempt, slots, token)
 
     def _admit_next(self, room: int) -> Request | None:
-        """`room` is the tokens that the step has left."""
+        """Admit the next waiting request. `room` is what is left of the step's token budget."""
         while heads := self.waiting.heads(self.running):
             if (request := heads[0]).outcome:
                 self.waiting.take(request)
@@ -198,7 +204,7 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         if len(self.running) == self.shapes.sequences:
             return False
-        # Those that run keep a page each to grow into, or the newcomer would be preempted at once.
+        # Leave a free page for each running request, or the new one would be preempted at once.
         if not self.seats.admit(request, spare=len(self.running)):
             return False
         begun = request.drawn > len(request.job.answer)
@@ -209,7 +215,7 @@ class Scheduler:
         return True
 
     def _grow(self, request: Request, stop: int) -> None:
-        """Make room for the request's tokens up to `stop`, unless it has to yield itself."""
+        """Preempt until the request's tokens up to `stop` fit, or it is itself preempted."""
         while request.seat and not self.seats.grow(request, stop):
             self.preempt(self._victim())
 

@@ -1,4 +1,4 @@
-"""What each running request holds of the cache, and from where a new one can go on."""
+"""The KV cache manager: each running request's pages and slots, and prefix cache look-up."""
 
 import math
 from array import array
@@ -12,10 +12,11 @@ _TAIL = 16  # The next turn of a chat may differ in the last few tokens of this 
 
 
 class Seats:
-    """A prefix is reused only as far as every kind of layer can go on from it.
+    """Allocates a `Seat` for each running request, reusing a cached prefix where it can.
 
-    A full layer needs all of its pages, a layer with a window those of the last window, and a
-    recurrent layer a snapshot: the slot into which a step wrote its state at just that length.
+    A prefix is reused only as far as every kind of layer can resume from it. Full attention needs
+    all of its pages, and sliding-window attention those of the last window. A recurrent layer needs
+    a snapshot: a slot with its state at exactly that length.
     """
 
     def __init__(self, capacity: Capacity, window: int, recurrent: bool, chunk: int) -> None:
@@ -25,12 +26,12 @@ class Seats:
 
     def reset(self) -> None:
         self.pages, self._windows, self._slots = self.pools = tuple(map(Pages, self._capacity))
-        self._snapshots: dict[bytes, int] = {}  # that the step being planned writes
-        self._read: list[int] = []  # the snapshots that it reads
+        self._snapshots: dict[bytes, int] = {}  # those that the step being planned writes
+        self._read: list[int] = []  # the snapshots that the same step reads
 
     def admit(self, request: Request, spare: int) -> bool:
-        """Seat it, if `spare` pages stay idle."""
-        # A token whose logits or state are wanted has to run, as the prompt's last always does.
+        """Allocate the request's seat, if that leaves `spare` pages free."""
+        # A token runs again if its logits or hidden state are needed. The last one always does.
         reusable = min(request.read, request.prompt_length - 1) // PAGE_SIZE * request.trusts_cache
         known = list(takewhile(self.pages.knows, request.keys[:reusable]))
         hit = next(n for n in range(len(known), -1, -1) if not n or self._resumable(known, n))
@@ -56,7 +57,7 @@ class Seats:
         return True
 
     def grow(self, request: Request, stop: int) -> bool:
-        """Make room for its tokens up to `stop`, and let go of what its window has left."""
+        """Allocate pages for the tokens up to `stop`, and free those behind the sliding window."""
         seat = request.seated
         if not _extend(self.pages, seat.pages, pages_for(stop)):
             return False
@@ -68,14 +69,14 @@ class Seats:
         return _extend(self._windows, seat.window, pages_for(stop) - seat.first)
 
     def cut(self, request: Request, room: int) -> int:
-        """Up to where its prompt can run in a step that has room for that many tokens."""
+        """Where the request's next prefill chunk ends, given a budget of `room` tokens."""
         stop = min(request.prompt_length, request.cached + room)
         if self._recurrent and stop < request.prompt_length:
             stop -= stop % GRID
         return min([stop, *(at for at in request.seated.stops if at > request.cached)])
 
     def offer(self, request: Request, start: int, stop: int) -> None:
-        """Let later prompts have the pages that a prefill of these tokens completes."""
+        """Add the pages that a prefill of these tokens fills to the prefix cache."""
         seat, low, high = request.seated, start // PAGE_SIZE, stop // PAGE_SIZE
         self.pages.remember(seat.pages[low:high], request.keys[low:high])
         if self._window:
@@ -83,7 +84,7 @@ class Seats:
             self._windows.remember(pages, request.keys[low:high])
 
     def advance(self, request: Request, stop: int) -> tuple[int, int]:
-        """The slots from which and into which a step takes its state up to `stop`."""
+        """The slots that a step up to `stop` reads the recurrent state from and writes it to."""
         seat = request.seated
         source, seat.source = seat.source, seat.slot
         if source not in (-1, seat.slot):
@@ -107,7 +108,7 @@ class Seats:
         return self._slots.idle - running - 1 if self._recurrent else math.inf
 
     def rewind(self, request: Request, length: int) -> None:
-        """Keep that many of its tokens for good. Later ones will overwrite the keys of the rest."""
+        """Commit the first `length` tokens and undo the rest, whose keys will be overwritten."""
         seat = request.seated
         slots, seat.trail = [*seat.trail, seat.slot], []
         seat.slot = seat.source = slots.pop(length - request.cached - 1)
@@ -115,7 +116,8 @@ class Seats:
         request.cached = length
 
     def end_step(self) -> None:
-        """Within a step, no sequence may read a slot that another writes."""
+        """Publish the step's new snapshots, and release those that it reads. This waits until the
+        step is planned, since within a step no sequence may read a slot that another writes."""
         self._slots.remember(list(self._snapshots.values()), list(self._snapshots))
         self._slots.release(self._read)
         self._snapshots, self._read = {}, []
@@ -131,7 +133,7 @@ class Seats:
         self._slots.release(sorted({seat.slot, seat.source, *seat.trail} - {-1}))
 
     def _first_page(self, position: int) -> int:
-        """That a query at this position reads in a layer with a window."""
+        """The first page that a query at this position reads in a sliding-window layer."""
         return max(0, position - self._window + 1) // PAGE_SIZE if self._window else 0
 
     def _resumable(self, keys: list[bytes], pages: int) -> bool:
@@ -141,9 +143,9 @@ class Seats:
         return not self._window or all(self._windows.knows(keys[page]) for page in behind)
 
     def _stops(self, request: Request, cached: int, shared: int) -> set[int]:
-        """Where snapshots are worth a step of their own.
+        """The lengths at which a snapshot is worth ending a prefill chunk early.
 
-        One is where the prompt parts from an earlier one, as after a system prompt. The other is
+        One is where the prompt diverges from a cached one, as after a system prompt. The other is
         near the end of a prompt that takes several steps, for the next turn of its chat.
         """
         tail = request.prompt_length - _TAIL if request.prompt_length > self._chunk else 0

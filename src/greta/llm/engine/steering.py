@@ -1,4 +1,4 @@
-"""The tables from which the device applies penalties, logit bias and grammars."""
+"""Logits processors on the device: penalties, logit bias and grammar masks."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from greta.runtime.tensor import Tensor
 
 @dataclass
 class _Seat:
-    """A request's slot in the tables, and how much of the request they reflect."""
+    """A request's row in the tables. `known` is how many of its tokens they account for."""
 
     slot: int
     known: int = 0
@@ -24,8 +24,11 @@ class _Seat:
 
 
 class Steering:
-    """The tables are pinned. A draw is queued only once the one before has arrived, so the host
-    can write them in place, and a step costs it one entry a request."""
+    """The logits processors' tables, in pinned memory.
+
+    Steered sampling is queued only after the previous token has arrived, so the host can update the
+    tables in place, by one token per request and step.
+    """
 
     def __init__(self, model: Model, rows: int, sequences: int) -> None:
         device, vocabulary = model.device, model.config.vocabulary
@@ -41,14 +44,14 @@ class Steering:
         self._slots, self._seen, self._factors, self._bias, self._allowed = (
             table.numpy() for table in self._tables.values()
         )
-        self._seats: OrderedDict[Request, _Seat] = OrderedDict()  # the longest unused first
+        self._seats: OrderedDict[Request, _Seat] = OrderedDict()  # least recently used first
 
     def apply(self, logits: Tensor) -> Tensor:
         slots, *tables = self._tables.values()
         return self._plan(logits, slots[: len(logits)], *tables)
 
     def prepare(self, rows: Mapping[int, Request]) -> None:
-        """For the next token of each of these rows' requests. Other rows are left as they are."""
+        """Update the tables for these rows' next tokens. Other rows' logits stay unchanged."""
         self._slots[:] = -1
         for index, request in rows.items():
             if not request.outcome:

@@ -30,9 +30,10 @@ _SIDES = (0, 1)
 
 
 class Packet:
-    """Named arrays that cross the bus in one copy.
+    """Named arrays in one buffer, which moves between host and device in one copy.
 
-    The host has two sides of it, to use one while the step before still has the other.
+    The pinned host buffer is double-buffered: the host uses one `side` while the previous step
+    still uses the other.
     """
 
     def __init__(self, device: Device, fields: Mapping[str, tuple[tuple[int, ...], DType]]) -> None:
@@ -57,10 +58,10 @@ class Packet:
 
 
 class Drawn:
-    """Each row's last token, which the next step finds before the host has seen it.
+    """Each row's sampled token, kept on the device so that the next step need not await the host.
 
     The last stage writes it and the first reads it, as float32 [rows + 1, 1]. The last entry stays
-    0.
+    0, for rows whose token comes from the host.
     """
 
     def __init__(self, first: Stream, last: Stream, rows: int) -> None:
@@ -72,8 +73,10 @@ class Drawn:
 
 
 class Step:
-    """The host writes a packet, and one graph for each stage does all the rest. The packet goes
-    from stage to stage with the activations, and the last stage draws the tokens.
+    """The captured graphs for one batch shape, with their input and output buffers.
+
+    The host writes the input packet, and one graph for each stage does the rest. The packet moves
+    from stage to stage with the activations, and the last stage samples the tokens.
 
     `streams` has one for each stage, and then one for the experts if they are elsewhere.
     """
@@ -87,7 +90,8 @@ class Step:
         self._windowed = bool(model.config.window)
         _, rows, width, columns, _ = shape
         config, row_states = model.config, ((rows, model.config.hidden), dtypes.float32)
-        # An MTP head reads the model's states, and its own. A crowd gets no drafts.
+        # An MTP head reads the target's hidden states, and its own. A batch of more than
+        # DECODE_ROWS gets no drafts, so it returns no states.
         reads = {"preceding": ((rows, width, config.hidden), dtypes.float32)}
         gives = model.gives_states and shape.phase == "decode"
         self._inputs = Packet(
@@ -127,7 +131,7 @@ class Step:
             self._redraws = self._captured([self._last], lambda _: self._draw(steering))
 
     def launch(self, rows: Sequence[Row], side: int, eager: bool) -> None:
-        """Queue the step, up to where the host would have to wait for a part of it."""
+        """Queue the step, up to the first stage for which the host would have to wait."""
         self._write(self._inputs.host[side], rows)
         if self._shape.phase == "decode":
             self._drawn.feed_back()
@@ -142,12 +146,12 @@ class Step:
             self._pipelines[side].start()
 
     def finish(self, side: int, eager: bool) -> None:
-        """Queue the rest."""
+        """Queue the stages that `launch` left."""
         if not eager:
             self._pipelines[side].finish()
 
     def redraw(self, steering: Steering, side: int, eager: bool) -> None:
-        """Draw the last launch's tokens again, from steered logits."""
+        """Sample the last launch's tokens again, with the logits processors applied."""
         if eager:
             with self._last:
                 self._draw(steering)
@@ -160,7 +164,7 @@ class Step:
         return self._outputs.host[side]
 
     def _write(self, host: dict[str, Array], rows: Sequence[Row]) -> None:
-        """A row's tokens stand at its end. Padding has position -1, so it stores no key."""
+        """Fill the input packet. Rows are left-padded with position -1, which stores no key."""
         count, width = len(rows), self._shape.width
         ids, table, sources = host["ids"], host["page_table"], host["sources"]
         ids[:], sources[:] = 0, len(self._drawn.read) - 1
@@ -189,14 +193,14 @@ class Step:
         firsts = [i for i in range(count) if not i or requests[i] is not requests[i - 1]]
         column("offsets", firsts, count)
         column("slots", [row.slots for row in rows], -1)
-        written = host["slots"][:, 1]  # Of rows that write one slot, only the last need do so.
+        written = host["slots"][:, 1]  # Only the last row that writes a slot needs to.
         written[:-1][written[:-1] == written[1:]] = -1
         positions = np.array(stops)[:, None] + np.arange(-width, 0)
         column("positions", np.where(positions < np.array(starts)[:, None], -1, positions), -1)  # type: ignore[arg-type]
         causal = self._model.config.causal
         column("lengths", stops if causal else [request.length for request in requests])
         column("alternatives", [row.request.alternatives if row.draws else -1 for row in rows], -1)
-        # The others are left greedy, which costs least.
+        # Rows that sample no token get greedy settings, which cost least.
         idle = (0,) * len(rows[0].request.settings)
         settings = zip(*(row.request.settings if row.draws else idle for row in rows), strict=True)
         for name, values in zip(SETTINGS, [*settings, stops], strict=True):
@@ -208,7 +212,7 @@ class Step:
         work: Callable[[Relay], None],
         upload: Callable[[int], None] = lambda side: None,
     ) -> list[Pipeline]:
-        """One for each side. They share their commands, and so their activations."""
+        """A pipeline for each side of the packets. The two share commands and activations."""
         relay = CapturingRelay(streams)
         with relay.running():
             work(relay)

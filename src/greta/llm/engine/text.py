@@ -1,4 +1,4 @@
-"""An answer's text, up to its first stop string."""
+"""Incremental detokenization of an answer, up to its first stop string."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -8,10 +8,10 @@ from greta.llm.tokenizer import Detokenizer, Tokenizer
 
 
 class Text:
-    """Whatever may yet turn out to begin a stop string is held back.
+    """Detokenizes an answer, and holds back text that could be the start of a stop string.
 
-    Of the control tokens, only the marks of the job's format have their spelling in the text. A
-    stop string sees the others too, if it spells them.
+    Control tokens are left out of the text, except the markers of the job's format. A stop string
+    still matches a hidden control token if it contains that token's spelling.
     """
 
     def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
@@ -23,8 +23,8 @@ class Text:
         self._hidden = {token: tokenizer.controls[token] for token in hidden}
         self.detokenizer = Detokenizer(tokenizer, job.prompt, marks)
         self._held = ""
-        self._shown: list[bool] = []  # for each character that is held
-        self.stop: str | None = None  # the one that has ended it
+        self._shown: list[bool] = []  # whether each held character belongs in the output
+        self.stop: str | None = None  # the stop string that ended the text
 
     def push(self, token: int) -> str:
         if token in self._hidden:
@@ -48,7 +48,7 @@ class Text:
 
 
 def _unfinished(text: str, marker: str) -> int:
-    """Where the longest end of `text` that begins `marker` starts. With none, the text's length."""
+    """The start of the longest suffix of `text` that is a prefix of `marker`, or `len(text)`."""
     at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)

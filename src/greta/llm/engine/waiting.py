@@ -1,4 +1,4 @@
-"""The requests that wait for a seat, and whose turn it is."""
+"""The scheduler's waiting queue."""
 
 import math
 from collections import Counter, deque
@@ -9,7 +9,7 @@ from greta.llm.engine.request import Request
 
 
 class Waiting:
-    """A line for each owner, which is one call or one HTTP request with all of its sequences."""
+    """A FIFO queue for each owner, which is one call or HTTP request with all of its sequences."""
 
     def __init__(self) -> None:
         self._lines: dict[int, deque[Request]] = {}
@@ -33,7 +33,7 @@ class Waiting:
             del self._lines[head.owner]
 
     def heads(self, running: Sequence[Request]) -> list[Request]:
-        """The first of each line: of owners that run the fewest sequences, and then the oldest."""
+        """The head of each owner's queue, ordered by fewest running sequences and then by age."""
         if not self._lines:
             return []
         seats = Counter(request.owner for request in running)

@@ -1,9 +1,9 @@
-"""Speculative decoding that changes no bit.
+"""Speculative decoding that gives the same bits as plain decoding.
 
-A drafter guesses a request's next tokens, and a decode step takes each guess as one more row. A
-row's bits do not depend on the others, and its draw depends only on the seed and the position. So
-where a row draws the very token that was guessed, the next row is what the next step would have
-been. Nothing here can alter an answer: it only decides which guesses are worth a row.
+A drafter proposes a request's next tokens, and a decode step verifies each draft as one more row. A
+row's logits do not depend on the rest of the batch, and sampling uses only the seed and the
+position. So if a row samples the drafted token, the next row equals what the next step would have
+computed. This package only decides which drafts are worth a row, and cannot change an answer.
 """
 
 from greta.llm.engine.speculation.speculator import Speculator

@@ -1,4 +1,4 @@
-"""What a drafter gives, and how likely that is to be right."""
+"""The interface of a drafter, and estimates of its acceptance rate."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from greta.llm.engine.request import Request
 
-_MEMORY = 0.9  # what each outcome leaves of the weight of the earlier ones of its kind
-_PRIOR_WEIGHT = 3  # in outcomes
+_MEMORY = 0.9  # the decay of a kind's earlier outcomes at each new one
+_PRIOR_WEIGHT = 3  # how many outcomes the prior counts as
 
 
 class Guess(NamedTuple):
     token: int
-    kind: int  # Guesses of one kind are about as often right.
+    kind: int  # a confidence bucket, which has its own acceptance rate
 
 
 class Odds:
-    """How often each kind of guess has been right for one request.
+    """One request's running acceptance rate for each kind of guess.
 
-    It learns from the tokens that follow, whether or not a step checked the guesses. So a kind that
-    has fallen out of favour can come back.
+    The rates are updated from the tokens that follow, whether or not a step verified the guesses. A
+    kind that is no longer drafted can therefore recover.
     """
 
     def __init__(self, priors: Sequence[float]) -> None:
@@ -31,11 +31,11 @@ class Odds:
         self._open: Sequence[Guess] = ()
 
     def chances(self, guesses: Sequence[Guess]) -> list[float]:
-        """For each, that it and all before it are right."""
+        """For each guess, the probability that it and all earlier guesses are right."""
         return list(accumulate((self._rate(guess.kind) for guess in guesses), mul))
 
     def note(self, ids: Sequence[int], guesses: Sequence[Guess]) -> None:
-        """Guesses at what follows those tokens."""
+        """Remember the guesses that follow `ids`, for `learn` to check."""
         self._start, self._open = len(ids), guesses
 
     def learn(self, ids: Sequence[int]) -> None:
@@ -52,27 +52,27 @@ class Odds:
 
 
 class Quota(NamedTuple):
-    most: int  # guesses
+    most: int  # the most guesses to make
     odds: Odds
 
 
 class Drafter(ABC):
-    sequences: int  # With more running, a step's rows are better spent on them.
+    sequences: int  # the most running requests for which drafting is worth its rows
     priors: Sequence[float]  # how often each kind of guess is right in ordinary text
-    uses_device = False  # Otherwise it is free, and can guess while a step is running.
+    uses_device = False  # A drafter on the host costs nothing, and can run during a step.
     built = 0  # how many graphs it has captured
 
     @abstractmethod
     def guess(self, quotas: Mapping[Request, Quota]) -> dict[Request, list[Guess]]:
-        """At the tokens that follow each request's `ids`."""
+        """Propose the tokens that follow each request's `ids`."""
 
     @abstractmethod
     def watch(self, running: Sequence[Request]) -> None:
-        """These are in the next step. It lets go of all others."""
+        """Track these running requests, and drop the state of all others."""
 
     def warm_up(self) -> None:
         return
 
     def reset(self) -> None:
-        """After a step that was cut short."""
+        """Drop all state, after an interrupted step."""
         self.watch(())

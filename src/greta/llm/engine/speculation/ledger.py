@@ -1,25 +1,25 @@
-"""What rows cost, and whether drafts have been paying for theirs."""
+"""The cost model of speculation: what extra rows cost, and whether drafts have saved time."""
 
 import math
 from collections import defaultdict, deque
 from functools import partial
 from statistics import median_low
 
-_ROW = 0.08  # what one more row adds to a step of one, until that has been measured
+_ROW = 0.08  # an extra row's cost as a share of a one-row step, until it is measured
 _SAMPLES = 5
 _MARGIN, _SURE_MARGIN = 1.04, 1.6
 
-# In steps without drafts:
-_ALLOWANCE = 0.01  # what drafts may lose for each such step
+# The unit of these is the time of a step without drafts.
+_ALLOWANCE = 0.01  # the credit that each such step adds
 _FIRST_CREDIT, _MOST_CREDIT = 1.5, 30
-_WAIT = 0.05  # what it costs that a step overlaps no other
+_WAIT = 0.05  # the cost of not overlapping a step with the next
 
 
 class Ledger:
-    """For a source that was asked for by name. It reads no clock, so a run's drafts repeat."""
+    """Fixed costs, for a drafter chosen by name. No clock is read, so drafts are reproducible."""
 
     def margin(self, is_free: bool) -> float:
-        """By what factor drafts must promise to be faster. Free ones take no time to make."""
+        """The expected speed-up that drafts need. `is_free` means that drafting takes no time."""
         return _MARGIN
 
     def cost(self, base: int, rows: int) -> float:
@@ -27,22 +27,26 @@ class Ledger:
         return (1 + _ROW * (rows - 1)) / (1 + _ROW * (base - 1))
 
     def plain_step(self, seconds: float | None) -> None:
-        """One without drafts, with its time if that can be trusted."""
+        """Record a step without drafts. `seconds` is None if its timing is unreliable."""
 
     def changed(self) -> None:
-        """Other requests run now, so steps take another time."""
+        """The running requests have changed, so earlier timings no longer apply."""
 
     def drafted(self, base: int, rows: int, gained: float, guessing: float, whole: float) -> None:
-        """`gained` is in tokens for each request, and the times are in seconds."""
+        """Record a step with drafts. `gained` is the accepted drafts per request. `guessing` is the
+        seconds spent drafting, and `whole` those of the entire step."""
 
     def drafted_in_vain(self, seconds: float) -> None:
-        """No guess was worth a row."""
+        """Record the time spent on drafts of which none was worth a row."""
 
 
 class TimedLedger(Ledger):
-    """For "auto". Drafts earn a credit by the time that they save, and spend it by the time that
-    they lose. Every other step adds a hundredth of its own. In debt, only free drafts that are
-    all but sure to pay go on."""
+    """Measured costs, for `speculate="auto"`.
+
+    Drafts earn credit by the time that they save, and spend it by the time that they lose. Each
+    step without drafts adds 1% of its time. While the credit is negative, only free drafts with a
+    high expected speed-up are used.
+    """
 
     def __init__(self) -> None:
         self._credit = _FIRST_CREDIT
@@ -80,5 +84,5 @@ class TimedLedger(Ledger):
             self._earn(-_WAIT - seconds / median_low(self._plain))
 
     def _earn(self, steps: float) -> None:
-        """A stall, as when the process is suspended, must not end drafts for good."""
+        """The credit is clamped, so that a stall (a suspended process) cannot end drafting."""
         self._credit = min(max(self._credit + steps, -_MOST_CREDIT), _MOST_CREDIT)

@@ -1,4 +1,4 @@
-"""Drafts from the context: what followed the same tokens before."""
+"""Prompt look-up (n-gram) drafts: the tokens that followed an earlier match in the context."""
 
 import sys
 from bisect import bisect_right
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from greta.llm.engine.request import Request
 from greta.llm.engine.speculation.guesses import Drafter, Guess, Quota
 
-# A guess is of the kind of the longest of these runs of tokens that match before it.
+# A guess's kind is the index of the longest of these match lengths that it has reached.
 _MATCHES = (1, 2, 3, 4, 6, 10, 16)
 
 
@@ -16,7 +16,7 @@ class Lookup(Drafter):
     priors = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.93)
 
     def __init__(self) -> None:
-        self._texts: dict[Request, str] = {}  # a character a token, for `str.rfind`
+        self._texts: dict[Request, str] = {}  # one character per token, for `str.rfind`
 
     def guess(self, quotas: Mapping[Request, Quota]) -> dict[Request, list[Guess]]:
         return {request: self._continue(request, quota.most) for request, quota in quotas.items()}
@@ -26,7 +26,7 @@ class Lookup(Drafter):
             del self._texts[request]
 
     def _continue(self, request: Request, count: int) -> list[Guess]:
-        """From the latest of the longest matches. One that reaches the end goes round again."""
+        """Continue the latest of the longest matches, and repeat on reaching the end."""
         ids, text = request.ids, self._texts.get(request, "")
         text += "".join(chr(token % sys.maxunicode) for token in ids[len(text) :])
         self._texts[request] = text

@@ -18,14 +18,14 @@ from greta.llm.model import Model
 from greta.runtime.stream import Stream
 
 _GREEDY = Sampling(logprobs=True)
-_CONFIDENCES = 5  # A guess is of the kind of its probability, in steps of a fifth.
-_CATCH_UP = 64  # A shadow that is more tokens behind starts again, by prefill.
-_GOES_ON_FROM = 0.4  # the chance that all guesses so far are right, below which it makes no more
+_CONFIDENCES = 5  # A guess's kind is its probability, in five buckets.
+_CATCH_UP = 64  # A shadow that lags by more tokens is prefilled afresh.
+_GOES_ON_FROM = 0.4  # Drafting stops once the chance that all guesses are right is lower.
 
 
 @dataclass
 class _Shadow:
-    """The end of a request, from its token `first` on, as a request to the draft model."""
+    """The draft model's own request, which mirrors a target request from its token `first` on."""
 
     request: Request
     first: int
@@ -33,7 +33,7 @@ class _Shadow:
 
 
 class ModelDrafter(Drafter):
-    """A small engine of its own, whose cache holds a bounded end of each request."""
+    """Has its own scheduler and runner. Its KV cache holds only each request's latest tokens."""
 
     priors = (0.25, 0.4, 0.55, 0.7, 0.9)
     uses_device = True
@@ -82,7 +82,7 @@ class ModelDrafter(Drafter):
         self._runner.drain()
 
     def _take(self, shadow: _Shadow) -> Guess | None:
-        """What it drew in the last step, if the other model has that token too."""
+        """The token that the shadow sampled last, if it is in the target's vocabulary."""
         update = shadow.updates.pop() if shadow.updates else Update()
         if not update.tokens or update.tokens[0] >= self._vocabulary:
             return None
@@ -90,7 +90,7 @@ class ModelDrafter(Drafter):
         return Guess(update.tokens[0], min(confidence, _CONFIDENCES - 1))
 
     def _follow(self, request: Request) -> _Shadow | None:
-        """Its shadow, which is then due to draw the token after the request's last."""
+        """Bring the request's shadow up to date, ready to sample the next token."""
         shadow = self._shadows.get(request)
         if shadow and shadow.request.outcome:  # The draft model's numbers were not finite.
             return None
@@ -108,22 +108,23 @@ class ModelDrafter(Drafter):
         return shadow
 
     def _start(self, request: Request) -> _Shadow | None:
-        """Half of the context is left to grow into."""
+        """Start a shadow. It fills at most half of the draft model's context, so it can grow."""
         first = max(self._earliest(request), len(request.ids) - self._context // 2)
         if first == len(request.ids):
             return None
         updates: list[Update] = []
         job = Job(self._known(request.ids[first:]), _GREEDY, limit=self._context)
         own = Request(job, updates.append, frozenset(), None, None, None)
-        own.trusts_cache = not self._reads_states  # Equal tokens may come with other states.
+        own.trusts_cache = not self._reads_states  # An MTP head's keys also depend on the states.
         shadow = self._shadows[request] = _Shadow(own, first, updates)
         self._scheduler.arrivals.append(own)
         return shadow
 
     def _catch_up(self, shadow: _Shadow, request: Request) -> bool:
-        """Undo its wrong guesses, and give it the request's new tokens. False if that is no use.
+        """Roll back rejected guesses and append new tokens. False if the shadow must restart.
 
-        A head ran its guesses on states of its own, so it runs the right ones again too.
+        An MTP head ran its guesses on its own hidden states, so it also reruns the accepted ones,
+        on the target's.
         """
         own, length = shadow.request, len(request.ids) - shadow.first
         if not own.seat or not own.certain < length <= own.certain + _CATCH_UP:
@@ -140,7 +141,7 @@ class ModelDrafter(Drafter):
         return True
 
     def _earliest(self, request: Request) -> int:
-        """The first token from which the draft model has all that it needs."""
+        """The first token from which all hidden states that an MTP head needs were kept."""
         if not self._reads_states:
             return 0
         known, first = request.preceding or {}, len(request.ids)
@@ -149,5 +150,5 @@ class ModelDrafter(Drafter):
         return first
 
     def _known(self, ids: Sequence[int]) -> list[int]:
-        """Vocabularies may be padded to different sizes."""
+        """Clamp ids to the draft model's vocabulary, which may be padded to another size."""
         return [min(token, self._own_vocabulary - 1) for token in ids]

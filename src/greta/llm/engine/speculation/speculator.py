@@ -1,4 +1,4 @@
-"""When to draft, and which guesses get a row."""
+"""Decides when to draft, and which guesses are verified."""
 
 import math
 import time
@@ -35,7 +35,7 @@ class Speculator:
         self._backs_off = bool(drafting and drafting.backs_off)
         self.ledger = TimedLedger() if self._backs_off else Ledger()
         self._odds: dict[Request, Odds] = {}
-        self._guessing: float | None = None  # the seconds that it took, if this step drafted
+        self._guessing: float | None = None  # seconds spent drafting, if this step drafted
         self._built = 0
 
     def would_draft(self) -> bool:
@@ -44,7 +44,7 @@ class Speculator:
             return False
         if self.drafter.uses_device:
             return True
-        # A request's first guess is then at the token which that step is drawing.
+        # Skip the guess at the token that the running step is sampling.
         chances = {
             r: self._odds[r].chances(guesses)[r.length - len(r.ids) :]
             for r, guesses in self._guess(self.drafter, quotas).items()
@@ -52,7 +52,7 @@ class Speculator:
         return bool(self._choose(chances))
 
     def drafts(self) -> Drafts:
-        """No step may be running."""
+        """The drafts for the next decode step. No step may be in flight."""
         if not self.drafter or not (quotas := self._quotas()):
             return {}
         started = time.perf_counter()
@@ -62,7 +62,7 @@ class Speculator:
         return {r: [guess.token for guess in guesses[r][:count]] for r, count in counts.items()}
 
     def watch(self) -> None:
-        """Follow the requests that run."""
+        """Update the per-request state if the running requests have changed."""
         running = self._scheduler.running
         if not self.drafter or list(self._odds) == running:
             return
@@ -71,7 +71,8 @@ class Speculator:
         self.ledger.changed()
 
     def review(self, previous: Flight | None, flight: Flight | None, seconds: float) -> None:
-        """The engine took that long to launch `flight`, and to collect `previous` or the flight."""
+        """Update the counters and the ledger. `seconds` is the time taken to launch `flight` and to
+        collect `previous`, or with drafts `flight` itself."""
         guessing, self._guessing = self._guessing, None
         if not self.drafter or not flight or flight.batch.shape.phase != "decode":
             return
@@ -108,7 +109,8 @@ class Speculator:
         return self.ledger.margin(is_free=not self.drafter.uses_device)
 
     def _quotas(self) -> dict[Request, Quota]:
-        """Nobody gets drafts while a request has tokens to catch up with, as those fill a step."""
+        """How many guesses each request may get. There are none while any request is in prefill or
+        being recomputed, as its tokens fill the step."""
         assert self.drafter
         self.watch()
         running = self._scheduler.running
@@ -136,7 +138,7 @@ class Speculator:
         return guesses
 
     def _choose(self, chances: Mapping[Request, Sequence[float]]) -> Counter[Request]:
-        """How many guesses of each request give the most tokens for the time of their step."""
+        """How many of each request's guesses to verify, for the most expected tokens a second."""
         running, padded = len(self._scheduler.running), self._scheduler.shapes.padded
         ranked = [(chance, request) for request, own in chances.items() for chance in own]
         ranked.sort(key=lambda pair: -pair[0])
