@@ -26,7 +26,7 @@ MAX_BATCH = 64
 
 
 class _Sizes(NamedTuple):
-    """Defaults for devices with at least so much memory of their own."""
+    """Defaults for devices with at least `memory_bytes` of dedicated memory."""
 
     memory_bytes: int
     max_batch: int
@@ -142,19 +142,19 @@ class LLM(Client, Closing):
             self._recorder.admit(self.context, self._placement.layout)
 
     def _suggests_tuning(self) -> bool:
-        """True once for a card, if its tiles have been timed neither by us nor by its owner."""
+        """True once per card, if neither greta's tables nor the user have tuned its tiles."""
         search = family(self.device).search if self._engine.model.numerics != "portable" else None
-        whole = self._placement.layout.is_whole  # `greta bench --tune` takes no other.
+        whole = self._placement.layout.is_whole  # `greta bench --tune` takes no split model.
         return whole and tuning.should_suggest(search, internal.info(self.device))
 
     @property
     def draft_tokens(self) -> int:
-        """How many drafted tokens it has checked."""
+        """How many draft tokens have been verified."""
         return self._engine.speculator.drafted
 
     @property
     def draft_tokens_accepted(self) -> int:
-        """How many of them were right."""
+        """How many draft tokens have been accepted."""
         return self._engine.speculator.accepted
 
     def logits(self, token_ids: Sequence[int]) -> Array:
@@ -181,8 +181,8 @@ class LLM(Client, Closing):
 def _recording(
     receipt: str | os.PathLike[str], model: ModelName, revision: str | None, options: dict[str, Any]
 ) -> "tuple[Checkpoint, Recorder]":
-    from greta.llm.receipts import destination, recorder  # Other runs start sooner without them.
+    from greta.llm.receipts import destination, recorder  # imported late, for faster start-up
 
-    path = destination.writable(receipt)  # before a download
+    path = destination.writable(receipt)  # A bad path fails before any download.
     checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(model, revision)
     return checkpoint, recorder.Recorder(path, checkpoint, {**options, "revision": revision})

@@ -1,4 +1,4 @@
-"""How long a context, and how large a cache, fit beside a model's weights."""
+"""The memory budget: the context length and KV cache size that fit beside the weights."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -20,13 +20,13 @@ _LEAST_CONTEXT = 256  # A default below this would be of no use.
 _HOST_RESERVE = 2 << 30
 _LEAST_SLOTS = 3  # one for a sequence, one to resume from, and one for its next snapshot
 _DRAFT_SLOTS = 5  # Each draft needs one, for the state before it.
-_TOKENS_A_SLOT = 512  # of the cache
+_TOKENS_A_SLOT = 512  # One recurrent slot is wanted for this many tokens of KV cache.
 
 
 class Room(NamedTuple):
     free: int  # the bytes that could be had
-    spare: int  # those that are taken unasked
-    shared: bool  # with the host
+    spare: int  # the part of `free` that default sizes may use
+    shared: bool  # whether the memory is shared with the host
     max_allocation: int
 
 
@@ -47,30 +47,30 @@ def own_room(free: int, shared: bool, max_allocation: int) -> Room:
 
 
 def host_room(devices: Sequence[Device]) -> Room | None:
-    """What devices that share the host's memory have between them, if the system tells."""
+    """The host memory left for all devices that share it, or None if the system does not say."""
     known = [left for device in devices if (left := device._shared_bytes_left()) is not None]
     if not known:
         return None
-    reserve = min(_HOST_RESERVE, cpu.usable_memory() // 4)  # A small machine keeps less.
+    reserve = min(_HOST_RESERVE, cpu.usable_memory() // 4)  # A small machine reserves less.
     return Room(max(known), max(known) - reserve, True, 2**63)
 
 
 @dataclass(frozen=True)
 class Needs:
-    """A model's bytes on a device."""
+    """The memory that a model needs on one device, in bytes."""
 
     config: Config
     weights: int
     cache_format: Format
     prefill_chunk: int
     sequences: int
-    layers: tuple[int, ...] | None = None  # those whose state is there, if not all
+    layers: tuple[int, ...] | None = None  # the layers whose state is on the device, if not all
     stages: int = 1  # Each has activations of its own.
-    drafts: bool = False  # There are to be slots for them.
+    drafts: bool = False  # whether to reserve recurrent slots for draft tokens
 
     @cached_property
     def _allocations(self) -> Counter[tuple[State, int]]:
-        """Each with its bytes for a page or a slot."""
+        """Counts the cache's allocations, by their state and their bytes per page or slot."""
         layers = self.config.layers
         own = layers if self.layers is None else [layers[index] for index in self.layers]
         states = [block.state for layer in own for block in layer.blocks if block.state]
@@ -83,12 +83,13 @@ class Needs:
         return max((size * state.units(capacity) for state, size in self._allocations), default=0)
 
     def least(self, tokens: int) -> Capacity:
-        """For one sequence of that length."""
+        """The smallest cache that holds one sequence of that length."""
         slots = _LEAST_SLOTS + _DRAFT_SLOTS * self.drafts
         return Capacity(pages_for(tokens), pages_for(min(tokens, self._windows(1))), slots)
 
     def ample(self, context: int, tokens: int) -> Capacity:
-        """Short sequences need as much of a layer with a window as of any. A long one does not."""
+        """A full-sized cache of `tokens`. Sliding-window layers get fewer pages, since a long
+        sequence keeps only its window; short sequences need as many there as in any layer."""
         windowed = max(self._windows(1), tokens - context + context // 4)
         slots = min(self.sequences + max(2, self.sequences // 2), tokens // _TOKENS_A_SLOT)
         return Capacity(
@@ -98,7 +99,8 @@ class Needs:
         )
 
     def _windows(self, sequences: int) -> int:
-        """Each keeps its window, and that at its prompt's end, from which its next turn goes on."""
+        """Tokens to keep in sliding-window layers. Each sequence keeps its current window, and the
+        one at its prompt's end, from which a chat's next turn resumes."""
         step = max(self.prefill_chunk, self.sequences, GRID)
         return step + sequences * 2 * (self.config.window + 2 * PAGE_SIZE)
 
@@ -119,14 +121,14 @@ class Needs:
         return allowed and self.total(context, capacity) <= free
 
     def longest(self, free: int, max_allocation: int) -> int:
-        """The context that fits, in whole pages unless it is all of the model's."""
+        """The longest context that fits: the model's maximum, or else a multiple of 64."""
         most = self.config.max_positions
         found = _last(most, lambda n: self.fits(n, self.least(n), free, max_allocation))
         return found if found == most else found & -64
 
 
 def _last(most: int, holds: Callable[[int], bool]) -> int:
-    """The highest number up to `most` for which it holds, or 0."""
+    """The highest number up to `most` for which `holds` is true, or 0."""
     return bisect_left(range(1, most + 1), True, key=lambda n: not holds(n))
 
 
@@ -138,8 +140,9 @@ def fit(
     smaller: dict[str, int],
     splits: Callable[[], list[str]] = list,
 ) -> int:
-    """The context. For a refusal, `smaller` has the weights' bytes by `quantize`, and `splits`
-    gives the flags of other placements that fit."""
+    """Choose or check the context length, or raise OutOfMemory. For the error's advice, `smaller`
+    has the weights' bytes for each `quantize`, and `splits` returns the flags of other placements
+    that fit."""
     c = needs.config
     most = needs.longest(room.free, room.max_allocation)
     if context is None:
@@ -154,7 +157,7 @@ def fit(
 
 
 def capacity(needs: Needs, room: Room, context: int, tokens: int) -> Capacity:
-    """One context at least, and as much of the way to an ample cache of `tokens` as is spare."""
+    """The largest cache that fits, between one context and an ample cache of `tokens`."""
     tokens = max(context, min(tokens, context * needs.sequences))
     least, ample = needs.least(context), needs.ample(context, tokens)
 

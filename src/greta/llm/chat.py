@@ -17,7 +17,7 @@ Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh",
 Mode: TypeAlias = Literal["none", "auto", "required"]
 
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "max": "xhigh"}
-_TAIL = 64  # tokens at the end of a prompt, which hold any mark that it ends in
+_TAIL = 64  # how many of a prompt's last tokens are searched for a reasoning mark
 
 
 class WrongField(InvalidArgument):
@@ -52,7 +52,7 @@ class Chat:
             raise WrongField(name, f"{name} is not supported; greta sets it")
 
     def prompt(self, prompter: Prompter) -> tuple[list[int], Span | None]:
-        """Its tokens, and the reasoning that they end in."""
+        """The prompt's tokens, and the reasoning span that they leave open, if any."""
         tokenizer, variables = prompter.text, self._variables(prompter.template)
         tools = [{"type": "function", "function": shown} for shown, _ in self._functions()]
         ids = prompter.template.encode(self.messages, tools * (self.mode != "none"), variables)
@@ -63,7 +63,7 @@ class Chat:
         has_switch = "enable_thinking" in (tokenizer.template_source or "")
         span = opened or (None if has_switch else tokenizer.dialect.reasoning)
         if self._thinking is False and span and not _is_closed(tokenizer, ids):
-            # This template has no switch for it, so the reasoning is closed before it begins.
+            # The template cannot turn thinking off, so append an empty reasoning span.
             return ids + tokenizer.encode_bare(("" if opened else span.open) + span.close), None
         return ids, opened
 
@@ -100,7 +100,7 @@ class Chat:
         return True if self.effort and self.thinking is None else self.thinking
 
     def _variables(self, template: Template) -> dict[str, Any]:
-        """Under the names that templates have for them. Those that the caller names win."""
+        """The template's variables. Those that the caller passed take precedence."""
         own: dict[str, Any] = {"continue_final_message": True} if self.continues else {}
         if (thinking := self._thinking) is not None:
             own |= {"enable_thinking": thinking, "thinking": thinking}
@@ -109,7 +109,7 @@ class Chat:
         return own | dict(self.variables)
 
     def _functions(self) -> list[tuple[dict[str, Any], bool]]:
-        """Each as the template is to see it, and whether it is strict."""
+        """Each tool's function as the template gets it, and whether it is strict."""
         if not isinstance(self.tools, list | tuple):
             raise WrongField("tools", f"tools is {self.tools!r:.80}, but must be a list")
         found = []
@@ -152,7 +152,8 @@ def _nearest_effort(effort: str, template: Template) -> str:
 
 
 def _is_closed(tokenizer: Tokenizer, ids: list[int]) -> bool:
-    """Whether the prompt has ended the reasoning. In Harmony, that mark also ends a user's turn."""
+    """Whether the prompt ends by closing the reasoning. In Harmony, the closing marker also ends a
+    user's turn, so the opening marker must precede it."""
     dialect = tokenizer.dialect
     marks = (span.open * (span.close in dialect.fillers) + span.close for span in dialect.spans)
     return any(_ends_in(tokenizer, ids, mark) for mark in marks)

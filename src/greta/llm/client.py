@@ -41,13 +41,13 @@ class Completion:
 
     text: str  # with the marks of reasoning and calls, but no stop string; empty with no tokenizer
     token_ids: list[int]  # with the stop token, or those of the stop string
-    logprobs: list[float] | None  # one a token
+    logprobs: list[float] | None  # one for each token
     finish_reason: Literal["stop", "length", "tool_calls"]
     top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest by id
     prompt_logprobs: list[float] | None = None  # from the prompt's second token on
     reasoning: str = ""
     content: str = ""
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as a message has them
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in the form of a chat message
 
 
 class Client(ABC):
@@ -189,7 +189,7 @@ def _samplings(options: Mapping[str, Any], prompts: int) -> list[Sampling]:
 
 
 def _take_chat_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Takes them out of `options`, and gives them as fields of `Chat`."""
+    """Remove the chat options from `options`, and return them as fields of `Chat`."""
     given = {field: options.pop(name, None) for name, field in _CHAT_OPTIONS.items()}
     fields = {name: value for name, value in given.items() if value is not None}
     match options.pop("tool_choice", None):

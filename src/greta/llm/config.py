@@ -14,7 +14,7 @@ from greta.runtime.layout import Shape
 
 
 class Layer(NamedTuple):
-    mixer: Sublayer  # It moves information between tokens.
+    mixer: Sublayer  # attention or DeltaNet
     feed_forward: Sublayer
     last: Sublayer | None = None  # Few families have a third block.
 
@@ -28,7 +28,7 @@ class Config:
     vocabulary: int
     hidden: int
     max_positions: int
-    usual_context: int | None = None  # the most that a context is by default
+    usual_context: int | None = None  # a cap on the default context length
     layers: tuple[Layer, ...]
     output_norm: Normalisation | None
     tied_embeddings: bool
@@ -36,14 +36,14 @@ class Config:
     embedding_scale: float = 1
     logit_scale: float = 1
     logit_softcap: float | None = None
-    suppressed: tuple[int, ...] = ()  # tokens that it is not to write
+    suppressed: tuple[int, ...] = ()  # tokens that are never to be generated
     layer_embeddings: LayerEmbeddings | None = None
     input_norm: Normalisation | None = None  # of the embeddings
-    token_types: int = 0  # BERT adds the embedding of a segment. Ours is always the first.
-    generates: bool = True  # It has a head.
-    pooling: Pooling | None = None  # It embeds.
-    mtp_layer: Layer | None = None  # what the layer of its MTP head is, should its files have one
-    mtp_input: MTPInput | None = None  # It is such a head.
+    token_types: int = 0  # BERT's segment embeddings; greta always adds the first.
+    generates: bool = True  # whether it has an LM head
+    pooling: Pooling | None = None  # set for an embedding model
+    mtp_layer: Layer | None = None  # the layer of its MTP head, if the checkpoint has one
+    mtp_input: MTPInput | None = None  # set if this config is itself an MTP head
 
     @property
     def causal(self) -> bool:
@@ -55,7 +55,7 @@ class Config:
 
     @cached_property
     def window(self) -> int:
-        """The widest of those that layers have, or 0."""
+        """The widest sliding window of any layer, or 0."""
         return max((s.window or 0 for s in self.states if isinstance(s, Pages)), default=0)
 
     @property
@@ -63,7 +63,7 @@ class Config:
         return any(isinstance(state, Slots) for state in self.states)
 
     def outer_tensors(self) -> Iterator[Wanted]:
-        """Those outside the layers, but for the tables of tokens and positions."""
+        """The tensors outside the layers, except the embedding tables and the LM head."""
         named = {"token_embd_norm": self.input_norm, "output_norm": self.output_norm}
         yield from (norm.tensor(name, self.hidden) for name, norm in named.items() if norm)
         if self.layer_embeddings:
@@ -91,7 +91,7 @@ class Config:
         return self.map(lambda block: block.within(context))
 
     def shapes(self) -> dict[str, Shape]:
-        """Of the tensors that a GGUF file of the model holds."""
+        """The shapes of the tensors that a GGUF file of the model holds."""
         rows = {"token_embd": self.vocabulary}
         rows |= {"output": self.vocabulary} if self.generates and not self.tied_embeddings else {}
         rows |= {"token_types": self.token_types} if self.token_types else {}

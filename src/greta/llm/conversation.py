@@ -39,7 +39,7 @@ class Conversation:
         self._turns = []
 
     def reply(self, text: str) -> Iterator[Part]:
-        """Reasoning and content, piece by piece. They stay in the history even if cut short."""
+        """Stream the reply's reasoning and content. An interrupted reply stays in the history."""
         prompter = self._llm._prompter
         prompter.check_generates()
         if not self._system and not prompter.text.can_chat:  # A base model just continues.

@@ -1,4 +1,4 @@
-"""What `speculate` asks for: finding a draft model or an MTP head, and room for it."""
+"""The `speculate` option: finds a draft model or an MTP head, and budgets its memory."""
 
 import os
 from contextlib import nullcontext, suppress
@@ -16,9 +16,9 @@ from greta.llm.upload import Upload
 from greta.ops.weight import packed_nbytes
 from greta.runtime.device import Device
 
-MOST = 7  # guesses in a row
-CHUNK = 256  # of a draft model's prefill
-# These bound its cache, whatever the context and the batch of the model that it drafts for.
+MOST = 7  # the most tokens that a draft model proposes for a request in one step
+CHUNK = 256  # a draft model's prefill chunk, in tokens
+# These bound the draft model's KV cache, whatever the target's context and batch size.
 _CONTEXT, _SEQUENCES = 2048, 4
 
 MODES = ("auto", "off", "lookup", "mtp")
@@ -37,7 +37,7 @@ class Drafting(NamedTuple):
 
 
 class DraftSource:
-    """Under "auto", a head that is damaged or does not fit gives way to the look-up."""
+    """Resolves `speculate`. Under "auto", a damaged or oversized MTP head falls back to look-up."""
 
     def __init__(
         self, speculate: ModelName, target: Checkpoint, quantize: str | None, sequences: int
@@ -60,8 +60,9 @@ class DraftSource:
             )
 
     def fit(self, partitioner: Partitioner, wanted: Placement, usual_cache_tokens: int) -> Fit:
-        """Drafts move no layer. A default context leaves room for the model's own head and slots
-        in every mode, so that no mode refuses a prompt that another takes."""
+        """Fit the target with room for drafts, without changing its placement. In every mode, the
+        default context leaves room for the model's own MTP head and draft slots, so that no mode
+        refuses a prompt that another accepts."""
         alone, config = partitioner.fit(wanted, usual_cache_tokens), self._target.config
         if not self._candidate and not config.recurrent:
             return alone
@@ -103,7 +104,7 @@ class _Candidate:
         self._format = self._parameters.cache_format(self._quantize)
         self._sequences = min(sequences, _SEQUENCES)
         self._context = min(checkpoint.config.max_positions, _CONTEXT)
-        # So ample that no sequence is ever preempted.
+        # Large enough that no sequence is ever preempted.
         pages = self._sequences * pages_for(self._context + PAGE_SIZE)
         self._capacity = Capacity(pages, pages, self._sequences * (MOST + 2))
 
@@ -119,7 +120,7 @@ class _Candidate:
         return needs.total(self._context, self._capacity)
 
     def load(self, target: Model) -> Draft:
-        """Drafts decide no bit, so they take the faster numerics."""
+        """Drafts cannot change the result, so they always use the faster numerics."""
         config = self._checkpoint.config.within(self._context)
         placement = Placement((target.device,), (len(config.layers),))
         lent = target.tables_on(target.device) if config.mtp_input else {}
@@ -144,7 +145,7 @@ def _matching(name: ModelName, target: Checkpoint) -> Checkpoint:
 
 
 def _mismatch(draft: Checkpoint, target: Checkpoint) -> str | None:
-    """Vocabularies may differ in the spare tokens at their ends."""
+    """Why `draft` cannot draft for `target`, or None. Vocabularies may differ in padding."""
     for each in (draft, target):
         if not each.config.generates:
             return f"{each.name} generates no text"

@@ -1,4 +1,4 @@
-"""Reading a model's files however they have arrived, and saying what is wrong with them."""
+"""Reads a model's files, with errors that identify truncated or mistaken downloads."""
 
 import json
 import mmap
@@ -34,7 +34,7 @@ def _impostor(start: bytes) -> str | None:
 
 
 def wrong_file(path: Path, start: bytes, wanted: str) -> ModelError:
-    """For a file whose first bytes are not those of its kind."""
+    """The error for a file whose magic bytes are not those of its format."""
     other = f"is not a {wanted} file, as it begins with {start[:12]!r}; download the model again"
     return ModelError(f"{path} {_impostor(start) or other}")
 

@@ -16,16 +16,16 @@ _UNWRITABLE = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.ER
 
 
 def repository(name: str) -> str | None:
-    """The owner/name within a name or a page's address. None if the hub has no such names."""
+    """The owner/name in a model's name or URL, or None if it is not a valid repository name."""
     bare = _ADDRESS.sub("", name).removesuffix("/")
     return bare if _NAME.fullmatch(bare) and not bare.endswith(".gguf") else None
 
 
 def cached(repo: str, revision: str | None) -> list[Path]:
-    """The snapshots of earlier downloads, which may be partial. That of the revision comes first.
+    """The cached snapshots, which may be partial. The snapshot of `revision` comes first.
 
-    With no revision any will do, as fetching one quantisation moves `main` away from the others.
-    The cache's layout is documented, and importing the client would take much of the start-up.
+    With no revision any will do, since fetching one quantisation moves `main` away from the others.
+    The cache is read directly: its layout is documented, and the client is slow to import.
     """
     from huggingface_hub import constants
 
@@ -35,7 +35,7 @@ def cached(repo: str, revision: str | None) -> list[Path]:
 
 
 def snapshot(folder: Path, revision: str | None) -> Path | None:
-    """In a repository's folder of the cache."""
+    """The snapshot of `revision` in a repository's cache folder, if it is there."""
     try:
         commit = (folder / "refs" / (revision or "main")).read_text("ascii").strip()
     except (OSError, ValueError):
@@ -54,7 +54,7 @@ def list_files(repo: str, revision: str | None) -> list[str]:
 
 
 def download(repo: str, revision: str | None, names: list[str]) -> Path:
-    """The snapshot, which then holds these files."""
+    """Download these files, and return the folder of their snapshot."""
     from huggingface_hub import snapshot_download
 
     with _explained(repo, revision):

@@ -18,8 +18,8 @@ DESCRIPTION = (
     "chat_template.json",
     "added_tokens.json",
 )
-LATER = {"added_tokens.json"}  # The locks and receipts of the first release do not list it.
-# An embedding model's. Locks and receipts are about generating, and do not list them.
+LATER = {"added_tokens.json"}  # Locks and receipts from the first release do not list these.
+# An embedding model's files. Locks and receipts cover only generation, and do not list them.
 MODULES, POOLING = "modules.json", "1_Pooling/config.json"
 USUAL_QUANT = "Q4_K_M"
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
@@ -27,7 +27,7 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
 _COMPANION = re.compile("mmproj|^imatrix|^(mtp|dflash|dspark|eagle3)-", re.I)
 _OTHER_WEIGHTS = re.compile(r"adapter_model|diffusion_pytorch_model|pytorch_lora|optimizer")
 _EXPORT = "export; use the model that it was made from"
-# Folders that hold no model for us, by a file that tells what they are.
+# Folders without a usable model, each recognised by the name of a typical file.
 _OTHER_KINDS = {
     r"adapter_(config\.json|model\..*)": "is a LoRA adapter; merge it into its base model first",
     r"model_index\.json|diffusion_pytorch_model.*": "is a diffusion model, not a language model",
@@ -41,9 +41,9 @@ _OTHER_KINDS = {
 
 
 def choose(where: str, listed: Collection[str], quant: str | None) -> list[str]:
-    """The description and the safetensors; or else the GGUF file, of `quant` if there are several.
+    """The config, tokenizer and safetensors files; or else the GGUF file, chosen by `quant`.
 
-    The files that a set of numbered parts calls for are in the result, whether listed or not.
+    The result includes every shard of a numbered set, even those that are not listed.
     """
     # Hidden files include the ._name twins that macOS leaves on other systems' disks.
     names = sorted(n for n in listed if "/." not in f"/{n}")

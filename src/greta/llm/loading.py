@@ -1,4 +1,4 @@
-"""From a model's name to all that an engine needs."""
+"""Loads a model: opens its checkpoint, budgets memory and uploads the weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -51,9 +51,10 @@ def load(
     cache_tokens: int | None = None,
     usual_cache_tokens: int = 0,
 ) -> Loaded:
-    """The cache holds `cache_tokens`, or else one context and, if memory allows, the usual number.
+    """The KV cache holds `cache_tokens` if given. Otherwise it holds at least one context, and up
+    to `usual_cache_tokens` if memory allows.
 
-    Whatever can be refused is refused before anything is allocated on a device.
+    All checks run before anything is allocated on a device.
     """
     counts = {"context": 1 if context is None else context, "prefill_chunk": prefill_chunk}
     for name, value in counts.items():

@@ -32,7 +32,7 @@ class Cache:
     """The state of every sublayer, in their order."""
 
     capacity: Capacity
-    states: Sequence[KVCache | Recurrent | None]  # Two sublayers may have the same.
+    states: Sequence[KVCache | Recurrent | None]  # Two sublayers may share one.
 
     @property
     def pools(self) -> list[Tensor]:
@@ -59,8 +59,9 @@ class Model:
         """`outer` is what comes before the layers, and `weights` has a group for each sublayer."""
         self.config, self.cache_format, self.numerics = config, cache_format, numerics
         self.placement = placement
-        self.device = placement.devices[-1]  # of the head, and so of the logits
-        self.gives_states = bool(config.mtp_input)  # Its decode steps do, for an MTP head.
+        self.device = placement.devices[-1]  # holds the LM head, and so the logits
+        # Whether decode steps return hidden states, for an MTP head.
+        self.gives_states = bool(config.mtp_input)
         self._outer, self._head, self._weights = outer, head, weights
         self._prefixes, self._blocks = zip(*config.sublayers(), strict=True)
         self._stages = [  # of each sublayer
@@ -69,24 +70,24 @@ class Model:
             for layer in layers
             for _ in config.layers[layer].blocks
         ]
-        # Whether a sublayer comes after the last that keeps state, so that no later token needs it.
+        # Whether each sublayer comes after the last stateful one, so that no later token needs it.
         keeping = max((at for at, block in enumerate(self._blocks) if block.state), default=-1)
         self._trailing = [at > keeping for at in range(len(self._blocks))]
 
     @property
     def formats(self) -> tuple[str, ...]:
-        """Of the weights, the commonest first."""
+        """The weights' formats, the most common first."""
         groups = (self._outer.matrices | self._head.matrices, *(w.matrices for w in self._weights))
         counts = Counter(name for group in groups for m in group.values() for name in m.formats)
         return tuple(name for name, _ in counts.most_common())
 
     @property
     def bytes_per_token(self) -> int:
-        """The weights that one decode step reads."""
+        """The bytes of weights that one decode step reads."""
         return sum(self.bytes_read().values())
 
     def bytes_read(self) -> Counter[Device]:
-        """The same, for each device."""
+        """The bytes of weights that one decode step reads on each device."""
         read = Counter({self.device: sum(m.nbytes for m in self._head.matrices.values())})
         for block, w in zip(self._blocks, self._weights, strict=True):
             for name, matrix in w.matrices.items():
@@ -103,7 +104,7 @@ class Model:
             yield from ((prefix.rstrip("."), pool) for pool in (state.pools if state else ()))
 
     def tables_on(self, device: Device) -> dict[str, Weight]:
-        """Its embeddings and its output matrix, if that device has them."""
+        """The embedding table and the LM head, as far as they are on that device."""
         tables = {"token_embd": self._outer.matrices["token_embd"]} | self._head.matrices
         return {name: table for name, table in tables.items() if table.device is device}
 
@@ -131,9 +132,9 @@ class Model:
     ) -> Tensor:
         """The residual stream after the last layer: float32 [rows, tokens, hidden].
 
-        The inputs are on the first device. A model on several needs a relay that is running. An MTP
-        head needs the state that precedes each token. With `last_only`, the result has just each
-        row's last token, and the others go only as far as the cache needs them.
+        The inputs are on the first device. A split model needs a running relay. An MTP head needs
+        `preceding`, the hidden state before each token. With `last_only`, the result has just each
+        row's last token, and the others stop after the last sublayer that writes to the cache.
         """
         c, tables, run = self.config, self._outer.matrices, Pass(phase, self.numerics)
         x = embedding(inputs.ids, tables["token_embd"], numerics=self.numerics)
@@ -165,7 +166,7 @@ class Model:
         return x
 
     def states(self, x: Tensor) -> Tensor:
-        """What an embedding is pooled from, and what an MTP head reads."""
+        """The hidden states after the final norm, for pooling or for an MTP head."""
         norm, run = self.config.output_norm, Pass("prefill", self.numerics)
         return norm(x, self._head, "output_norm", run) if norm else x
 

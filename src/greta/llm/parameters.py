@@ -34,7 +34,7 @@ Values = Array | Blocks
 
 
 class Part(NamedTuple):
-    """All that the size of a matrix's part on a device depends on."""
+    """Everything that determines the size of one part of a matrix on a device."""
 
     format: str
     shape: Shape
@@ -48,12 +48,12 @@ Footprint: TypeAlias = Counter[Part]
 
 
 class Matrix(NamedTuple):
-    """What becomes one `Weight`. Its parts are stacked by rows, or are an expert each."""
+    """The source of one `Weight`. Its parts are stacked by rows, or are one for each expert."""
 
     name: str
     parts: Sequence[Values]
     experts: bool = False
-    exact: bool = False  # It is small and touchy, so it is never quantised.
+    exact: bool = False  # It is small and sensitive to rounding, so it is never quantised.
 
     def formats(self, quantize: str | None = None) -> list[str]:
         return [_format(part, None if self.exact else quantize) for part in self.parts]
@@ -64,8 +64,11 @@ class Matrix(NamedTuple):
 
 
 class Parameters:
-    """A sublayer's tensors are not kept, but found again when they are asked for. Some are
-    converted copies, and those of all layers together would take gigabytes of a large model."""
+    """A checkpoint's tensors, matched against its config.
+
+    A sublayer's tensors are looked up on demand, and not kept. Some are converted copies, which
+    would take gigabytes for all layers of a large model.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._config = checkpoint, checkpoint.config
@@ -73,10 +76,10 @@ class Parameters:
         self._unread = set(checkpoint.tensors)
         self._projection_formats: dict[str, str] = {}
         self._examples: dict[Hashable, Mapping[str, Any]] | None = {}
-        self._block: Sublayer | None = None  # that is being read
+        self._block: Sublayer | None = None  # the sublayer that is being read
         self._sublayers = list(self._config.sublayers())
         self.head, self.outer = _apart(self._outer(), self._config.generates)
-        # For each layer, the matrices that stay with it, and its experts.
+        # For each layer, the footprint without its experts, and that of its experts.
         self.layer_footprints: list[tuple[Footprint, Footprint]] = []
         indices = iter(range(len(self._sublayers)))
         for layer in self._config.layers:
@@ -90,10 +93,10 @@ class Parameters:
         checkpoint.release_pages()
 
     def sublayer(self, index: int) -> Group[Matrix, Array]:
-        """Any thread may ask."""
+        """The tensors of one sublayer. This is thread-safe."""
         reader = copy(self)
         prefix, reader._block = self._sublayers[index]
-        reader._tensors = self._tensors.new_child()  # It takes the converted tensors.
+        reader._tensors = self._tensors.new_child()  # Converted tensors go into this child.
         group = reader._group(prefix, reader._block.tensors(self._config.hidden))
         if reader._tensors.maps[0]:
             self._checkpoint.release_pages()
@@ -109,7 +112,7 @@ class Parameters:
 
     @property
     def footprint(self) -> Footprint:
-        """Of the whole model on one device."""
+        """The footprint of the whole model on one device."""
         layers = (each for footprints in self.layer_footprints for each in footprints)
         return sum(layers, self.outer_footprint(True, True))
 
@@ -119,12 +122,13 @@ class Parameters:
         return self.footprint_of(matrices)
 
     def footprint_of(self, names: Iterable[str]) -> Footprint:
-        """Of the named matrices outside the layers."""
+        """The footprint of the named matrices outside the layers."""
         matrices = self.outer.matrices | self.head.matrices
         return sum((matrices[name].footprint for name in names), Counter())
 
     def cache_format(self, quantize: str | None) -> Format:
-        """That of the first weights which make keys, or float16 if they are quantised."""
+        """The KV cache's format: that of the first key projection, or float16 if that is
+        quantised."""
         states = ((at, block.state) for at, block in self._config.sublayers())
         makers = (at + state.keys_from for at, state in states if isinstance(state, Pages))
         formats = (FORMATS[quantize or self._projection_formats[name]] for name in makers)
@@ -140,7 +144,7 @@ class Parameters:
         embeddings = self._take(table, c.vocabulary, c.hidden)
         group.matrices["token_embd"] = Matrix(table, [embeddings])
         if c.generates and (not c.tied_embeddings or (self._has(head) and table != head)):
-            # A fine-tune may have trained the two apart, and left the config as it was.
+            # A fine-tune may have untied the two without updating its config.
             output = self._take(head, c.vocabulary, c.hidden)
             if not (c.tied_embeddings and self._same(embeddings, output)):
                 group.matrices["output"] = Matrix(head, [output])
@@ -174,15 +178,15 @@ class Parameters:
         return group
 
     def _convert(self, at: str, wanted: Converted) -> None:
-        """A tensor of another shape is left as it is, to be taken or refused later."""
+        """A tensor of an unexpected shape is left as it is, to be used or refused later."""
         if (stored := self._tensors.get(at + wanted.name)) and stored.values.shape == wanted.shape:
             self._unread.discard(at + wanted.name)
             for name, values in self._converted(wanted, stored.values).items():
                 self._tensors[at + name] = Stored(stored.name, values)
 
     def _converted(self, wanted: Converted, values: Values) -> Mapping[str, Any]:
-        """While the tensors are being checked only shapes and formats count, so the first layer's
-        conversion stands for those of all layers like it."""
+        """Validation needs only shapes and formats, so it converts one layer's tensor and reuses
+        the result for all similar layers."""
         if self._examples is None:
             return wanted.convert(values)
         key = (
@@ -230,7 +234,7 @@ class Parameters:
     def _pieces(
         self, at: str, fused: str | None, rows: Mapping[str, int], kind: str, *rest: int
     ) -> dict[str, Values]:
-        """Tensors that a file holds apart, or as the rows of one that is called `fused`."""
+        """Tensors that a file stores separately, or as the rows of one tensor named `fused`."""
         total = sum(rows.values())
         stored = self._tensors.get(f"{at}{fused}.{kind}") if fused else None
         if stored is None or (fused in rows and stored.values.shape[:1] != (total,)):
@@ -281,7 +285,7 @@ class Parameters:
 def _apart(
     outer: Group[Matrix, Array], generates: bool
 ) -> tuple[Group[Matrix, Array], Group[Matrix, Array]]:
-    """What follows the last layer, and the rest. Tied embeddings are in both."""
+    """Separate the final norm and LM head from the rest. Tied embeddings are in both."""
     names = [name for name in outer.vectors if name.startswith("output_norm")]
     head = Group[Matrix, Array](vectors={name: outer.vectors.pop(name) for name in names})
     if "output" in outer.matrices:

@@ -1,4 +1,4 @@
-"""How many layers each device takes, and whether all of them then have room."""
+"""Divides a model's layers among devices, and checks that each device's share fits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -24,7 +24,8 @@ from greta.runtime.device import device as open_device
 # Unless a context is asked for, a fast device is filled until it has room for this many tokens.
 _RESERVED_CONTEXT = 4096
 
-# The bytes of a draft model on the last stage's device, given whether that has the first too.
+# The bytes of a draft model on the last stage's device. The flag says whether that device also has
+# the first stage, and so the embeddings.
 Beside: TypeAlias = Callable[[Device, bool], int]
 
 
@@ -55,7 +56,7 @@ class _Stage(NamedTuple):
 
 
 class Partitioner:
-    """For one model and its options. `needs` are those of the whole model, less its weights."""
+    """Partitions one model. `needs` covers the whole model, without its weights."""
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class Partitioner:
         self._beside: Beside | None = None
 
     def fit(self, wanted: Placement, usual_cache_tokens: int, beside: Beside | None = None) -> Fit:
-        """With `beside` there is to be room for drafts too: for those bytes, and for slots."""
+        """With `beside`, also leave room for speculation: the draft model's bytes, and slots."""
         self._beside, self._needs = beside, replace(self._needs, drafts=beside is not None)
         self._check(wanted)
         sites = {device: _site(device) for device in wanted.all_devices}
@@ -120,8 +121,8 @@ class Partitioner:
     def _divide(self, sites: Sequence[_Site], experts: _Site | None) -> list[int]:
         """The best counts, by dynamic programming over the cuts.
 
-        First of all nothing should overflow. Next, as little as possible goes to slow devices.
-        Last, devices that are equally fast are filled in proportion to their free memory.
+        In order of priority: no device overflows, slow devices get as few layers as possible, and
+        equally fast devices are filled in proportion to their free memory.
         """
         total, cuts, needs = len(self._config.layers), _cuts(self._config), self._needs
         if len(sites) == 1:
@@ -141,7 +142,8 @@ class Partitioner:
                 spare -= self._experts_bytes(site, self._quantize)
             spare = spare // sites.count(site) - activations
             outer_bytes = cache(partial(self._outer_bytes, site, quantize=self._quantize))
-            for stop in reversed(cuts):  # Each reads only earlier cuts, which lack this site yet.
+            # In reverse, so that earlier cuts do not include this site yet.
+            for stop in reversed(cuts):
                 options = [(best[stop][0], [*best[stop][1], 0])] if stop in best else []
                 for start in (cut for cut in cuts if cut < stop and cut in best):
                     room = spare - outer_bytes(not start, stop == total)
@@ -156,7 +158,7 @@ class Partitioner:
     def _claims(
         self, stages: Sequence[_Stage], experts: _Site | None
     ) -> Iterator[tuple[Needs, Room, str, dict[str, int]]]:
-        """What is asked of each device, and of the host's memory if several of them share it."""
+        """The needs and room of each device, and of the host's memory if several share it."""
         sites = list(dict.fromkeys(filter(None, (*(stage.site for stage in stages), experts))))
         groups = [([site], site.room) for site in sites]
         shared = [site for site in sites if site.room.shared]
@@ -207,7 +209,8 @@ class Partitioner:
         )
 
     def _other_splits(self, members: list[_Site], experts: _Site | None) -> list[str]:
-        """The flags of the first placement that fits, of those that ask ever more of the CPU."""
+        """The CLI flags of the first alternative placement that fits, using ever more of the
+        CPU."""
         gpus = members + _siblings(members)
         candidates = [(members, experts), (gpus, experts)]
         if any(site.device.kind != "cpu" for site in members):
@@ -253,7 +256,7 @@ def _stages(sites: Sequence[_Site], counts: Sequence[int]) -> list[_Stage]:
 
 
 def _cuts(config: Config) -> list[int]:
-    """The layers before which a stage may end. A layer stays with the one whose state it reads."""
+    """The layer indices at which a stage may end. Layers that share a KV cache stay together."""
     inside = {
         cut
         for index, layer in enumerate(config.layers)

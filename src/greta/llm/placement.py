@@ -1,4 +1,4 @@
-"""Which device has which layers: what `split`, `layers` and `experts_device` ask for."""
+"""Which device has which layers, from the options `split`, `layers` and `experts_device`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Layers: TypeAlias = str | Sequence[int]
 
 
 class Layout(NamedTuple):
-    """A placement by the ids of its devices, as files and other processes hold it."""
+    """A `Placement` with device ids in place of devices, for files and other processes."""
 
     split: tuple[str, ...]
     layers: tuple[int, ...] | None = None
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         layers: Layers | None = None,
         experts_device: str | None = None,
     ) -> "Layout":
-        """Of the options of `greta.LLM`. No device is opened."""
+        """Build from the options of `greta.LLM`, without opening a device."""
         names = _members(device, split)
         ids = [id for name in names for id in _ids(name)] if names else [_id(device)]
         experts = None if experts_device is None else _id(experts_device)
@@ -44,11 +44,11 @@ class Layout(NamedTuple):
         return len(self.split) == 1 and self.experts_device is None
 
     def options(self) -> dict[str, Any]:
-        """Those with which `greta.LLM` takes it."""
+        """The equivalent options of `greta.LLM`."""
         return self._asdict()
 
     def flags(self) -> str:
-        """As a command line has it."""
+        """The equivalent command-line flags."""
         words = []
         if len(self.split) > 1:
             words += ["--split", ",".join(self.split)]
@@ -59,10 +59,10 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """A stage is consecutive layers on one device. An unsplit model has one stage."""
+    """The device of each stage. A stage is consecutive layers, and an unsplit model has one."""
 
-    devices: tuple[Device, ...]  # of the stages, in order. One may stand here twice.
-    layers: tuple[int, ...] | None = None  # how many each has, once that is decided
+    devices: tuple[Device, ...]  # in the order of the stages; a device may occur twice
+    layers: tuple[int, ...] | None = None  # how many each stage has, once that is decided
     experts: Device | None = None  # where all experts are, if not with their layers
 
     @classmethod
@@ -73,7 +73,7 @@ class Placement:
         layers: Layers | None = None,
         experts_device: DeviceName | None = None,
     ) -> "Placement":
-        """Of the options of `greta.LLM`."""
+        """Build from the options of `greta.LLM`, and open the devices."""
         listed = [
             each
             for member in _members(device, split)
@@ -85,7 +85,7 @@ class Placement:
 
     @property
     def all_devices(self) -> list[Device]:
-        """Each once."""
+        """The devices of the stages and of the experts, without duplicates."""
         return list(dict.fromkeys(filter(None, (*self.devices, self.experts))))
 
     @property
@@ -95,12 +95,12 @@ class Placement:
 
     @property
     def stages(self) -> list[range]:
-        """The layers of each."""
+        """The layers of each stage."""
         assert self.layers
         return ranges(self.layers)
 
     def options(self) -> dict[str, Any]:
-        """Those with which `greta.LLM` takes it."""
+        """The equivalent options of `greta.LLM`."""
         return dict(split=self.devices, layers=self.layers, experts_device=self.experts)
 
     def __str__(self) -> str:

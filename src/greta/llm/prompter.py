@@ -1,4 +1,4 @@
-"""From what a caller asks to jobs that a model can run."""
+"""Tokenizes and validates a caller's prompts, and turns them into jobs for the engine."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,8 +40,8 @@ class Prompter:
         return self.tokenizer
 
     def with_recommended(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        """The checkpoint's sampling fills in what is None or absent, but temperature 0 stays plain
-        greedy decoding."""
+        """Fill in absent or None options from the checkpoint's recommended sampling. An explicit
+        temperature of 0 takes none of them, and stays plain greedy decoding."""
         given = {name: value for name, value in named.items() if value is not None}
         return given if given.get("temperature") == 0 else {**self.recommended, **given}
 

@@ -1,4 +1,4 @@
-"""RoPE's frequencies, under each way of stretching a model past the context of its training."""
+"""RoPE's frequencies, for each scaling method: linear, dynamic NTK, Llama 3, YaRN and LongRoPE."""
 
 import math
 from collections.abc import Callable
@@ -14,21 +14,21 @@ from greta.llm.settings import Settings
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # one for each pair that is turned
-    positions: int  # the most that it serves
+    frequencies: tuple[float, ...]  # one for each rotated pair
+    positions: int  # the longest context that it supports
     scale: float = 1
-    # Some scalings depend on the length. A cache cannot change its keys half-way, so the context
-    # decides: beyond `switch` tokens, `extended` gives the frequencies for it.
+    # Some scalings depend on the sequence's length. Cached keys cannot be rotated again, so the
+    # context length decides: beyond `switch` tokens, `extended` gives the frequencies.
     switch: int | None = None
     extended: Callable[[int], Array] | None = field(default=None, compare=False, repr=False)
-    usual: int | None = None  # the most that a context is by default
+    usual: int | None = None  # a cap on the default context length
 
     def off(self) -> "Rope":
-        """For a layer that turns nothing."""
+        """For a layer without RoPE."""
         return Rope((), self.positions)
 
     def options(self) -> dict[str, Any]:
-        """Of `rope` and `rope_cache`."""
+        """The keyword arguments of `rope` and `rope_cache`."""
         pairs = self.frequencies
         return {"frequencies": pairs, "rotary_dim": 2 * len(pairs), "scale": self.scale}
 
@@ -49,14 +49,16 @@ _OUTER = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
 
 
 def block_of(settings: Settings) -> Settings:
-    """The older spelling wins, as it is the one that users add by hand."""
+    """The config's RoPE section. `rope_scaling` wins over `rope_parameters`, as it is the one that
+    users add by hand."""
     newer, older = settings.section("rope_parameters"), settings.section("rope_scaling")
     kept = {key: newer.values[key] for key in _OUTER if key in newer.values}
     return older.over(kept) if older.values else newer
 
 
 def blocks_by_layer(settings: Settings) -> tuple[Settings, Settings]:
-    """The blocks of full layers and of those with a window, which scaling leaves alone."""
+    """The RoPE sections of full and of sliding-window layers. `rope_scaling` applies only to the
+    first."""
     blocks, kinds = settings.section("rope_parameters"), {"full_attention", "sliding_attention"}
     if blocks.values.keys() & kinds:
         blocks.refuse(*sorted(blocks.values.keys() - kinds))
@@ -81,8 +83,9 @@ def read(settings: Settings, block: Settings, head_dim: int) -> Rope:
         raise rope.wrong("partial_rotary_factor", f"whole pairs of a head's {head_dim} values")
     pairs = head_dim // 2 if rope.get("rope_type") == "proportional" else dim // 2
     frequencies = np.array(host.falling(base, pairs, pairs))
-    frequencies[dim // 2 :] = 0  # A proportional RoPE spans the head, but its slow pairs rest.
-    if settings.get("rope_divisors") is not None:  # how GGUF carries that, and Llama 3's scaling
+    # Proportional RoPE spans the head, but leaves slow pairs unrotated.
+    frequencies[dim // 2 :] = 0
+    if settings.get("rope_divisors") is not None:  # GGUF's form of proportional and Llama 3 scaling
         frequencies /= settings.numbers("rope_divisors", pairs)
     scaling = rope.choice("rope_type" if rope.get("rope_type") else "type", _SCALINGS, "default")
     return scaling(rope, frequencies, positions, original)
@@ -122,14 +125,14 @@ def _proportional(rope: Settings, frequencies: Array, positions: int, original: 
 
 
 def sharpening(factor: float, strength: float = 1) -> float:
-    """By which YaRN multiplies queries and keys."""
+    """YaRN's mscale: the factor by which it multiplies queries and keys."""
     return 1 + 0.1 * strength * host.log(max(factor, 1))
 
 
 def _yarn(rope: Settings, frequencies: Array, positions: int, original: int) -> Rope:
-    """As Llama 3's, but blended by the pairs' index, and with sharper attention.
+    """Like Llama 3's scaling, but blended by the pairs' index, and with an attention factor.
 
-    `attn_factor` multiplies YaRN's own, as in vLLM and llama.cpp. Transformers passes over it.
+    `attn_factor` multiplies YaRN's own, as in vLLM and llama.cpp. Transformers ignores it.
     """
     factor, pairs = rope.number("factor", positions / original), len(frequencies)
 

@@ -1,4 +1,4 @@
-"""Reading the options of a checkpoint, whose values may be anything."""
+"""Validated access to a checkpoint's options, whose values cannot be trusted."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Settings:
-    """Options under config.json's names. An absent one and a null are alike."""
+    """Options under config.json's names. `get` treats a null as an absent option."""
 
     where: str  # the file
     values: Mapping[str, Any]
@@ -67,7 +67,7 @@ class Settings:
         return options[value]
 
     def refuse(self, *keys: str) -> None:
-        """Options that change the result, unless they are off."""
+        """Raise if any of these unsupported options is turned on."""
         for key in keys:
             if self.get(key):
                 raise ModelError(
@@ -84,5 +84,5 @@ class Settings:
 
 
 def _is_positive(value: Any) -> bool:
-    """Within a range whose products and powers stay finite."""
+    """Positive, and within a range in which products and powers stay finite."""
     return isinstance(value, int | float) and not isinstance(value, bool) and 1e-30 < value < 1e31

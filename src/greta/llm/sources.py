@@ -1,4 +1,4 @@
-"""From what a user calls a model to its files on this machine."""
+"""Resolves a model's name or path to local files, downloading them if necessary."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from greta.llm.files import read_json
 class Source:
     name: str  # as the user gave it
     revision: str | None  # the commit, of a model from the hub
-    files: tuple[Path, ...]  # all that decide its results, in a fixed order
+    files: tuple[Path, ...]  # all that determine its results, in a fixed order
 
     @property
     def is_gguf(self) -> bool:
@@ -132,8 +132,8 @@ def _downloaded(
 
 
 def _is_final(files: tuple[Path, ...], quant: str | None) -> bool:
-    """Another program may have fetched weights without their tokenizer or their pooling, or
-    another quantisation."""
+    """Whether a cached snapshot can be used without asking the hub. Another program may have
+    fetched weights without their tokenizer or pooling, or another quantisation."""
     names = [file.name for file in files]
     if "config.json" in names:
         folder = files[0].parent

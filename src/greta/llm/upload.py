@@ -16,11 +16,12 @@ from greta.ops.weight import Weight
 from greta.runtime.device import Device
 
 _SUBLAYERS_AT_ONCE = 3  # Small matrices are packed on one thread each.
-_RESIDENT_VALUES = 1 << 23  # how many may be read before their pages are given back
+_RESIDENT_VALUES = 1 << 23  # how many values are read between releases of the mapped pages
 
 
 class Upload:
-    """It reports how far it has come. `lent` are matrices that the device has already."""
+    """Packs and uploads the weights, and reports progress. `lent` has matrices that are on the
+    device already, which an MTP head shares with its target."""
 
     def __init__(
         self,

@@ -9,8 +9,9 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def listed(settings: Mapping[str, Any], older: Mapping[str, Any]) -> list[AddedToken]:
-    """In the order of their ids. `settings` is tokenizer_config.json over special_tokens_map.json,
-    and `older` is added_tokens.json, which counts only if they have no list of their own."""
+    """The added tokens, in order of id. `settings` is tokenizer_config.json merged over
+    special_tokens_map.json. `older` is added_tokens.json, which is used only if `settings` has no
+    `added_tokens_decoder`."""
     table = settings.get("added_tokens_decoder")
     if isinstance(table, dict):
         numbered = [(int(id), token) for id, token in table.items() if id.isdecimal()]

@@ -30,7 +30,7 @@ class Checkpoint:
     tokenizer: Tokenizer | None = None
     stop_tokens: frozenset[int] = frozenset()
     sampling: Mapping[str, float] = field(default_factory=dict)  # what it recommends
-    files: tuple[Path, ...] = ()  # all that decide its results
+    files: tuple[Path, ...] = ()  # all that determine its results
     unlisted_biases: bool = False  # Projections have a bias wherever the files hold one.
     spell: Callable[[str], str] = str  # what the files would call a tensor that they lack
     mappings: tuple[mmap.mmap, ...] = ()
@@ -38,7 +38,8 @@ class Checkpoint:
     mtp_tensors: Callable[[], Mapping[str, Stored]] = dict
 
     def mtp_head(self) -> "Checkpoint | None":
-        """It has this model's embeddings and output matrix, and its last norm if it lacks one."""
+        """The MTP head as a checkpoint, if there is one. It shares this model's embeddings and LM
+        head, and the final norm unless it has its own."""
         if not (self.config.mtp_layer and self.config.generates) or not (own := self.mtp_tensors()):
             return None
         tables = {n: self.tensors[n] for n in _TABLES if n in self.tensors}
@@ -46,6 +47,6 @@ class Checkpoint:
         return replace(self, name=name, config=config, tensors={**tables, **own}, spell=str)
 
     def release_pages(self) -> None:
-        """Take what has been read out of this process's memory. It can be read again."""
+        """Drop the mapped files' pages from this process's memory. They can be read again."""
         for mapping in self.mappings:
             host.release_pages(mapping)

@@ -31,7 +31,7 @@ _READ = [name.upper() for name in FORMATS if name.upper() in TYPES.values()]
 _SCALARS = dict(enumerate("BbHhIif?")) | dict(enumerate("Qqd", start=10))  # as `struct` calls them
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-# Far beyond any model's, yet little enough to hold as Python objects.
+# Limits far beyond any real model, yet small enough to hold as Python objects.
 _MOST_HEADER_BYTES, _MOST_ITEMS, _MOST_ENTRIES = 128 << 20, 1 << 22, 1 << 17
 
 
@@ -82,7 +82,7 @@ class _Header:
         return self._scalars(code, 1)[0]
 
     def count(self, least_bytes: int, most: int) -> int:
-        """Of things that follow, each of which takes at least `least_bytes`."""
+        """Read a count of items, each of which takes at least `least_bytes`."""
         count: int = self.scalar("Q")
         if count > most:
             raise self.damaged(f"its header announces {count:,} items at byte {self._at - 8}")
@@ -158,7 +158,7 @@ class _Header:
         return list(layout.unpack_from(self._data, start))
 
     def _strings(self, count: int) -> list[str]:
-        """This loop runs for every token and merge, so it calls no method of ours."""
+        """This loop runs for every token and merge, so its checks are inlined."""
         data, at, end, strings = self._data, self._at, self._end, []
         for _ in range(count):
             start = at + 8

@@ -46,7 +46,7 @@ _SCALING = {
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
     "rope.scaling.yarn_truncate": "truncate",
 }
-# Those that the tensors' shapes repeat, or that have no bearing on the text.
+# Options that are ignored: the tensors' shapes repeat them, or they do not affect text.
 _HARMLESS = (
     *("vocab_size", "attention.value_length", "rope.scaling.finetuned"),
     *("tensor_data_layout", "vision.", "mm.", "pooling_type"),
@@ -63,7 +63,7 @@ FACTORS = {
 def describe(metadata: Settings, tensors: Mapping[str, Stored]) -> Config:
     family = _family(metadata)
     if metadata.get(key := f"{family.architecture}.pooling_type", 0) not in range(4):
-        metadata.refuse(key)  # a reranker's
+        metadata.refuse(key)  # This is a reranker.
     stated = _stated(metadata, family)
     if "token_embd.weight" not in tensors:
         raise ModelError(f"{metadata.where} has no token_embd.weight, so it holds no whole model")
@@ -87,7 +87,7 @@ def describe(metadata: Settings, tensors: Mapping[str, Stored]) -> Config:
     stated = stated.without("sliding_window_pattern") if unstated["layer_types"] else stated
     settings = stated.over({**unstated, **implied})
     config = family.read(settings)
-    # No default holds for all of a family's sizes, and a wrong one would go unnoticed.
+    # Require these: no default suits all sizes of a family, and a wrong one would go unnoticed.
     if config.learned_positions:
         settings.number("layer_norm_epsilon")
     else:
@@ -99,7 +99,7 @@ def describe(metadata: Settings, tensors: Mapping[str, Stored]) -> Config:
 
 
 def _without_drafts(stated: Settings) -> Settings:
-    """The file counts the layers that draft further tokens, which stand last."""
+    """GGUF's layer count includes the MTP layers, which come last."""
     layers = stated.count("num_hidden_layers") - stated.count_or_zero("num_nextn_predict_layers")
     return stated.without("num_hidden_layers").over({"num_hidden_layers": layers})
 
@@ -126,7 +126,7 @@ def _family(metadata: Settings) -> Family:
 
 
 def _stated(metadata: Settings, family: Family) -> Settings:
-    """The architecture's options, under config.json's names. One that has none is refused."""
+    """The architecture's options, under config.json's names. An unknown option is refused."""
     prefix, options = f"{family.architecture}.", {**_OPTIONS, **_SCALING, **family.gguf_options}
     usual = {prefix + key: name for key, name in options.items()}
     for key in metadata.values:

@@ -117,7 +117,8 @@ def read(metadata: Settings) -> Tokenizer | None:
 
 def stop_tokens(metadata: Settings, tokenizer: Tokenizer | None) -> frozenset[int]:
     named = [_token_id(metadata, key) for key in ("eos", "eot", "eom")]
-    marks = tokenizer.dialect.marks(calling=True) if tokenizer else ""  # Harmony's has <|end|>.
+    # Harmony uses <|end|> inside an answer, so a dialect's marks are not stop tokens.
+    marks = tokenizer.dialect.marks(calling=True) if tokenizer else ""
     spelt = [tokenizer.token_id(end) for end in _ENDINGS if tokenizer and end not in marks]
     return frozenset(token for token in (*named, *spelt) if token is not None)
 
@@ -150,7 +151,8 @@ def _byte_level(
 def _sentencepiece(
     metadata: Settings, vocabulary: dict[str, int], added: list[Json]
 ) -> tuple[Json, bool]:
-    """It joins whichever neighbours make the piece of the highest score: a BPE with every cut."""
+    """SentencePiece merges the adjacent pair that forms the highest-scoring piece. That equals a
+    BPE whose merges are all the ways to cut each piece in two."""
     scores = _listed(metadata, "scores", float, [0.0] * len(_listed(metadata, "tokens", str)))
     whole = {token["content"] for token in added}
     merges = [
@@ -171,7 +173,7 @@ def _sentencepiece(
 def _listed_pieces(
     metadata: Settings, vocabulary: dict[str, int], added: list[Json]
 ) -> tuple[Json, bool]:
-    """Gemma 4's are SentencePiece's, with the merges written out."""
+    """Gemma 4's tokenizer is SentencePiece, with its merges listed in the file."""
     return _pieces(metadata, vocabulary, _listed(metadata, "merges", str))
 
 
@@ -242,7 +244,7 @@ def _wordpiece(
 def _listed(
     metadata: Settings, name: str, kind: type, default: list[Any] | None = None
 ) -> list[Any]:
-    """The items of a GGUF array are all of one type. It must be as long as its default."""
+    """A GGUF array has one item type, so one item is checked. Its length must match `default`."""
     key = f"tokenizer.ggml.{name}"
     items = metadata.get(key, default)
     if not isinstance(items, list) or not all(isinstance(item, kind) for item in items[:1]):
@@ -253,6 +255,6 @@ def _listed(
 
 
 def _token_id(metadata: Settings, role: str) -> int | None:
-    """Writers put -1, signed or not, for none."""
+    """Converters write -1, signed or unsigned, for an absent token."""
     token = metadata.get(f"tokenizer.ggml.{role}_token_id")
     return token if type(token) is int and 0 <= token < 2**31 else None

@@ -40,7 +40,7 @@ def within_head(name: str) -> str:
 def as_usual(
     family: Family, stored: Mapping[str, Array | Blocks], folder: Path
 ) -> tuple[dict[str, Stored], Callable[[str], str]]:
-    """Also the way back: what the files would call a tensor that they lack."""
+    """The tensors by GGUF's names, and a function that maps such a name back, for errors."""
     tensors: dict[str, Stored] = {}
     prefix = ""
     for name, values in stored.items():
@@ -68,7 +68,7 @@ def _bare(name: str) -> str:
 
 
 def _usual_name(family: Family, name: str) -> str:
-    """A name that the family does not know stays, but for the part that names its layer."""
+    """The GGUF name. An unknown name is kept, except that its layer prefix becomes "blk."."""
     bare = _bare(name)
     stem, kind = bare.rsplit(".", 1) if bare.endswith((".weight", ".bias")) else (bare, "weight")
     usual = family.names.get(_NUMBER.sub("*", stem))

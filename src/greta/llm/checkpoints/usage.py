@@ -11,7 +11,7 @@ from greta.llm.files import read_json, read_json_list
 from greta.llm.pooling import Kind, Pooling
 from greta.llm.settings import Settings
 
-# By greta's name, which is transformers' too: GGUF's name, and the range.
+# For each option, under its name in greta and transformers: its GGUF name, and its range.
 _SAMPLING = {
     "temperature": ("temp", 0, 100),
     "top_k": ("top_k", 0, 2**31 - 1),
@@ -82,6 +82,6 @@ def with_pooling(config: Config, pooling: Pooling | None, where: str) -> Config:
 
 
 def with_head_if_any(config: Config, tensors: Container[str]) -> Config:
-    """An embedding model that was made from a decoder may have left its head behind."""
+    """An embedding model that derives from a decoder may have no LM head."""
     headless = config.pooling and not config.tied_embeddings and "output.weight" not in tensors
     return replace(config, generates=False) if headless else config

@@ -1,4 +1,4 @@
-"""How models write reasoning and tool calls: reading an answer, and holding one to its format."""
+"""Reasoning and tool-call parsers, and the grammars that constrain an answer to their syntax."""
 
 from greta.llm.dialects.forms import AnswerFormat, Dialect, Function
 from greta.llm.dialects.known import choose

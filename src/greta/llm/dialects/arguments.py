@@ -1,6 +1,6 @@
 """Reading a call's arguments in any dialect, and writing them as JSON while they arrive.
 
-What is written is always the beginning of a valid object. Its last brace is left to the caller.
+The output is always a prefix of a valid JSON object. The caller writes the closing brace.
 """
 
 import json
@@ -28,7 +28,7 @@ def dumps(value: object) -> str:
 
 
 def loads(text: str) -> Any:
-    """A value that `dumps` writes as valid JSON."""
+    """Parse a value leniently, but refuse infinities and NaN, which JSON cannot hold."""
 
     def finite(spelling: str) -> float:
         if not math.isfinite(number := float(spelling)):
@@ -48,7 +48,8 @@ def _escaping(write: Write) -> Write:
 
 
 class JsonReader:
-    """Line breaks may stand in a string unescaped. `quote` is as in `forms.Json`."""
+    """A streaming JSON parser that allows raw line breaks in strings. See `forms.Json` for
+    `quote`."""
 
     def __init__(self, source: Source, quote: str | None = None) -> None:
         self._source, self._quote = source, quote
@@ -78,7 +79,7 @@ class JsonReader:
                 yield from self._require("}")
 
     def whole(self) -> Parsing[Any]:
-        """A value that is of use only once it is complete."""
+        """Parse a complete value, without streaming it."""
         pieces: list[str] = []
         yield from self.value(pieces.append, _MAX_DEPTH // 2)
         return loads("".join(pieces))
@@ -132,7 +133,7 @@ class JsonReader:
 
 
 def read_tags(source: Source, tags: Tags, parameters: Schema, write: Write) -> Parsing[None]:
-    # One line break on each side of a value is the dialect's, and any more are the value's.
+    # One line break on each side of a value is syntax. Any further ones belong to the value.
     opening = pattern_of(tags.open, _SPACE, r"\n?" * tags.open.endswith("\n"), name=r"[^<>\n]+")
     # A value may hold the closing tag, as long as neither an argument nor the end follows it.
     following = "|".join(map(regex.escape, (tags.open.partition("{name}")[0], tags.end)))
@@ -162,7 +163,7 @@ def read_tags(source: Source, tags: Tags, parameters: Schema, write: Write) -> P
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    """Text that is of none of the types stays text, and the client can say what is wrong."""
+    """Parse `text` as one of `types`. Otherwise it stays a string, for the client to reject."""
     try:
         value = loads(text.strip())
     except Malformed:

@@ -1,8 +1,8 @@
 """The terms in which a dialect is described.
 
-A mark is the text that gives an answer its structure, such as `</think>`. It counts whether the
-model writes it as one control token or letter by letter. Marks are given as the model's template
-writes them, and are read with any amount of white space in the place of theirs.
+A mark is a delimiter that structures an answer, such as `</think>`. It counts whether the model
+writes it as one control token or as ordinary text. Marks are given as the chat template writes
+them, but match with any amount of white space in place of their own.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Json:
-    """Arguments as an object. With `quote`, keys are bare, and strings stand unescaped in it."""
+    """Arguments as a JSON object. With `quote`, keys are bare, and strings are unescaped between
+    two such quotes."""
 
     quote: str | None = None
 
@@ -75,7 +76,7 @@ class Dialect:
 
     @property
     def spans(self) -> tuple[Span, ...]:
-        """Of reasoning, as it is read."""
+        """The reasoning spans that the parser accepts, the dialect's own first."""
         return tuple(dict.fromkeys(filter(None, (self.reasoning, *_COMMON_REASONING))))
 
     @property
@@ -84,7 +85,8 @@ class Dialect:
         return tuple(dict.fromkeys((self.call, *_COMMON_CALLS)))
 
     def marks(self, calling: bool) -> str:
-        """A control token that is spelt in this text belongs to the structure of an answer."""
+        """All marks, joined. A control token that occurs in them is part of an answer's
+        structure."""
         marks = [*(mark for span in self.spans for mark in span), *self.fillers]
         return "\n".join([*marks, *self._call_marks()] if calling else marks)
 
@@ -104,11 +106,11 @@ class Function(NamedTuple):
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """What is known of one answer before it is written. It can cross to another process."""
+    """How to parse and constrain one answer. It can be pickled."""
 
     dialect: Dialect
     functions: Mapping[str, Function] = field(default_factory=dict)  # those that it may call
-    forced: bool = False  # It must be a call.
+    forced: bool = False  # The answer must be a call.
     parallel: bool = True  # Otherwise calls after the first are dropped.
     schema: Schema | None = None  # of its content
     opened: Span | None = None  # the reasoning that the prompt has begun

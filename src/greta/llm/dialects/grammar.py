@@ -1,7 +1,7 @@
 """An answer's format as a grammar for llguidance, in its variant of Lark.
 
-To the grammar, a control token that is a mark is its text. The other control tokens may stand only
-in free text.
+A control token that is a mark matches as its text. Other control tokens may occur only in free
+text.
 """
 
 from collections import defaultdict
@@ -56,7 +56,7 @@ class _Grammar:
         return answer
 
     def _free(self) -> str:
-        """Any text. Where a call to a strict function may be beginning, the rest of it is held."""
+        """Free text, in which a call to a strict function is constrained once it has begun."""
         rules = self._rules
         calls = " | ".join(f"{self._after_text(start)} ({rest})" for start, rest in self._starts())
         answer = rules.rule(f"({self._lead} ({calls}))* {self._lead} TEXT")
@@ -73,7 +73,7 @@ class _Grammar:
         return " | ".join([*openings, answer])
 
     def _starts(self) -> Iterator[tuple[str, str]]:
-        """What free text ends in when a call begins, and what must then follow."""
+        """Pairs of the text that begins a call, and the rule that must follow it."""
         for name, function in self._format.functions.items():
             if function.strict:
                 named = f'"\\"name\\"" SPACE ":" SPACE {literal(dumps(name))}'
@@ -106,7 +106,8 @@ class _Grammar:
         return f"{self._rules.terminal(head)} {self._arguments(name, form)}"
 
     def _arguments(self, name: str, form: Call) -> str:
-        """A function that is not strict is held to as much of its schema as can be enforced."""
+        """A function that is not strict is constrained by as much of its schema as is
+        enforceable."""
         function = self._format.functions[name]
         syntax = form.arguments if isinstance(form, NamedCall) else Json()
 
@@ -149,5 +150,5 @@ class _Grammar:
 
 
 def _loosely(mark: str) -> str:
-    """A mark as it is read, with any white space."""
+    """A rule for a mark, with the flexible white space that the parser accepts."""
     return " ".join("SPACE" if piece == " " else literal(piece) for piece in pieces_of(mark))

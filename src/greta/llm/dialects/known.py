@@ -1,4 +1,4 @@
-"""The dialects, and which of them a checkpoint speaks."""
+"""The known dialects, and how a checkpoint's dialect is detected."""
 
 import json
 from dataclasses import replace
@@ -65,7 +65,7 @@ _DEEPSEEK_V3 = NamedCall(
 )
 _DEEPSEEK_V3_1 = NamedCall((f"{_BEGIN}{{name}}{_SEPARATOR}",), Json(), _END, _SECTION)
 
-# A template speaks the first dialect whose signs it has all.
+# A template has the first dialect whose key strings all occur in it.
 _DIALECTS = {
     ("<function=", "<parameter=", "<tool_call>"): Dialect(_QWEN_XML),
     ("</arg_key>\n<arg_value>", "<tool_call>"): Dialect(_GLM_IN_LINES, ends=("<|observation|>",)),
@@ -110,7 +110,7 @@ def _entry(mapping: Any, key: str) -> Any:
 
 
 def _marks(field: Any) -> Span | None:
-    """Those that a field gives as plain text. Of several, the first."""
+    """A field's opening and closing marks, if they are plain text. A list gives its first entry."""
     given = (_entry(field, key) for key in ("open", "close"))
     marks = [mark[0] if mark and isinstance(mark, list) else mark for mark in given]
     return Span(*marks) if all(isinstance(mark, str) and mark.strip() for mark in marks) else None

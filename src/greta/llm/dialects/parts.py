@@ -1,4 +1,4 @@
-"""What reading an answer yields: parts as it streams, and the message that they add up to."""
+"""The parser's output: parts as an answer streams, and the message that they add up to."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -12,8 +12,8 @@ Kind: TypeAlias = Literal["reasoning", "content", "call", "arguments", "complete
 class Part(NamedTuple):
     """A call is "call", then "arguments" in pieces, then "complete" or "broken".
 
-    The arguments are the beginning of a JSON object, and get its last brace only once the call is
-    complete. So no client can run a broken call. Its text follows as content.
+    The arguments are a prefix of a JSON object, and get the closing brace only once the call is
+    complete, so that no client can run a broken call. A broken call's text follows as content.
     """
 
     kind: Kind
@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
 
 def joined(parts: Iterable[Part]) -> Iterator[Part]:
-    """Neighbours of one kind as one."""
+    """Merge adjacent parts of the same kind."""
     for kind, group in groupby(parts, lambda part: part.kind):
         first, *others = group
         yield Part(kind, first.text + "".join(part.text for part in others), first.id)

@@ -29,22 +29,23 @@ _PLAIN = AnswerFormat(Dialect(), continues=True)
 
 
 class Reader:
-    """Content with no mark in it comes out as it went in. White space around a mark is dropped.
+    """A streaming parser of reasoning and tool calls. Content without marks passes through
+    unchanged, and white space around a mark is dropped.
 
-    Reasoning opens only where no content stands directly before it, so an answer can speak of
-    `<think>`. Nothing in reasoning is a call.
+    Reasoning opens only where no content directly precedes it, so an answer can mention `<think>`.
+    Calls are not recognised inside reasoning.
     """
 
     def __init__(self, format: AnswerFormat | None, origin: object = None) -> None:
-        """With no format, all is content. The ids of calls follow from `origin`, as they enter the
-        next turn's prompt."""
+        """With no format, everything is content. Call ids are derived from `origin`: they enter the
+        next turn's prompt, so they must be reproducible."""
         format = format or _PLAIN
         self.reasoning: Span | None = format.opened  # the span that the text is in
-        self.calls = 0  # those that are complete
+        self.calls = 0  # how many calls are complete
         self._format, self._source = format, Source()
         self._origin, self._tried = origin, 0
         self._parts: list[Part] = []
-        self._space = ""  # It is held back, in case a mark follows.
+        self._space = ""  # trailing white space, held back in case a mark follows
         self._after_mark = False
         self._parser = self._answer()
 
@@ -75,7 +76,7 @@ class Reader:
                 self._space, self._after_mark = "", True
 
     def _forms(self) -> dict[Pattern, Call | None]:
-        """What can begin anywhere in content: a form of call, or with None a mark to drop."""
+        """The patterns to search content for, each with its form of call, or None to drop it."""
         dialect, forms = self._format.dialect, dict[Pattern, Call | None]()
         for form in dialect.calls if self._format.functions else ():
             if isinstance(form, NamedCall):
@@ -86,7 +87,7 @@ class Reader:
         return forms | dict.fromkeys(map(pattern_of, dialect.fillers))
 
     def _opening(self) -> Parsing[bool]:
-        """Reasoning, or a call without marks, if one begins here."""
+        """Parse reasoning or a bare JSON call, if one begins here."""
         for span in self._format.dialect.spans:
             if (yield from self._source.match(pattern_of(span.open, _SPACE))):
                 yield from self._reason(span)
@@ -102,7 +103,8 @@ class Reader:
         self.reasoning, self._space, self._after_mark = None, "", True
 
     def _calls(self, form: Call, found: Match) -> Parsing[bool]:
-        """Whether what was found is well formed. If not, it becomes content."""
+        """Parse the calls at `found`, and return whether they were valid. A bad one becomes
+        content."""
         source, head = self._source, found
         while True:
             source.taken = io.StringIO()
@@ -131,7 +133,7 @@ class Reader:
         return True
 
     def _announcer(self) -> Callable[[Part], None]:
-        """Where the next call's parts go."""
+        """The callback that receives the next call's parts, and gives the call its id."""
         wanted = self._format.parallel or not self.calls
 
         def emit(part: Part) -> None:
@@ -145,7 +147,8 @@ class Reader:
         return emit
 
     def _broken(self, form: Call) -> Parsing[None]:
-        """The rest of its arguments might quote a call, so nothing is looked for before its end."""
+        """Emit a broken call as content, up to its closing mark. The rest of its arguments might
+        quote another call, so they are not searched."""
         self._content(self._source.taken.getvalue())
         if isinstance(form, NamedCall) and isinstance(form.arguments, Tags):
             closing = form.tail or form.arguments.end
@@ -170,7 +173,8 @@ class Reader:
 
 
 class _Call:
-    """It is announced with the first of its arguments. One that breaks sooner is never seen."""
+    """One call being parsed. It is announced at its first argument, so an earlier error hides
+    it."""
 
     def __init__(self, functions: Mapping[str, Function], emit: Callable[[Part], None]) -> None:
         self._functions, self._emit = functions, emit

@@ -1,4 +1,4 @@
-"""Looking into a client's JSON schema."""
+"""Inspects and normalises a client's JSON schema."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -27,7 +27,7 @@ _NAMING_MORE = {"allOf", "anyOf", "oneOf", "$ref", "if", "dependentSchemas", "mi
 
 
 def tidied(schema: Any) -> Any:
-    """With the same meaning, in a form that llguidance reads rightly, also inside another."""
+    """An equivalent schema that llguidance reads correctly, even when nested in another."""
     for what, size, most in (
         ("characters", len(str(schema)), _MOST_CHARACTERS),
         ("objects and lists", _containers(schema), _MOST_CONTAINERS),
@@ -40,7 +40,7 @@ def tidied(schema: Any) -> Any:
 
 
 def mapped(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """Changes each schema within it, and nothing else: a constant is data, and so is a key."""
+    """Apply `change` to every subschema, but not to constants or property names, which are data."""
     if isinstance(schema, list):
         return [mapped(item, change) for item in schema]
     if not isinstance(schema, Mapping):
@@ -64,7 +64,7 @@ def _tidy(schema: dict[str, Any]) -> dict[str, Any]:
             f"the JSON schema has a pattern of {len(pattern):,} characters, over the limit of "
             f"{_LONGEST_PATTERN:,}"
         )
-    # llguidance holds numbers as float64. A bound that is merely generous can be drawn in.
+    # llguidance holds numbers as float64, so a bound that is looser than 2^53 is clamped.
     for key, sign in _BOUNDS.items():
         if isinstance(bound := schema.get(key), int | float) and sign * bound > _EXACT:
             schema[key] = sign * _EXACT
@@ -92,7 +92,7 @@ def _containers(value: Any) -> int:
 
 
 def of_arguments(parameters: Schema) -> dict[str, Any]:
-    """A function takes no more than it names, where it names them all in one place."""
+    """The schema of a call's arguments. It forbids extra ones if `properties` lists them all."""
     listed = parameters.get("required")
     required = set(map(str, listed)) if isinstance(listed, list) else set()
     whole = "properties" in parameters and not parameters.keys() & _NAMING_MORE
@@ -102,7 +102,7 @@ def of_arguments(parameters: Schema) -> dict[str, Any]:
 
 
 def branches(schema: Any, root: Schema) -> Iterator[Schema]:
-    """The schemas of which a value must fit one. Each has at most one type, and no reference."""
+    """The alternatives of which a value must match one, each with at most one type and no $ref."""
     waiting = [schema]
     for _ in range(_MOST_BRANCHES):
         if not waiting:
@@ -147,7 +147,7 @@ def _forks(key: str, value: Any) -> bool:
 
 
 def _target(reference: str, root: Schema) -> Any:
-    """One that leads nowhere allows any value."""
+    """Resolve a $ref. One that cannot be resolved allows any value."""
     found: Any = root
     for step in reference.split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")

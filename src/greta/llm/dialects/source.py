@@ -1,7 +1,7 @@
 """Text that is parsed while it arrives.
 
-A parser over it is a generator, which yields whenever it needs more text. It decides nothing that
-later text could change, so the result is the same however the text is cut.
+A parser is a generator that yields whenever it needs more text. It decides nothing that later text
+could change, so the result does not depend on how the text is chunked.
 """
 
 import io
@@ -18,11 +18,11 @@ Pattern: TypeAlias = "regex.Pattern[str]"
 Match: TypeAlias = "regex.Match[str]"
 Write: TypeAlias = Callable[[str], object]
 
-NAME = r'[^\s<>\[\]{}"`]+'  # of a function in a call's head
+NAME = r'[^\s<>\[\]{}"`]+'  # a function's name in a call's head
 
 
 class Malformed(Exception):
-    """The text is not the call that it began as."""
+    """Text that began as a tool call turned out not to be one."""
 
 
 class Source:
@@ -57,8 +57,8 @@ class Source:
     def find(self, patterns: Sequence[Pattern], write: Write) -> Parsing["Match | None"]:
         """The next match, which is not yet taken. The text before it goes to `write`.
 
-        Of two that start at one place, that of the earlier pattern wins. None at the text's end.
-        No pattern may have a match that more text would lengthen.
+        If two matches start at the same place, the earlier pattern wins. The result is None at the
+        end of the text. No pattern may have a match that more text would lengthen.
         """
         while True:
             found = (pattern.search(self._text, partial=not self.ended) for pattern in patterns)
@@ -87,7 +87,7 @@ def pieces_of(mark: str) -> list[str]:
 
 @lru_cache(256)
 def pattern_of(mark: str, before: str = "", after: str = "", name: str = NAME) -> Pattern:
-    """What a mark is read by, between two regular expressions."""
+    """The regular expression that matches a mark, between `before` and `after`."""
     special = {" ": r"\s*", "{name}": f"(?P<name>{name})", "{id}": r"\w+"}
     middle = "".join(special.get(piece) or regex.escape(piece) for piece in pieces_of(mark))
     delimiter = r"(?=[\s<{])" * mark.strip().endswith("{name}")

@@ -13,9 +13,9 @@ from greta.errors import InvalidArgument
 from greta.llm.dialects import schemas
 from greta.llm.dialects.forms import Json, Schema, Tags
 
-# Given the choice, a small model fills its whole answer with white space.
+# With flexible white space, a small model fills its whole answer with it.
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LENIENT = {"lenient": True, "coerce_one_of": True}  # It passes over what it cannot enforce.
+_LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance skips what it cannot enforce
 _TERMINALS = r"""
 TEXT: /(?s:.*)/
 SPACE: /\s*/
@@ -38,7 +38,7 @@ def literal(text: str) -> str:
 
 
 class Rules:
-    """A grammar in the making. Equal rules get one name."""
+    """Builds a Lark grammar. Identical rules share one name."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
@@ -78,7 +78,7 @@ class Rules:
 
 
 def write_arguments(rules: Rules, syntax: Json | Tags, schema: Schema, strict: bool) -> str:
-    """Unless `strict`, keywords that cannot be enforced are passed over."""
+    """Unless `strict`, keywords that cannot be enforced are ignored."""
     if isinstance(syntax, Tags):
         return _Tagged(rules, schema, strict, syntax).arguments()
     if syntax.quote:
@@ -91,7 +91,7 @@ class _Unescaped:
         self._rules, self._root, self._strict = rules, root, strict
 
     def _branches(self, schema: Any) -> Iterator[Schema]:
-        """Each with a type, or with a list of its values."""
+        """The schema's alternatives, each with a type or with a list of its values."""
         for branch in schemas.branches(schema, self._root):
             if "type" in branch or schemas.choices(branch) is not None:
                 yield branch
@@ -109,7 +109,7 @@ class _Unescaped:
         return self._rules.json({**shared, **schema}, self._strict)
 
     def _string(self, schema: Schema, close: str) -> str:
-        """With the mark that closes it, which therefore cannot stand in it."""
+        """A terminal for a string and its closing marker, which the string cannot contain."""
         self._check(schema)
         length = _bounds(_count(schema, "minLength") or 0, _count(schema, "maxLength"))
         conditions = [f"/(?s:.{length})/", f"~(TEXT {literal(close.strip())} TEXT)"]
@@ -123,7 +123,7 @@ class _Unescaped:
         return self._rules.terminal(f"({' & '.join(conditions)}) {literal(close)}")
 
     def _members(self, schema: Schema) -> tuple[dict[str, tuple[Any, bool]], Any]:
-        """By key, a schema and whether it is required. Then the schema of other keys, if any."""
+        """Each key's schema and whether it is required, and the schema of other keys, or False."""
         self._check(schema)
         listed, others = schemas.properties(schema), schema.get("additionalProperties", True)
         required = given if isinstance(given := schema.get("required"), list) else []
@@ -147,7 +147,7 @@ class _Tagged(_Unescaped):
         before, after = self._tags.open.split("{name}")
         if others is not False:
             key = self._rules.terminal(f"{literal(before)} KEY {literal(after)}")
-            free = others in (True, {})  # Any value can be written as a string is.
+            free = others in (True, {})  # Any value can be written like a string.
             return f"({key} {self._value({'type': 'string'} if free else others)})*"
         written = (
             f"({literal(before + key + after)} {self._value(value)}){'' if required else '?'}"

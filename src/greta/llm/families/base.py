@@ -1,4 +1,4 @@
-"""What a family says about itself."""
+"""`Family`: how to read a model architecture from config.json or from GGUF."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from typing import Any
 from greta.llm.config import Config
 from greta.llm.settings import Settings
 
-# Tensors go by GGUF's names, which are alike in all families. These are the safetensors' names
-# for them, less a prefix such as "model.". A * is the number of a layer, then of an expert. A name
-# that ends in ".bias" or ".scale" is whole.
+# Tensors go by GGUF's names, which are alike in all families. This maps the safetensors' names to
+# them, less a prefix such as "model.". A * is the number of a layer, then of an expert. A GGUF name
+# that ends in ".bias" or ".scale" is complete, and gets no further suffix.
 NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -48,17 +48,19 @@ class Family:
 
     # In safetensors:
     model_types: tuple[str, ...]
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', for absent options
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' defaults
     names: Mapping[str, str] = field(default_factory=lambda: NAMES)
     transposed: str | None = None  # a pattern for the matrices of floats that are [in, out]
     norm_offset: float = 0  # It is added to the norms' weights.
 
     # In GGUF:
     architecture: str
-    marker: str | None = None  # the option that tells it from others of its architecture
-    interleaved_in_gguf: bool = False  # The converter has put RoPE's pairs side by side.
-    gguf_options: Mapping[str, str] = field(default_factory=dict)  # its own, by config.json's names
-    # The options that a file implies, given those that it states and the names of its "tensors".
+    marker: str | None = None  # the option that distinguishes it from others of its architecture
+    interleaved_in_gguf: bool = False  # The converter has permuted Q and K for interleaved RoPE.
+    # Its own GGUF options, with config.json's names for them.
+    gguf_options: Mapping[str, str] = field(default_factory=dict)
+    # The options that a GGUF file implies, given those that it states and its tensors' names (under
+    # the key "tensors").
     implied: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
 
     def read(self, settings: Settings) -> Config:

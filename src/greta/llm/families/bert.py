@@ -1,4 +1,4 @@
-"""BERT, as an embedding model: attention both ways, and a layer norm after each sum."""
+"""BERT, as an embedding model: bidirectional attention, and a layer norm after each residual."""
 
 from dataclasses import replace
 

@@ -20,7 +20,7 @@ ACTIVATIONS = {name: name for name in _OWN} | {
 }
 # GGUF's name for the norm before the feed-forward block, in some families.
 AFTER_ATTENTION = ("post_attention_norm", *FEED_FORWARD_NORMS[1:])
-MOST = 4096  # layers, or values of a head: lists of that length are made before any check
+MOST = 4096  # caps layers and head sizes, as lists of that length are built before any check
 
 
 def depth(s: Settings) -> int:
@@ -70,7 +70,8 @@ def layers_of_type(s: Settings, kind: str, usually: Callable[[int], bool]) -> li
 def windowed(
     s: Settings, full: SelfAttention, usually: Callable[[int], bool] = lambda i: True, **local: Any
 ) -> list[SelfAttention]:
-    """`sliding_window`, in the layers that `layer_types` lists, or else where it `usually` is."""
+    """Each layer's attention, with `sliding_window` where `layer_types` asks for it. Without that
+    list, `usually` decides from the layer's index."""
     slides = layers_of_type(s, "sliding_attention", usually)
     window = s.count_or_zero("sliding_window")
     sliding = replace(full, window=window, **local) if window else full
@@ -107,7 +108,7 @@ def experts(s: Settings, width: str, renormalize: bool, **changes: Any) -> Exper
 
 
 def sparse_or_dense(s: Settings, sparse: Experts, **changes: Any) -> list[Sublayer]:
-    """As Qwen's configs say it. `changes` are for the dense ones."""
+    """Each layer's experts or MLP, by Qwen's options. `changes` apply to the MLPs."""
     step, dense = s.count("decoder_sparse_step", 1), s.get("mlp_only_layers", [])
     if not isinstance(dense, list):
         raise s.wrong("mlp_only_layers", "a list of layers")
@@ -120,7 +121,7 @@ def decoder(
     feed_forwards: Sublayer | Iterable[Sublayer],
     **changes: Any,
 ) -> Config:
-    """Each kind of block is one for all layers, or one for each."""
+    """`mixers` and `feed_forwards` are each one block for all layers, or one for each layer."""
     each = (repeat(x, depth(s)) if isinstance(x, Sublayer) else x for x in (mixers, feed_forwards))
     layers = tuple(Layer(*blocks) for blocks in zip(*each, strict=True))
     ropes = [m.rope for m, *_ in layers if isinstance(m, SelfAttention | LatentAttention)]

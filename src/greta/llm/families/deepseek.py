@@ -31,7 +31,7 @@ def _attention(s: Settings) -> LatentAttention:
         rope=rope.read(s, block, rope_dim),
         interleaved=s.flag("rope_interleave"),
         softmax_scale=scale,
-        rank_norm=RMSNorm(1e-6),  # whatever the other norms have
+        rank_norm=RMSNorm(1e-6),  # regardless of rms_norm_eps
     )
 
 
@@ -66,7 +66,8 @@ def _implied(s: Settings) -> dict[str, Any]:
     rope_dim, scaling = s.count("rotary_dim"), s.section("rope_scaling")
     strength = scaling.get("mscale_all_dim") and 10 * scaling.number("mscale_all_dim")
     strengths = dict.fromkeys(("mscale", "mscale_all_dim"), strength) if strength else {}
-    # GLM's first files do not say how it routes. DeepSeek V2's, which is refused, never do.
+    # Early GLM files do not state their scoring function. DeepSeek V2 files, which are refused,
+    # never do.
     usual = 2 if s.get("vocab_size") == _GLM_VOCABULARY else 1
     return {
         "qk_rope_head_dim": rope_dim,

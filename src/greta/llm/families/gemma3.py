@@ -29,7 +29,7 @@ def _implied(s: Settings) -> dict[str, Any]:
     width = s.count("hidden_size") / s.count("num_attention_heads")
     is_27b = s.count("num_hidden_layers") == 62
     implied = {"query_pre_attn_scalar": width if is_27b else s.count("head_dim")}
-    # Ollama's files say nothing of these. The sizes with this context were trained with scaling.
+    # Ollama's files omit these options. The sizes with a 128K context use linear RoPE scaling.
     implied |= {"rms_norm_eps": 1e-6, "rope_theta": 1e6}
     says_nothing = not s.get("rope_theta") and not s.get("rope_scaling")
     if says_nothing and s.get("max_position_embeddings") == 131072:

@@ -125,13 +125,13 @@ def _gemma4(s: Settings) -> Config:
 
 
 def _implied(s: Settings) -> dict[str, Any]:
-    """GGUF lists what differs by layer, and leaves out the matrix of values that are keys."""
+    """GGUF lists what differs by layer, and omits the V projection where K serves as V."""
     slides, narrow = layers_of_type(s, "sliding_attention", bool), s.count("sliding_head_dim")
     if s.count("sliding_rotary_dim", narrow) != narrow:
         s.refuse("sliding_rotary_dim")
     layers: list[dict[str, float]] = [{"head_dim": narrow} if sliding else {} for sliding in slides]
     for i, layer in enumerate(layers):
-        # With NVFP4, the converter folds the scales of the experts' shares into their weights.
+        # With NVFP4, the converter folds the per-expert scales into the experts' weights.
         layer["unscaled_shares"] = f"blk.{i}.ffn_down_exps.scale" not in s.get("tensors")
     for key in _LISTED:
         if isinstance(s.get(key), list):

@@ -25,7 +25,7 @@ GPT_OSS = Family(
     model_types=("gpt_oss",),
     architecture="gpt-oss",
     describe=_gpt_oss,
-    # The first converters did not write that YaRN's ramp is not rounded to whole pairs.
+    # Early converters did not record that YaRN's ramp is not rounded to whole pairs.
     implied=lambda s: {"rope_scaling": {"truncate": False} | s.get("rope_scaling")},
     defaults={
         "attention_bias": True,

@@ -9,5 +9,5 @@ LLAMA = Family(
     describe=lambda s: decoder(s, attention(s), mlp(s)),
     defaults={"max_position_embeddings": 2048},
     interleaved_in_gguf=True,
-    implied=lambda s: {"rope_theta": 1e4},  # The first files have Llama 2's, and do not say so.
+    implied=lambda s: {"rope_theta": 1e4},  # Early files omit Llama 2's default.
 )

@@ -16,7 +16,7 @@ def _mixtral(s: Settings) -> Config:
 
 _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 
-# A file may have both markers, and then the first is meant.
+# A file may have both markers. Mixtral is defined first, so that it wins.
 MIXTRAL = Family(
     model_types=("mixtral",),
     architecture="llama",

@@ -1,4 +1,4 @@
-"""OLMo 3 norms what each block gives, not what it takes. Three layers in four have a window."""
+"""OLMo 3 norms each block's output, not its input. Three layers in four have a sliding window."""
 
 from greta.llm import rope
 from greta.llm.config import Config
@@ -20,7 +20,7 @@ OLMO3 = Family(
     model_types=("olmo3",),
     architecture="olmo2",
     describe=_olmo3,
-    # Its files hold the whole attention factor, where those of others hold a multiplier of YaRN's.
+    # Its GGUF files hold the whole attention factor, where others hold a multiplier of YaRN's.
     implied=lambda s: {
         "rope_scaling": s.get("rope_scaling") | {"attention_factor": s.get("attention_factor")}
     },

@@ -23,7 +23,7 @@ PHI3 = Family(
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     },
-    implied=lambda s: {"rope_theta": 1e4},  # The first files have Phi-3's, and do not say so.
+    implied=lambda s: {"rope_theta": 1e4},  # Early files omit Phi-3's default.
     names=NAMES
     | {
         "layers.*.self_attn.qkv_proj": "blk.*.attn_qkv",

@@ -35,7 +35,7 @@ def _hybrid(s: Settings, feed_forwards: Sublayer | list[Sublayer]) -> Config:
     )
     if delta_net.v_heads % delta_net.k_heads:
         raise s.wrong("linear_num_key_heads", f"a divisor of the {delta_net.v_heads} value heads")
-    # RoPE's pairs are shared out among an image's coordinates, which in text are all equal.
+    # M-RoPE divides the pairs among an image's coordinates, which are all equal for text.
     block = rope.block_of(s).without("mrope_section", "mrope_interleaved")
     period = s.count("full_attention_interval")
     full = attention(s, block, qk_norm=norm(s), gated=True)
@@ -57,7 +57,7 @@ def _implied(s: Settings) -> dict[str, Any]:
     implied: dict[str, Any] = {}
     if isinstance(flags := s.get("recurrent_layers"), list):
         kinds = ["linear_attention" if flag else "full_attention" for flag in flags]
-        implied["layer_types"] = kinds[: depth(s)]  # Draft layers follow.
+        implied["layer_types"] = kinds[: depth(s)]  # MTP layers follow.
     size = s.count("linear_value_size") // s.count("linear_num_value_heads")
     return implied | {"linear_value_head_dim": size}
 

@@ -21,7 +21,8 @@ from greta.ops.rows import embedding, rms_norm
 from greta.runtime.tensor import Tensor
 
 _SPREAD = 128  # the most channels that one Hadamard matrix mixes
-# Decode keeps so many partial results for each head, or else one for so many keys.
+# Split-KV decode keeps _SPLITS partial results per head, or one per _SPLIT_KEYS keys if that is
+# more.
 _SPLITS, _SPLIT_KEYS = 64, 64
 
 
@@ -33,7 +34,7 @@ class QueryScaling:
     factors: tuple[float, ...]
 
     def at(self, positions: Tensor, table: Tensor, run: Pass) -> Tensor:
-        """The factors, as [rows, tokens, 1]. Half a position is far more than rounding can lose."""
+        """The factors, as [rows, tokens, 1]. Adding 0.5 keeps rounding from crossing a period."""
         periods = cast(mul(add(positions, 0.5), 1 / self.period), "int32")
         return embedding(periods, table[:, None], numerics=run.numerics)
 
@@ -45,7 +46,7 @@ def _gate(x: Tensor, gate: Tensor) -> Tensor:
 
 @cache
 def _hadamard(size: int) -> tuple[tuple[float, ...], ...]:
-    """Orthogonal, for a power of two."""
+    """The orthonormal Hadamard matrix. `size` must be a power of two."""
     indices = range(size)
     return tuple(tuple((-1) ** (i & j).bit_count() / size**0.5 for j in indices) for i in indices)
 
@@ -67,9 +68,9 @@ class SelfAttention(Sublayer):
     qk_norm: RMSNorm | None = None
     qk_norm_spans_heads: bool = False  # Otherwise each head is normed alone.
     v_norm: RMSNorm | None = None  # It has no weight.
-    values_are_keys: bool = False  # as they are before their norm and RoPE
-    sinks: bool = False  # Each head has a logit that takes weight from the keys.
-    gated: bool = False  # Each query is followed by the logits of a gate on its head's result.
+    values_are_keys: bool = False  # V is K before its norm and RoPE.
+    sinks: bool = False  # attention sinks: a learned extra logit in each head's softmax
+    gated: bool = False  # The query projection also gives the logits of an output gate.
     spread: bool = False  # Queries and keys go through a Hadamard matrix after RoPE.
     qkv_bias: bool = False
     output_bias: bool = False
@@ -78,7 +79,7 @@ class SelfAttention(Sublayer):
 
     @property
     def _rows(self) -> dict[str, int]:
-        """Of the projections that it has."""
+        """The output size of each projection that the block has."""
         q, kv = self.heads * self.head_dim * (1 + self.gated), self.kv_heads * self.head_dim
         names = ("attn_k", "attn_v")[: 2 - self.values_are_keys] if self.lender is None else ()
         return {"attn_q": q, **dict.fromkeys(names, kv)}
@@ -91,7 +92,7 @@ class SelfAttention(Sublayer):
             if self.qk_norm and name in rows:
                 size = rows[name] if self.qk_norm_spans_heads else self.head_dim
                 yield self.qk_norm.tensor(f"{name}_norm", size)
-        if self.lender is not None:  # Some files hold what training left behind.
+        if self.lender is not None:  # Some files still hold the unused K and V weights.
             for wanted in replace(self, lender=None).own_tensors(hidden):
                 for name, shape in wanted.shapes().items():
                     if name.startswith(("attn_k", "attn_v")):
@@ -123,8 +124,8 @@ class SelfAttention(Sublayer):
         return replace(self, rope=self.rope.within(context))
 
     def for_quantised_cache(self) -> "SelfAttention":
-        """A few channels of a key are far larger than the rest, and would set their group's scale.
-        An orthogonal matrix spreads them out, and leaves the products with the queries alone."""
+        """A key's few outlier channels would dominate their quantisation group's scale. An
+        orthogonal matrix spreads them out, and preserves the dot products with the queries."""
         return replace(self, spread=True)
 
     def forward(
@@ -176,7 +177,7 @@ class SelfAttention(Sublayer):
         inputs: Inputs,
         run: Pass,
     ) -> Tensor:
-        """The queries after RoPE, [rows, heads, tokens, head_dim]. It stores keys and values."""
+        """Apply RoPE, cache keys and values, and return queries [rows, heads, tokens, head_dim]."""
         norm, options = None if self.qk_norm_spans_heads else self.qk_norm, self.rope.options()
         options |= {"interleaved": self.interleaved, "numerics": run.numerics}
 

@@ -1,4 +1,4 @@
-"""What loading, the memory budget and the engine may ask of a block."""
+"""The interface of a block (a `Sublayer`), as loading, the memory budget and the engine use it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ S = TypeVar("S", bound="Sublayer")
 
 
 class Fused(NamedTuple):
-    """The options with which a block's products take over the work around it."""
+    """Options that fuse the work around a block into its first and last matmuls."""
 
     first: Options  # the norm before the block
-    last: Options  # the sum with the residual stream
+    last: Options  # the residual addition
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +37,12 @@ class Sublayer(ABC):
     scale: float = 1
     causal: bool = True  # A token's result does not depend on the tokens after it.
     norm_names: tuple[str, str, str]  # of the three norms' tensors
-    ends_scaled: bool = False  # Last of all, the stream is multiplied by a number from the file.
-    lender: int | None = None  # the earlier layer whose state it reads, if it keeps none of its own
+    ends_scaled: bool = False  # Finally, the residual stream is multiplied by a learned scalar.
+    lender: int | None = None  # with KV sharing, the earlier layer whose cache it reads
 
     @abstractmethod
     def own_tensors(self, hidden: int) -> Iterator[Wanted]:
-        """Those of the block, without the norms around it."""
+        """The block's tensors, without the norms around it."""
 
     @abstractmethod
     def forward(
@@ -60,20 +60,20 @@ class Sublayer(ABC):
 
     @property
     def beyond_portable(self) -> str | None:
-        """What it is, if portable mode does not cover it."""
+        """If portable mode does not cover the block, a description for the error message."""
         return None
 
     @property
     def expert_tensors(self) -> tuple[str, ...]:
-        """The names of those of its weights that `experts_device` takes."""
+        """The names of the weights that `experts_device` moves."""
         return ()
 
     def scratch(self, context: int) -> int:
-        """How many float32 values a decode step holds besides, at that length."""
+        """How many float32 values of scratch memory a decode step needs at that context length."""
         return 0
 
     def bytes_read(self, w: Weights) -> int:
-        """Of its weights, for one token."""
+        """The bytes of weights that it reads for one token."""
         return sum(matrix.nbytes for matrix in w.matrices.values())
 
     def within(self: S, context: int) -> S:
@@ -81,7 +81,7 @@ class Sublayer(ABC):
         return self
 
     def for_quantised_cache(self: S) -> S:
-        """The block as it runs when its keys are rounded to a few bits."""
+        """The block as it runs with a quantised KV cache."""
         return self
 
     def tensors(self, hidden: int) -> Iterator[Wanted]:

@@ -1,4 +1,4 @@
-"""The gated delta net: a mixer whose state does not grow with the sequence."""
+"""Gated DeltaNet: linear attention, whose state does not grow with the sequence."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class DeltaNet(Sublayer):
     v_heads: int
     k_dim: int
     v_dim: int
-    convolution: int  # how many tokens it spans
+    convolution: int  # the width of the short convolution, in tokens
     head_norm: RMSNorm
     tiled: bool = False  # Value head h reads key head h % k_heads, and not that of its group.
 
@@ -61,7 +61,8 @@ class DeltaNet(Sublayer):
 
     def _other_layouts(self, hidden: int) -> Iterator[Converted]:
         def joined(name: str, groups: int, **members: tuple[int, ...]) -> Converted:
-            """Each group of its rows has its share of every piece of every member, in turn."""
+            """A fused tensor whose rows form `groups` groups. Each group holds, in order, its share
+            of every piece of every member."""
             sizes = [size for pieces in members.values() for size in pieces]
 
             def apart(matrix: Any) -> dict[str, Stack]:

@@ -1,4 +1,4 @@
-"""Feed-forward blocks with experts."""
+"""Mixture-of-experts feed-forward blocks."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ from greta.ops.products import gated_mlp
 from greta.ops.rows import embedding
 from greta.runtime.tensor import Tensor
 
-_Sum: TypeAlias = Callable[[Tensor | None, Tensor | None], Tensor]  # of the residual and `out`
+_Sum: TypeAlias = Callable[[Tensor | None, Tensor | None], Tensor]  # takes the residual and `out`
 
 _SHARED = tuple(f"{name}_shexp" for name in MATRICES)
 _STACKS = tuple(f"{name}_exps" for name in MATRICES)
@@ -47,7 +47,7 @@ def _add_shared(x: Tensor, logit: Tensor, residual: Tensor | None, run: Pass) ->
     if run.numerics == "invariant":
         _add_gated(0 if residual is None else residual, x, logit, out=x)
         return x
-    # Tensor maths has no portable mode, so this takes two launches for one.
+    # Tensor maths has no portable mode, so this takes two launches instead of one.
     _, share = route(replace(SHARED_GATE, numerics=run.numerics), logit)
     return mix(x[:, None], share, residual, numerics=run.numerics)
 
@@ -58,16 +58,17 @@ def _how(run: Pass) -> Options:
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(Sublayer):
-    """Each token takes the gated MLPs that a router picks, and a shared one if there is one."""
+    """Each token runs the gated MLPs that a router selects, and the shared expert, if any."""
 
     width: int  # of one expert
     activation: str
     routing: Route
     router_bias: bool = False
-    choice_bias: bool = False  # It decides which experts are taken, but not their shares.
+    # It affects which experts are selected, but not their routing weights.
+    choice_bias: bool = False
     share_scale: float = 1
     shared_width: int = 0
-    shared_gate: bool = False  # The shared expert has a share too: the sigmoid of its own logit.
+    shared_gate: bool = False  # The shared expert is weighted by the sigmoid of its own logit.
 
     norm_names: tuple[str, str, str] = FEED_FORWARD_NORMS
 
@@ -80,7 +81,7 @@ class Experts(Sublayer):
         if self.shared_gate:
             logits["ffn_gate_inp_shexp"], name = 1, "ffn_gate_inp_shexp.weight"
             yield Converted(name, (hidden,), lambda row: {name: row[None]})
-        # A near tie between two experts turns on the router's last bits.
+        # A near tie between two experts depends on the router's last bits.
         yield Projections(logits, hidden, self.router_bias, "router", stacked=True, exact=True)
         inward = dict.fromkeys(MATRICES[:2], self.width)
         yield ExpertProjections(count, inward, hidden, fused="ffn_gate_up")
@@ -104,8 +105,8 @@ class Experts(Sublayer):
     def forward(
         self, x: Tensor, w: Weights, state: None, inputs: Inputs, run: Pass, fused: Fused
     ) -> Tensor:
-        """Launches that do not depend on each other run side by side, if they are neighbours. So
-        the shared expert comes before the routing, and its gate after the others' products."""
+        """Adjacent launches run concurrently if they are independent. So the shared expert is
+        launched before the routing, and its gate after the routed experts' matmuls."""
         rows, first = x.reshape(-1, x.shape[-1]), fused.first
         last = {name: y.reshape(rows.shape) for name, y in fused.last.items()}
         residual, logits = last.get("residual"), run.project(rows, w, "router", **first)
@@ -120,7 +121,7 @@ class Experts(Sublayer):
         return routed(shared if self.shared_width else residual, last.get("out")).reshape(x.shape)
 
     def _routed(self, x: Tensor, norm: Options, logits: Tensor, w: Weights, run: Pass) -> _Sum:
-        """Runs the chosen experts, and gives what sums their results with a residual."""
+        """Run the selected experts. Returns a function that sums their results with a residual."""
         vectors = (w.vectors.get(name) for name in ("choice_bias", "share_scales"))
         routing = replace(self.routing, numerics=run.numerics)
         choices, shares = route(routing, logits[:, : routing.experts], *vectors)
@@ -133,7 +134,7 @@ class Experts(Sublayer):
         x, choices, shares, *gain = run.relay.carry(-1, x, choices, shares, *gain)
         each = self._each(x[:, None], norm and norm | {"norm": gain[0]}, choices, w, run)
         (y,) = run.relay.carry(home, summed(each, shares))
-        # Unlike `add`, a mix of one term treats the residual as it is treated on one device.
+        # Unlike `add`, a `mix` of one term adds the residual with the same bits as on one device.
         return lambda residual, out: (
             y if residual is None else summed(y[:, None], None, residual, out)
         )
@@ -148,7 +149,7 @@ class Experts(Sublayer):
 
 @dataclass(frozen=True, kw_only=True)
 class ClampedExperts(Experts):
-    """gpt-oss's have biases, and a SwiGLU whose inputs are clamped."""
+    """gpt-oss's experts, which have biases, and a SwiGLU whose inputs are clamped."""
 
     limit: float
     sharpness: float
@@ -188,17 +189,18 @@ class ClampedExperts(Experts):
 
 
 def _unpairing(kind: str) -> Any:
-    """For a tensor in which the rows of gate and up take turns."""
+    """A conversion for a tensor whose gate and up rows are interleaved."""
     return lambda x: {f"ffn_gate_exps.{kind}": x[:, ::2], f"ffn_up_exps.{kind}": x[:, 1::2]}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsBesideMLP(Experts):
-    """Gemma 4's. The MLP, the router and the experts each norm the stream in their own way."""
+    """Gemma 4's experts beside a dense MLP. The MLP, the router and the experts each have a
+    norm."""
 
     dense: MLP
     norm: RMSNorm
-    learned_scales: bool = True  # Each expert's share has one.
+    learned_scales: bool = True  # Each expert's routing weight has a learned scale.
 
     def own_tensors(self, hidden: int) -> Iterator[Wanted]:
         yield from super().own_tensors(hidden)

@@ -18,9 +18,8 @@ from greta.runtime.tensor import Tensor
 class Inputs(NamedTuple):
     """One step's tokens. All are on the device, so that a graph can serve every step.
 
-    A row's tokens stand at its end, after padding with the position -1. A long prompt takes several
-    rows: sequence s has those from `offsets[s]` up to `offsets[s + 1]`, in the order of its tokens.
-    Sequences past the last one are empty.
+    Rows are left-padded with position -1. A long prompt takes several rows: sequence s has those
+    from `offsets[s]` up to `offsets[s + 1]`, in token order. Sequences past the last one are empty.
     """
 
     ids: Tensor  # [rows, tokens]
@@ -29,11 +28,11 @@ class Inputs(NamedTuple):
     page_table: Tensor  # [rows, pages]
     offsets: Tensor  # [rows + 1]
     window_table: Tensor  # the page table of layers with a window
-    slots: Tensor  # [rows, 2]: where a recurrent state is before the row, or -1, and after it
+    slots: Tensor  # the recurrent state's slot before the row (or -1), and after it
 
     @classmethod
     def of_rows(cls, device: Device, ids: Array, start: int, pages: int) -> "Inputs":
-        """Each row is a sequence that goes on from `start`, and has a slot and that many pages."""
+        """Inputs in which each row is a sequence from position `start`, with a slot and `pages`."""
         rows, tokens = ids.shape
         positions = np.tile(np.arange(start, start + tokens), (rows, 1))
         page_table = np.arange(rows * pages).reshape(rows, pages)
@@ -43,7 +42,7 @@ class Inputs(NamedTuple):
         return cls(*(device.tensor(array, "int32") for array in arrays))
 
     def last(self) -> "Inputs":
-        """Those of each row's last token."""
+        """The inputs of each row's last token."""
         return self._replace(ids=self.ids[:, -1:], positions=self.positions[:, -1:])
 
 
@@ -61,7 +60,7 @@ class Pass:
         return linear(x, weight, bias, phase=self.phase, numerics=self.numerics, **options)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        """A tensor that is the same in every layer."""
+        """Compute a tensor once per pass, for all layers that ask for it."""
         if key not in self._shared:
             self._shared[key] = compute()
         return self._shared[key]

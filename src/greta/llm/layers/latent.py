@@ -1,4 +1,4 @@
-"""Multi-head latent attention, whose cache keeps one short vector a token."""
+"""Multi-head latent attention (MLA), whose KV cache keeps one latent vector per token."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -32,11 +32,12 @@ from greta.runtime.tensor import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Sublayer):
-    """Keys and values are never expanded. Each head's matrix for keys is applied to its query, and
-    that for values to its result, as if the heads were experts that every token takes."""
+    """MLA with weight absorption: keys and values are never expanded. Each head's key matrix is
+    applied to its query, and its value matrix to its result. Both use the expert matmul, with the
+    heads as experts that every token selects."""
 
     heads: int
-    q_rank: int  # 0 if the queries come straight from the stream
+    q_rank: int  # 0 if the queries have no low-rank projection
     kv_rank: int
     plain_dim: int  # the part of a query that RoPE leaves alone
     rope_dim: int
@@ -73,7 +74,7 @@ class LatentAttention(Sublayer):
         yield Table("heads", tuple(range(heads)))
 
     def _by_head(self, matrix: Any) -> dict[str, Any]:
-        """Blocks cannot be transposed, so quantised ones become float16."""
+        """Split kv_b by head. Quantised blocks cannot be transposed, so they become float16."""
         floats = matrix.decode().astype(np.float16) if isinstance(matrix, Blocks) else matrix
         heads = floats.reshape(self.heads, -1, self.kv_rank)
         keys, values = heads[:, : self.plain_dim], heads[:, self.plain_dim :]

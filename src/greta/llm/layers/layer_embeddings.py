@@ -1,4 +1,4 @@
-"""Embeddings for each layer, as the small Gemma 4 models have them."""
+"""Per-layer embeddings, as in the small Gemma 4 models."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def _blend(projected: Tensor, weight: Tensor, eps: float, looked_up: Tensor) -> 
 
 @dataclass(frozen=True)
 class LayerEmbeddings:
-    """Each token's, from a table and from its usual embedding. They are made before the layers."""
+    """Computes all layers' embeddings up front, from a table and from the token's embedding."""
 
     vocabulary: int
     layers: int
@@ -43,7 +43,7 @@ class LayerEmbeddings:
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingGate(Sublayer):
-    """Adds a layer's own embedding to the stream, which gates it."""
+    """Adds a layer's own embedding to the residual stream, gated by a projection of that stream."""
 
     layer: int
     size: int

@@ -8,7 +8,7 @@ from greta.llm.layers.tensors import Vector, Weights
 from greta.ops.rows import layer_norm, rms_norm
 from greta.runtime.tensor import Tensor
 
-Options: TypeAlias = dict[str, Any]  # keyword arguments of a product
+Options: TypeAlias = dict[str, Any]  # keyword arguments of a matmul
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class RMSNorm:
         return rms_norm(x, w.vectors[name], self.eps, numerics=run.numerics)
 
     def before_product(self, x: Tensor, w: Weights, name: str, run: Pass) -> tuple[Tensor, Options]:
-        """The product's input and its options. It applies this norm in its own pass."""
+        """The input and options of the next matmul, into which this norm is fused."""
         return x, {"norm": w.vectors[name], "eps": self.eps}
 
 

@@ -11,8 +11,8 @@ from greta.runtime.layout import Shape
 from greta.runtime.tensor import Tensor
 
 PAGE_SIZE = 16
-GRID = 64  # A recurrent layer's prefill has the same bits wherever it is cut at multiples of this.
-DECODE_ROWS = 16  # A decode step may have this many, however few sequences there are.
+GRID = 64  # Cutting a recurrent layer's prefill at multiples of this changes no bit.
+DECODE_ROWS = 16  # A decode step may have this many rows, however few sequences run.
 
 
 def pages_for(tokens: int) -> int:
@@ -33,12 +33,12 @@ class Pages:
 
     kv_heads: int
     head_dim: int
-    keys_from: str  # the projection whose type is the cache's, unless it is quantised
+    keys_from: str  # the projection whose dtype the cache takes, unless it is quantised
     window: int | None = None  # It keeps only this many tokens.
     values_from: int | None = None  # The values are the keys from this index on.
 
     def unit_bytes(self, format: Format) -> list[int]:
-        """Of a page: for the keys, and for the values if they are stored."""
+        """The bytes of a page: for the keys, and for the values if they are stored."""
         count = 2 if self.values_from is None else 1
         return [PAGE_SIZE * KVCache.token_bytes(**self._heads(format)) // count] * count
 
@@ -60,7 +60,7 @@ class Recurrent(NamedTuple):
 
 @dataclass(frozen=True)
 class Slots:
-    """Float32 tensors that stand for all of a sequence's tokens so far."""
+    """A recurrent state: float32 tensors of fixed size that summarise a sequence so far."""
 
     shapes: tuple[Shape, ...]
 

@@ -1,4 +1,4 @@
-"""How a block says which tensors it needs. Names are GGUF's, less the layer and ".weight"."""
+"""Declarations of the tensors that a block needs, by GGUF's names less "blk.N." and ".weight"."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ V = TypeVar("V")
 
 
 def spans(*sizes: int) -> list[slice]:
-    """Where parts of those sizes lie when they are side by side."""
+    """The slices of consecutive parts with those sizes."""
     return [slice(*ends) for ends in pairwise([0, *accumulate(sizes)])]
 
 
@@ -41,7 +41,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Floats:
-    """Tensors by their whole names, which become one of float32, side by side."""
+    """Tensors, named with their suffixes, that are concatenated into one of float32."""
 
     name: str
     members: Mapping[str, Shape]
@@ -59,7 +59,7 @@ class Projections:
     bias: bool = False
     fused: str | None = None  # Some files hold them all as the rows of one tensor of this name.
     stacked: bool = False  # They become one weight, which is called `fused`.
-    exact: bool = False  # They are small and touchy, so they stay in float32.
+    exact: bool = False  # They are small and sensitive to rounding, so they stay in float32.
 
     def shapes(self) -> dict[str, Shape]:
         weights = {f"{name}.weight": (rows, self.columns) for name, rows in self.rows.items()}
@@ -74,7 +74,7 @@ class ExpertProjections:
     rows: Mapping[str, int]
     columns: int
     fused: str | None = None
-    suffix: str = "_exps"  # of the name of a tensor that holds all experts, and of the weight
+    suffix: str = "_exps"  # ends the names of the stacked tensor and of the weight
 
     def shapes(self) -> dict[str, Shape]:
         each = self.rows.items()
@@ -83,7 +83,7 @@ class ExpertProjections:
 
 @dataclass(frozen=True)
 class Table:
-    """Numbers that follow from the config. No file holds it."""
+    """A constant that is computed from the config, and not read from a file."""
 
     name: str
     values: tuple[float, ...] | tuple[tuple[float, ...], ...]
@@ -104,9 +104,9 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True)
 class Converted:
-    """A tensor that some files hold in the place of those that `convert` makes of it.
+    """A tensor that some files store in place of the tensors that `convert` derives from it.
 
-    Names are whole. It stands before what asks for those.
+    Names include their suffixes. It must be declared before the tensors that it provides.
     """
 
     name: str

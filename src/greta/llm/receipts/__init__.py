@@ -1,1 +1,1 @@
-"""Receipts: what a run leaves behind, so that another can be held to its bits."""
+"""Receipts: records of a run's tokens and logit hashes, which another run can replay and check."""

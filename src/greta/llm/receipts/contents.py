@@ -10,18 +10,18 @@ from greta.llm.placement import Layout
 
 class Step(NamedTuple):
     token: int
-    logits: str  # the digest of those that it was drawn from
+    logits: str  # the digest of the logits that the token was sampled from
 
 
 class Score(NamedTuple):
-    """Of a token that was given, and not drawn."""
+    """The score of an input token, as opposed to a sampled one."""
 
     logprob: float
     alternatives: str | None  # the digest of the likeliest tokens, if they were asked for
 
 
 class Answer(NamedTuple):
-    """One that was cut short has the scores and steps that it got to."""
+    """One recorded answer. If it was interrupted, it has the scores and steps up to that point."""
 
     job: Job  # Only its prompt and its `settings` count.
     scores: Sequence[Score]  # those of `Update.prompt_scores`
@@ -29,7 +29,7 @@ class Answer(NamedTuple):
 
     @property
     def tokens(self) -> list[int]:
-        """Those after the prompt, whether they were given or drawn."""
+        """The tokens after the prompt, whether teacher-forced or sampled."""
         return [*self.job.answer, *(step.token for step in self.steps)]
 
     @property

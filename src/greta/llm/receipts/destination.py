@@ -25,7 +25,8 @@ def writable(name: str | os.PathLike[str]) -> Path:
 
 
 def check_apart(path: Path, files: Collection[Path]) -> None:
-    """`files` are the model's. Those of any other, such as a draft model, are known by name."""
+    """Refuse a path that belongs to a model. `files` are this model's; the files of another, such
+    as a draft model, are recognised by name."""
     named = path.name in (*listing.DESCRIPTION, listing.MODULES) or path.suffix in _WEIGHTS
     if path.exists():
         taken = named or any(map(path.samefile, files))

@@ -1,4 +1,4 @@
-"""A receipt's file. Every later release must open its versions, so their meaning never changes.
+"""The receipt file. Later releases must read every version, so a version's meaning is fixed.
 
 In version 1, all answers share their settings. In version 2, each has its own, and may have scores.
 """
@@ -23,15 +23,15 @@ _IN_AN_ANSWER = "\n      "
 
 
 class Entry(NamedTuple):
-    """An answer that is laid out once, for any number of writes in either version."""
+    """An answer, serialised once and reused for every write in either version."""
 
     settings: Mapping[str, Any]
     scored: bool
-    text: str  # its keys, apart from the settings
+    text: str  # its JSON members, apart from the settings
 
     @classmethod
     def of(cls, answer: Answer, settings: Mapping[str, Any]) -> "Entry":
-        """It has a line for its prompt and for each score and step, which suits `diff`."""
+        """The prompt and each score and step get a line of their own, which suits `diff`."""
         keys = [f'"prompt": {json.dumps(answer.job.prompt)}']
         rows = {"scores": map(_of_score, answer.scores), "steps": map(Step._asdict, answer.steps)}
         for key, items in rows.items():
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 
 def write(path: Path, setup: Setup, entries: Sequence[Entry]) -> None:
-    """As version 1 if that can say it all, so that earlier releases open it."""
+    """Write version 1 if it can express everything, so that earlier releases can read the file."""
     first = entries[0].settings
     shared = all(
         not entry.scored
@@ -87,7 +87,7 @@ def read(path: Path) -> Receipt:
         raise InvalidArgument(
             f"{path} has version {version}, but this greta knows versions 1 and 2; update greta"
         )
-    # Anywhere else a key that is not known does no harm. In settings it might have changed bits.
+    # Unknown keys are refused only in settings, where they might have changed the bits.
     if version == 1:
         root["settings"].refuse_others(_OF_THE_MODEL | settings.OF_VERSION_1)
         job = settings.read(root["settings"])

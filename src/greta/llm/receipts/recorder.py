@@ -23,8 +23,8 @@ from greta.llm.receipts import destination, file, settings, witness
 from greta.llm.receipts.contents import Answer, Score, Setup, Step
 from greta.llm.receipts.witness import Evidence
 
-# Each write replaces the whole file. The pause after it is this many times as long as it took, and
-# at least these seconds, so writing takes a fixed share of the time however large the file grows.
+# Each write replaces the whole file, and is followed by a pause of _PAUSE_FACTOR times its duration
+# (at least _LEAST_PAUSE seconds). Writing thus takes a bounded share of the time.
 _PAUSE_FACTOR, _LEAST_PAUSE = 50, 0.25
 
 
@@ -33,7 +33,7 @@ class Transcript:
 
     def __init__(self, job: Job, own: Mapping[str, Any], wake: Callable[[], object]) -> None:
         self._settings, self._wake = own, wake
-        self._job: Job | None = job  # until it has ended and is laid out
+        self._job: Job | None = job  # dropped once the answer has ended and is serialised
         self._evidence: list[Evidence] = []
         self._entry: file.Entry | None = None
         self._ended = False
@@ -50,7 +50,7 @@ class Transcript:
             self._wake()
 
     def entry(self) -> file.Entry | None:
-        """As far as it has come. None if it has nothing to replay."""
+        """The answer so far, or None if it has nothing to replay."""
         ended, job, parts = self._ended, self._job, self._evidence[:]
         if job is not None:
             scores: list[Score] = [score for part in parts for score in part.scores]
@@ -63,9 +63,10 @@ class Transcript:
 
 
 class Recorder:
-    """Any thread may record. One of its own writes, so that no answer waits for the disk.
+    """Records answers from any thread. A background thread writes, so no answer waits for disk.
 
-    It is made before the model loads, to refuse what it can, and `admit` follows the loading.
+    It is created before the model loads, so that bad arguments fail early. Call `admit` once the
+    model has loaded.
     """
 
     def __init__(self, path: Path, checkpoint: Checkpoint, options: Mapping[str, Any]) -> None:
@@ -95,7 +96,7 @@ class Recorder:
         self._closed = threading.Event()
 
     def admit(self, context: int, layout: Layout, fingerprint: str = "") -> None:
-        """Takes a loaded model, or a replica whose fingerprint is that of the first."""
+        """Register a loaded model, or a replica, whose fingerprint must equal the first one's."""
         machine = identity.of_layout(layout, "invariant")
         with self._lock:
             if self._setup is None:

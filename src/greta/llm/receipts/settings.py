@@ -1,4 +1,4 @@
-"""The settings of one answer: all of its job, beside the prompt, that a replay needs.
+"""The settings of one answer: everything in its job, besides the prompt, that a replay needs.
 
 An unknown setting is refused, so one that is added here is never misread by an earlier release.
 """
@@ -28,7 +28,7 @@ OF_VERSION_2 = OF_VERSION_1 | {
 
 
 def of(job: Job) -> dict[str, Any]:
-    """As JSON, which shares nothing with the job. What changes no bit is left out."""
+    """The job's settings, copied as JSON. Those that cannot change a bit are left out."""
     s, format = job.sampling, job.format
     found: dict[str, Any] = {name: kind(getattr(s, name)) for name, kind in _DRAW.items()}
     if abs(found["seed"]) >= _EXACT:
@@ -44,7 +44,7 @@ def of(job: Job) -> dict[str, Any]:
         found["json_schema"] = _spelt(s.json_schema)
     if format and (format.has_grammar or format.reasoning_limit is not None):
         found["format"] = _of_format(format)
-    # Elsewhere a stop only ends the answer. A limit on reasoning reads the text that it holds back.
+    # Stops usually only end the answer. But they hold back text, which a reasoning limit reads.
     if format and format.reasoning_limit is not None:
         found |= {"stop": list(s.stop), "ignore_eos": bool(s.ignore_eos)}
     if s.prompt_logprobs and s.top_logprobs:
@@ -55,13 +55,13 @@ def of(job: Job) -> dict[str, Any]:
 
 
 def draw_alike(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """A greedy draw has no use for a seed or a filter."""
+    """Whether two settings sample alike. Greedy decoding ignores the seed and the filters."""
     idle = () if one["temperature"] else _DRAW.keys() - {"temperature"}
     return all(one.get(name) == other.get(name) for name in {*one, *other} if name not in idle)
 
 
 def read(settings: Value) -> Job:
-    """It has no prompt yet, and its format lacks the dialect, which the model's files decide."""
+    """A job without its prompt, and without its format's dialect, which comes from the model."""
     options: dict[str, Any] = {
         name: settings[name].whole() if kind is int else settings[name].number()
         for name, kind in _DRAW.items()
@@ -91,7 +91,7 @@ def read(settings: Value) -> Job:
 
 
 def _spelt(schema: Mapping[str, Any]) -> str:
-    """The order of a schema's keys decides tokens, and JSON tools may sort all but a text."""
+    """The schema as a string: its key order affects the tokens, and JSON tools may sort keys."""
     try:
         return json.dumps({**schema})
     except (TypeError, ValueError, RecursionError) as error:

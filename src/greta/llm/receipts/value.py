@@ -87,7 +87,7 @@ class Value:
         raise self._wrong("a number")
 
     def float32(self) -> float:
-        """The nearest, so that a tool which writes fewer digits changes nothing."""
+        """The nearest float32, so that a tool which writes fewer digits changes nothing."""
         with np.errstate(over="ignore"):
             return float(np.float32(self.number()))
 

@@ -1,4 +1,4 @@
-"""Watching an engine, for the scores and steps that a receipt holds."""
+"""Hooks into an engine to collect the scores and logit hashes that a receipt holds."""
 
 import hashlib
 from collections import deque
@@ -39,7 +39,7 @@ def requests(
 def run(engine: Engine, jobs: Sequence[Job]) -> Generator[tuple[int, Update, Evidence], None, None]:
     """Like `Engine.run`, but each update comes with its evidence."""
     inbox: deque[tuple[int, Update]] = deque()
-    # Each job has its own, so that Ctrl-C between the two appends can upset no other job.
+    # Each job has its own queue, so that Ctrl-C between the two appends affects no other job.
     found: list[deque[Evidence]] = [deque() for _ in jobs]
 
     def deliver(index: int, update: Update, evidence: Evidence) -> None:
@@ -63,8 +63,8 @@ class _Witness:
         self._digests.append(digest(logits))
 
     def deliver(self, update: Update) -> None:
-        """A token's logits come just before it. Any earlier ones are of a draw that was dropped,
-        as when a request runs again."""
+        """`see` gets a token's logits just before the token is delivered. Any earlier logits belong
+        to a discarded sample, as when a request is retried."""
         steps = []
         if count := len(update.tokens):
             steps = list(map(Step, update.tokens, self._digests[-count:]))

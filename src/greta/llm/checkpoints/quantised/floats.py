@@ -15,7 +15,7 @@ _MXFP4, _NVFP4 = FORMATS["mxfp4"], FORMATS["nvfp4_scaled"]
 
 
 def fp8(parts: Parts, scheme: Scheme) -> Blocks:
-    """With a scale for the tensor, each row or each tile. Whatever its name, it multiplies."""
+    """FP8 with a scale per tensor, row or tile. The scale multiplies, even if named "_inv"."""
     ending = "_scale_inv" if parts.has("_scale_inv") else "_scale"
     codes, stored = parts.take("", [dtypes.float8]).view(np.uint8), parts.take(ending)
     if codes.ndim < 2:
@@ -40,7 +40,7 @@ def fp8(parts: Parts, scheme: Scheme) -> Blocks:
 
 
 def _tile(shape: Shape, counts: Shape, stated: Shape) -> Shape | None:
-    """What one of so many scales covers. Only tiles of the stated size may overhang the edge."""
+    """The tile that each scale covers. Only tiles of the stated size may overhang the edge."""
     if len(counts) != len(shape):
         return None
     stated = (0,) * (len(shape) - len(stated)) + stated
@@ -113,5 +113,5 @@ def _nvfp4(parts: Parts, codes: Array, scale: np.float32) -> Blocks:
 
 
 def _nvfp4_scales(scales: Array, blocks: Shape) -> Array:
-    """They are halved, as the levels are FP4's values doubled."""
+    """The scales are halved, since the format's look-up table holds FP4's values doubled."""
     return scale_bytes(np.broadcast_to(scales.astype(np.float32) / 2, blocks))

@@ -17,7 +17,7 @@ from greta.llm.checkpoints.quantised.scheme import ACT_ORDER, Scheme
 
 _Rows: TypeAlias = Callable[[Array], Array]  # uint8 [rows, n], from the rows' numbers
 
-# Where in its word each of eight codes starts.
+# The bit offsets of the eight codes in a word.
 _IN_ORDER = np.arange(0, 32, 4, dtype=np.int32)
 _EVEN_ONES_FIRST = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.int32)
 
@@ -71,7 +71,7 @@ def _refuse_act_order(parts: Parts, ending: str, depth: int, scales: Array) -> N
 
 
 def _across_rows(words: Array, shifts: Array, rows: Array) -> Array:
-    """Those rows' codes, where a word has one of each of eight rows."""
+    """The codes of those rows, where each word packs one code from each of eight rows."""
     wanted, at = np.unique(rows // 8, return_inverse=True)
     codes: Array = np.ascontiguousarray(words[wanted])[at] >> shifts[rows % 8, None]
     return codes.astype(np.uint8) & 15

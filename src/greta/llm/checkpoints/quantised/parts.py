@@ -1,4 +1,4 @@
-"""The tensors that make up one quantised weight, which may be anything."""
+"""Validated access to the tensors that make up one quantised weight."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -16,7 +16,7 @@ BYTES, WORDS = np.dtype(np.uint8), np.dtype(np.int32)
 
 
 class Parts(NamedTuple):
-    """Their names are `stem` and an ending each."""
+    """The tensors of one quantised weight, each named `stem` plus an ending."""
 
     tensors: dict[str, Array]  # A part is removed when it is taken.
     stem: str
@@ -67,7 +67,7 @@ class Parts(NamedTuple):
 
 
 def nibbles(packed: Array) -> Array:
-    """Codes of four bits, one in a byte, from rows whose bytes hold two, the lower first."""
+    """Unpack 4-bit codes, stored two per byte with the low nibble first, to one per byte."""
     pairs = np.ascontiguousarray(packed).view(np.uint8).astype(np.uint16)
     return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
 

@@ -1,4 +1,4 @@
-"""A config's account of its quantisation. What greta cannot read is refused before a download."""
+"""Reads `quantization_config`, and refuses unsupported schemes before the weights download."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,7 @@ class Scheme(NamedTuple):
 
     method: str = ""
     tile: Shape = ()  # the rows and columns of FP8 that share a scale
-    zero_bias: int = 0  # how much less than itself a zero point is stored as
+    zero_bias: int = 0  # added to each stored zero point: 1 for GPTQ v1
 
 
 def read_scheme(config: Settings) -> Scheme:
