@@ -19,7 +19,7 @@ _COMMANDS = ("run", "serve", "bench", "devices", "check", "lock")
 
 
 def _leave(status: int) -> NoReturn:
-    """At once, without waiting for the work that the device has queued."""
+    """Exit at once, without waiting for the work that the device has queued."""
     with suppress(OSError):
         sys.stderr.flush()
     os._exit(status)
@@ -78,7 +78,7 @@ def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
 
 def main() -> None:
     prepare()
-    gc.disable()  # What the imports make lives to the end, so no collection need visit it.
+    gc.disable()  # The imports' objects live until exit, so the collector can skip them.
     app = application([name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS)
     gc.freeze()
     gc.enable()

@@ -23,7 +23,7 @@ def devices(
     """Show what this machine has, which device "auto" takes and why, and what to install."""
     if as_json and markdown:
         raise InvalidArgument("--json and --markdown are two formats; give one of them")
-    config.settings()  # Detection would go on without settings that are wrong.
+    config.settings()  # Report bad settings, which detection would ignore.
     if as_json:
         print(json.dumps(hardware.info(), indent=2))
         return
@@ -52,7 +52,7 @@ def _size(mebibytes: int | None) -> str:
 
 
 def _gpus(found: Hardware) -> Iterator[tuple[Gpu, bool]]:
-    """Each, and whether it is hidden."""
+    """Each GPU, and whether it is hidden."""
     for backend in found.backends().values():
         yield from ((gpu, False) for gpu in backend.devices)
         yield from ((gpu, True) for gpu in backend.hidden)

@@ -10,7 +10,7 @@ from greta.errors import InvalidArgument
 
 
 def into(path: Path | None) -> AbstractContextManager[None]:
-    """A block to profile. A file that cannot be written is refused now, before the work."""
+    """A context manager that profiles its block. An unwritable path is refused before any work."""
     if path is None:
         return nullcontext()
     existing = path if os.path.exists(path) else path.parent

@@ -64,7 +64,7 @@ def run(
         raise InvalidArgument("the prompt is empty; give one as an argument or on standard input")
 
     profiled = profiling.into(profile)
-    template.prepare()  # Its process starts while this one needs only one core.
+    template.prepare()  # Start the template process now, while this one uses only one core.
     placing: dict[str, Any] = dict(split=split, layers=layers, experts_device=experts_device)
     placing |= dict(device=device)
     if locked:

@@ -65,7 +65,7 @@ def serve(
 
     if replicas is not None and device != "auto":
         raise InvalidArgument("--replicas names the devices already; leave out --device")
-    # Typer would take an empty variable for none, and leave the server open.
+    # Typer would treat an empty variable as unset, and leave the server open.
     api_key = os.environ.get("GRETA_API_KEY") if api_key is None else api_key
     devices = device if replicas is None else replicas
     run = lock.Run(

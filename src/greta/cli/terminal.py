@@ -18,7 +18,7 @@ def notice(text: str) -> None:
 
 
 def prepare() -> None:
-    """Whatever the locale, and whichever streams the parent has closed, text causes no crash."""
+    """Make the standard streams safe to use in any locale, even if the parent has closed them."""
     for name, mode, errors in [
         ("stdin", "r", "surrogateescape"),
         ("stdout", "w", "replace"),
@@ -39,7 +39,7 @@ def prepare() -> None:
     unsubscribe = telemetry.subscribe(on_event)
 
 
-# The events that tell of progress, with `done` and `total`, and the label of each one's bar.
+# The progress events, which have `done` and `total`, and the label of each one's bar.
 _BARS = {
     "model.loading": "Loading",
     "kernel.compiling": "Compiling kernels",

@@ -75,7 +75,7 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
         _say_if_uncounted()
     limits = Limits(**{name: options.pop(name) for name in options.keys() & Limits._fields})
     replicas = options.pop("replicas", 1)
-    # Ray must know it before any replica has seen its card.
+    # Ray needs the capacity before any replica has seen its GPU.
     capacity = options.setdefault("max_batch", MAX_BATCH) + limits.max_queue
     settings = {
         "name": "greta",
@@ -83,8 +83,8 @@ def ray_app(arguments: Mapping[str, Any]) -> Any:
         "ray_actor_options": {"num_gpus": 0 if device == "cpu" else gpus},
         # Ray's usual router would overfill the replicas on its own node while others idle.
         "request_router_config": {"request_router_class": _ROUTER},
-        # A full replica must still get requests, to refuse them in OpenAI's shape. Ray's own
-        # refusal, whose body cannot be set, is left for a flood.
+        # A full replica must still get requests, so that it can refuse them with OpenAI's error
+        # body. Ray's own refusal, whose body cannot be set, applies only under a flood.
         "max_ongoing_requests": capacity + _REFUSING,
         "max_queued_requests": replicas * _REFUSING,
         "backpressure_config": {"status_code": 429, "retry_after_s": 1},
@@ -126,7 +126,8 @@ class _Replica:
         return application(self._pool, *self._access)
 
     def check_health(self) -> None:
-        """A worker that merely restarts is left to do so. Otherwise Ray tries another place."""
+        """A restarting worker is healthy. One that is down or stalled makes Ray replace the
+        replica."""
         (worker,) = self._pool.workers
         if worker.state in ("down", "stalled"):
             raise WorkerLost(f"the worker on {worker.device} is {worker.state}: {worker.error}")
@@ -137,7 +138,8 @@ class _Replica:
 
 
 def assigned(backend: str, count: int = 1) -> str:
-    """The joined ids of the GPUs that Ray has left visible. Vulkan sees all, so it goes by cards.
+    """The ids of the GPUs that Ray has left visible, joined by "+". Vulkan ignores the visibility
+    variables, so its devices are matched to the visible CUDA or ROCm cards.
 
     Where Ray has not recognised AMD's cards, it sets CUDA's variable, which HIP obeys too.
     """

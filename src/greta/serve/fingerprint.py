@@ -13,7 +13,7 @@ from greta.llm.checkpoints import Checkpoint
 
 
 def of_files(checkpoint: Checkpoint) -> str:
-    """Contents count, and names do not. Random weights have nothing but their name."""
+    """A hash of the files' contents, not their names. Random weights are hashed by name."""
     with ThreadPoolExecutor(4) as threads:
         return cache.key(*sorted(threads.map(_contents, checkpoint.files)) or [checkpoint.name])
 
@@ -25,7 +25,7 @@ def of_run(llm: LLM, files: str, options: Mapping[str, Any]) -> str:
         str(options.get("quantize")).lower(),
         llm._engine.model.cache_format.name,
         numerics,
-        # Some families turn their positions more slowly once the context passes a length.
+        # With dynamic or LongRoPE scaling, the config's frequencies depend on the context.
         llm._engine.model.config,
         identity.of_layout(llm._placement.layout, numerics),
         *identity.of_grammars().values(),  # Only a server's requests have schemas.

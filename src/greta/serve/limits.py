@@ -1,4 +1,4 @@
-"""What a server puts up with."""
+"""A server's limits on requests, queues and shutdown."""
 
 from typing import NamedTuple
 

@@ -20,16 +20,16 @@ from greta.llm.engine import Job, Update
 from greta.llm.receipts.witness import Evidence
 from greta.serve.wire import Cancel, Ready, Report, Run, Spec, Status
 
-# It takes the index of a job, its update and, if the worker is witnessed, the update's evidence.
+# Called with a job's index, its update and, if a receipt is recorded, the update's evidence.
 Sink: TypeAlias = Callable[[int, Update, Evidence | None], object]
 
-# Not multiprocessing's spawn, which would run the caller's script a second time. Whatever the
-# worker's libraries print goes to standard error, and so stays out of the messages.
+# multiprocessing's spawn is avoided, as it would run the caller's script again. Standard output is
+# redirected to standard error, so that a library's prints cannot corrupt the messages.
 _START = (
     "import os, sys; sys.path[:] = sys.argv[1:]; to_parent = os.dup(1); os.dup2(2, 1); "
     "from greta.serve.process import main; main(to_parent)"
 )
-# The seconds of silence after which a worker is stalled, while idle and in a step, and is killed.
+# Seconds of silence until a worker counts as stalled (idle, or in a step), and until it is killed.
 _IDLE_PATIENCE, _STEP_PATIENCE, _HUNG = 5, 120, 600
 
 
@@ -38,7 +38,8 @@ class WorkerLost(Error):
 
 
 class Link:
-    """One thread calls `handshake`, `relay` and `end` in turn. Any may submit."""
+    """The connection to one worker process. One thread calls `handshake`, `relay` and `end`, in
+    that order. Any thread may submit."""
 
     def __init__(self, spec: Spec, cores: Collection[int], environment: Mapping[str, str]) -> None:
         try:
@@ -49,7 +50,7 @@ class Link:
         assert self.process.stdin
         assert self.process.stdout
         self._to_worker, self._from_worker = self.process.stdin, self.process.stdout
-        if cores:  # It has no other thread yet, and memory comes from the node that first uses it.
+        if cores:  # Pin it now, before it starts threads or first touches its memory (NUMA).
             with suppress(OSError):
                 os.sched_setaffinity(self.process.pid, cores)
 
@@ -135,7 +136,7 @@ class Link:
             return f"hung for {_HUNG} seconds"
         try:
             status = self.process.wait(1)
-        except subprocess.TimeoutExpired:  # A driver can take long to let a process go.
+        except subprocess.TimeoutExpired:  # A GPU driver can delay a process's exit.
             return "ended"
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"

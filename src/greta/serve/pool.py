@@ -105,7 +105,7 @@ class WorkerPool(Closing):
         try:
             for worker in self.workers:
                 worker._close()
-        finally:  # A device can take long enough to let go that a second Ctrl-C strikes.
+        finally:  # Releasing a device can take so long that a second Ctrl-C arrives.
             if self._recorder:
                 self._recorder.close()
 
@@ -123,9 +123,9 @@ class WorkerPool(Closing):
             if self._closed:
                 raise Closed("the pool was used after it was closed")
             if (extra := self._extras.get(id)) and not extra._supervisor.is_alive():
-                del self._extras[id]  # It never started, and gets another try.
+                del self._extras[id]  # That worker never started, so try again.
             if not any(id in worker._spec.devices for worker in self.workers):
-                options = {**self._spec.options, "layers": None}  # It has them all.
+                options = {**self._spec.options, "layers": None}  # One device gets all the layers.
                 self._extras[id] = self._start(Spec(self._spec.model, id, options))
             return [worker for worker in self.workers if id in worker._spec.devices]
 
@@ -138,7 +138,7 @@ class WorkerPool(Closing):
 
 
 def _lasting(model: str | os.PathLike[str]) -> str:
-    """A worker may be restarted after a change of directory."""
+    """Make a path absolute, since a worker may be restarted after a change of directory."""
     return os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
 
 
@@ -154,7 +154,7 @@ def replicas_of(
             )
         return [list(Layout.named(split=split).split)]
     if devices == "auto":
-        selection.select()  # It says why, if that is a lesser device than there might be.
+        selection.select()  # This warns if it has to pass over a better device.
     replicas = []
     for name in devices.split(",") if isinstance(devices, str) else devices:
         if isinstance(name, str) and JOIN in name:
@@ -167,7 +167,7 @@ def replicas_of(
 
 
 def by_readiness(workers: Sequence[Worker]) -> list[Worker]:
-    """Those that are ready first, and of them the least loaded."""
+    """Sort ready workers first, and then by load."""
     return sorted(workers, key=lambda worker: (worker.state != "ready", worker.load))
 
 

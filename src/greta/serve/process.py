@@ -1,4 +1,4 @@
-"""A worker's process: one engine on its devices, which does as its parent says."""
+"""The worker process: runs one engine, and serves its parent's messages."""
 
 import gc
 import os
@@ -23,12 +23,14 @@ from greta.serve import fingerprint
 from greta.serve.wire import Cancel, Ready, Report, Run, Spec, Status
 
 _HEARTBEAT = 1.0  # seconds
-_COMPILERS = 8  # schemas at once, so that a large one holds up no small one
-_CONSTRAINED = 4  # answers of one request at once. A mask can take 0.2 s, and then fails.
+_COMPILERS = 8  # threads that compile schemas, so that a large one delays no small one
+# The most answers of one request that run with a grammar at once. A mask can take 0.2 s before it
+# fails.
+_CONSTRAINED = 4
 
 
 class _Connection:
-    """The pipes to the parent. No process that this one starts gets them."""
+    """The pipes to the parent. This process's children do not inherit them."""
 
     def __init__(self, to_parent: int) -> None:
         self._out, self._in = os.fdopen(to_parent, "wb"), os.fdopen(os.dup(0), "rb")
@@ -56,13 +58,14 @@ def main(to_parent: int) -> NoReturn:
 
 
 def _leave(status: int) -> NoReturn:
-    """At once, without waiting for the work that the device has queued."""
+    """Exit at once, without waiting for the work that the device has queued."""
     sys.stderr.flush()
     os._exit(status)
 
 
 class _Process:
-    """The main thread takes steps and sends. Another listens, and others compile schemas."""
+    """The main thread runs steps and sends reports. One thread listens, and others compile
+    schemas."""
 
     def __init__(self, connection: _Connection, spec: Spec) -> None:
         self._connection = connection
@@ -103,24 +106,25 @@ class _Process:
         engine = self._engine
         while self._requests or self._outbox or not self._leaving:
             try:
-                if self._busy:  # as the last report has it, so that a long step is expected
+                if self._busy:  # as last reported, so the parent expects a long step
                     engine.step()
                 elif self._wake.wait(_HEARTBEAT):
                     self._wake.clear()
                 else:
                     self._probe()
-            except Error:  # If it came from a step, the requests in that have been told.
+            except Error:  # If a step raised it, that step's requests have been told.
                 if not (self._busy and all(device.healthy for device in self._devices)):
                     raise
             finally:
                 self._report()
 
     def _leave_when_idle(self, *_: object) -> None:
-        """A service manager signals every process, while the server still has answers to finish."""
+        """On SIGTERM, finish the running requests first: a service manager signals every process
+        while the server is still draining."""
         self._leaving = True
 
     def _probe(self) -> None:
-        """A device can be lost while it idles, and only work tells."""
+        """A device can be lost while idle, which shows only when it is given work."""
         for one in self._ones:
             if (found := add(one, one).numpy().item()) != 2:
                 raise DeviceLost(f"{one.device.id} computes 1 + 1 as {found}; check the hardware")
@@ -158,7 +162,7 @@ class _Process:
             delivers = [partial(self._deliver, key) for key in jobs]
             make = witness.requests if self._witnessed else Engine.requests
             made = dict(zip(jobs, make(self._engine, [*jobs.values()], delivers), strict=True))
-        except Exception as error:  # Whatever a schema does to its compiler, it is answered.
+        except Exception as error:  # However a schema breaks the compiler, the job must fail.
             failure = error if isinstance(error, Error) else Error(f"cannot start: {error!r}")
             made = {}
             for key in jobs:

@@ -1,4 +1,4 @@
-"""What a worker's process and its parent say to each other, as pickles over a pair of pipes."""
+"""The messages between a worker process and its parent, as pickles over a pair of pipes."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class Spec(NamedTuple):
     model: str
     device: str  # or several, joined
     options: Mapping[str, Any]
-    witnessed: bool = False  # Updates are to come with their evidence, for the parent's receipt.
+    witnessed: bool = False  # whether updates carry evidence for the parent's receipt
 
     @property
     def devices(self) -> list[str]:
@@ -44,7 +44,7 @@ class Cancel(NamedTuple):
 class Ready(NamedTuple):
     """The worker's first message, unless that is an error."""
 
-    device_name: str  # of the first
+    device_name: str  # of the first device
     layout: Layout
     description: str  # of the devices, for people
     fingerprint: str
@@ -63,7 +63,7 @@ class Status(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Sent after each step, and every second while there is none to take."""
+    """Sent after each step, and every second while the worker is idle."""
 
     updates: list[tuple[int, Update, Evidence | None]]  # by key
     status: Status

@@ -99,7 +99,7 @@ class Worker(Client):
         return fingerprint.on_day(self._facts.fingerprint, today if dated else None)
 
     def _wait(self) -> None:
-        """Until a start that is under way has succeeded. Raises if it has not."""
+        """Wait for any start in progress. Raises if the worker is down or closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._state != "starting")
             if self._state == "closed":
@@ -119,7 +119,7 @@ class Worker(Client):
         transcripts = self._recorder.begin(jobs) if self._recorder else []
 
         def take(index: int, update: Update, evidence: Evidence | None) -> None:
-            if transcripts:  # It comes first, so that the receipt has all that a caller has seen.
+            if transcripts:  # Record first, so that the receipt has all that a caller has seen.
                 transcripts[index].add(update, evidence or Evidence())
             sink(index, update)
 
@@ -159,7 +159,7 @@ class Worker(Client):
         while True:
             began = time.monotonic()
             self._live()
-            if self._ready is None:  # A first start that fails is the caller's to hear of.
+            if self._ready is None:  # If the first start fails, the caller gets the error instead.
                 return
             if time.monotonic() - began > 2 * _LONGEST_PAUSE and self._state == "starting":
                 pause = 0.0
@@ -178,7 +178,7 @@ class Worker(Client):
                 link = self._link = Link(self._spec, self._cores, self._environment)
             self._adopt(link.handshake())
             link.relay()
-        except Exception as cause:  # Whatever ends this thread would leave callers waiting.
+        except Exception as cause:  # If this thread died, callers would wait for ever.
             self.error = cause if isinstance(cause, Error) else WorkerLost(repr(cause))
         served = self._state == "ready"
         self._move("starting" if served else "down")
@@ -198,7 +198,7 @@ class Worker(Client):
             self._recorder.admit(ready.context, ready.layout, ready.fingerprint)
         c = self._checkpoint
         self._prompter = Prompter(c.name, ready.context, c.config, c.tokenizer, c.sampling)
-        # A later process must take the prompts that this one would have, and give its bits.
+        # A restarted process must accept the same prompts, and give the same bits.
         settled = {"context": ready.context, **ready.layout.options()}
         self._spec = self._spec._replace(options={**self._spec.options, **settled})
         self._ready, self.error = ready, None
@@ -207,14 +207,14 @@ class Worker(Client):
 
 
 def _cores_for(spec: Spec) -> set[int]:
-    """Those near any of its devices. A model that computes on the CPU too may use all."""
+    """The cores near any of the worker's devices. Empty means all, as when it also uses the CPU."""
     devices = filter(None, [*spec.devices, spec.options.get("experts_device")])
     near = list(map(_cores_near, devices))
     return set().union(*near) if all(near) else set()
 
 
 def _cores_near(device: str) -> set[int]:
-    """Those of the device's NUMA node that this process may use. Empty if there is no choice."""
+    """The cores of the device's NUMA node that this process may use. Empty if unknown."""
     node = selection.numa_node(device)
     if node is None or not hasattr(os, "sched_getaffinity"):
         return set()

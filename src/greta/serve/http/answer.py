@@ -1,4 +1,4 @@
-"""Running a task on a worker for as long as its client stays."""
+"""Runs a task on a worker and sends the response, and cancels it if the client disconnects."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from greta.serve.http.metrics import Metrics
 from greta.serve.http.task import Task
 from greta.serve.worker import Worker
 
-_LAST_WORD = 0.5  # seconds
+_LAST_WORD = 0.5  # seconds allowed for sending an error at shutdown
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,7 +53,8 @@ class _Left(Exception):
 
 
 class Answer(Response):
-    """The status line waits for the first token, so that an early failure gets its proper code.
+    """A task's HTTP response. The status line waits for the first token, so that an early failure
+    gets its proper code.
 
     Updates that pile up are sent as one chunk, so a busy server falls no further behind.
     """
@@ -84,9 +85,11 @@ class Answer(Response):
         except Error as error:
             self._cancel()
             await self._fail(Refusal.of(error), scope, receive, send)
-        except asyncio.CancelledError:  # It ends the task either way, and uvicorn would log it.
+        # Not re-raised: the task ends anyway, and uvicorn would log it.
+        except asyncio.CancelledError:
             refusal = Refusal(503, "the server stopped before the answer ended", "shutting_down")
-            # Its client may have stopped reading. A new task would not start before the loop ends.
+            # The client may have stopped reading, so the send needs a timeout. It is set on this
+            # task, as a new one would not start before the loop ends.
             if task := asyncio.current_task():
                 asyncio.get_running_loop().call_later(_LAST_WORD, task.cancel)
             with suppress(asyncio.CancelledError):
@@ -97,7 +100,7 @@ class Answer(Response):
             self._metrics.prompt_tokens.inc(self._task.prompt_tokens)
 
     async def _watch(self, receive: Receive) -> None:
-        """No framework cancels a handler whose client has gone, unless it streams."""
+        """Watch for a disconnect, since no framework cancels a handler that does not stream."""
         while (await receive())["type"] != "http.disconnect":
             pass
         self._left = True
@@ -128,7 +131,7 @@ class Answer(Response):
         async for news in self._updates():
             for index, updates in news.items():
                 parts[index] += updates
-        # A long answer with log probabilities takes a while to spell out.
+        # A long answer with log probabilities takes a while to serialise.
         return await asyncio.to_thread(lambda: json_response(self._task.whole(parts)))
 
     async def _stream(self, send: Send) -> None:

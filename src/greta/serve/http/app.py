@@ -25,7 +25,7 @@ from greta.serve.link import WorkerLost
 from greta.serve.pool import WorkerPool, by_readiness
 from greta.serve.worker import Worker
 
-# From a body to a task for a worker, or to an answer that needs none.
+# Turns a request's body into a task for a worker, or into a response that needs no worker.
 Read = Callable[[Intake, bytes], Task | Json]
 _POSTS: dict[str, Read] = {
     "/v1/chat/completions": chat.read,
@@ -60,7 +60,7 @@ def application(
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Gate, api_key=api_key, metrics=api.metrics, routes={*_POSTS, *gets})
-    if allowed := origins_of(origins):  # It stands before the gate, as a preflight has no key.
+    if allowed := origins_of(origins):  # CORS runs before the gate, as a preflight has no key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=allowed,
@@ -86,7 +86,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 class _Api:
     def __init__(self, pool: WorkerPool, limits: Limits) -> None:
         self._workers, self._limits = pool._replicas, limits
-        # What any one worker can take is what the server takes.
+        # The server accepts only what every worker can take.
         self._prompter = min((w._prompter for w in self._workers), key=lambda p: p.context)
         self._capacity = min(w._facts.max_batch for w in self._workers) + limits.max_queue
         self._intake = Intake(self._prompter, self._capacity)
@@ -151,7 +151,7 @@ class _Api:
         self._reading += 1
         try:
             task = await asyncio.to_thread(read, self._intake, data)
-        except ModelError as error:  # The model is not one that can do this.
+        except ModelError as error:  # The model does not support this route.
             raise Refusal(400, str(error)) from None
         finally:
             self._reading -= 1

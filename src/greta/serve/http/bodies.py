@@ -1,8 +1,7 @@
 """Reading the bodies of requests, as clients in any language write them.
 
-Null stands for a field that is absent, and so does an empty list in the place of an object, which
-is all that PHP and Lua can write. Unknown fields are ignored, but not one that would change the
-answer on another server.
+Null counts as an absent field. So does an empty list, which is how PHP and Lua write an empty
+object. Unknown fields are ignored, except those that would change the answer on another server.
 """
 
 import json
@@ -32,7 +31,7 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 
 T = TypeVar("T")
 Parsed = TypeVar("Parsed", bound="Object")
-# By field: advice, and the values with which it changes nothing. An empty text or object is one.
+# For each field: advice, and its neutral values. An empty string or object is always neutral.
 Unsupported = Mapping[str, tuple[str, tuple[Any, ...]]]
 
 Listed = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x])]
@@ -42,7 +41,7 @@ Stops = Annotated[
 
 
 def refusing(advice: str, *names: str, **idle: Any) -> Unsupported:
-    """Fields that are refused: `names` with any value, and the others with any but theirs."""
+    """Fields to refuse: `names` with any value, and `idle` unless they have the given value."""
     values = {name: x if isinstance(x, tuple) else (x,) for name, x in idle.items()}
     return {name: (advice, values.get(name, ())) for name in (*names, *idle)}
 
@@ -63,7 +62,7 @@ class Object(BaseModel):
 
 
 class Generating(Object):
-    """What every route that generates takes. `model` is not looked at, as a server has one."""
+    """The fields of every generating route. `model` is ignored, as a server has only one."""
 
     unsupported = {
         **refusing(
@@ -201,7 +200,8 @@ def _not_a_number(spelling: str) -> NoReturn:
 
 
 def _check_size(document: object) -> None:
-    """Its objects are later checked, copied and pickled one by one, and by recursion."""
+    """Limit a body's containers and depth: they are later checked, copied and pickled
+    recursively."""
     level: list[Any] = [[document]]
     count = 0
     for _ in range(_MAX_DEPTH + 1):

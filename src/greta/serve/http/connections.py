@@ -1,4 +1,4 @@
-"""Bounds on connections that do nothing."""
+"""Timeouts and a cap for idle connections."""
 
 import asyncio
 from typing import ClassVar
@@ -13,13 +13,14 @@ _OWN_FILES = 96  # for workers, models and logs, and for connections that are be
 
 
 def bounded() -> type[H11Protocol]:
-    """On h11, since httptools drops the body of a request that offers h2c, as Java's do."""
+    """Uses h11, since httptools drops the body of a request that offers h2c, as Java's do."""
     most = max(16, (host.most_open_files() or 10_240) - _OWN_FILES)
 
     class Bounded(H11Protocol):
         """When descriptors run short, the connection that has been silent longest makes room."""
 
-        waiting: ClassVar[dict["Bounded", asyncio.TimerHandle]] = {}  # for a request, oldest first
+        # Connections that await a request, the oldest first.
+        waiting: ClassVar[dict["Bounded", asyncio.TimerHandle]] = {}
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)

@@ -60,7 +60,7 @@ class Refusal(Error):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        # By these words, Claude Code knows to compact its history.
+        # Claude Code compacts its history when it sees these words.
         lead = "prompt is too long: " * (self.code == "context_length_exceeded")
         return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
 
@@ -70,7 +70,8 @@ class Refusal(Error):
 
 
 def encoded(value: object) -> bytes:
-    """In ASCII: some clients split a stream at U+2028, and a client's text may not be UTF-8."""
+    """JSON in ASCII: some clients split a stream at U+2028, and a client's text may not be
+    UTF-8."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 

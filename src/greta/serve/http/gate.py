@@ -1,4 +1,4 @@
-"""What stands before the routes: the key, and the origins that browsers may come from."""
+"""Middleware in front of the routes: the API key, and the allowed CORS origins."""
 
 import hmac
 import re
@@ -21,7 +21,7 @@ def check_key(api_key: str | None) -> None:
 
 
 def origins_of(given: Iterable[str]) -> list[str]:
-    """As a browser writes them. An entry may hold several, between commas."""
+    """Normalise origins to the form that browsers send. An entry may be a comma-separated list."""
     origins = []
     for text in (text.strip() for entry in given for text in str(entry).split(",")):
         origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().rstrip("/"))
@@ -38,7 +38,7 @@ def route_of(scope: Scope) -> str:
 
 
 class Gate:
-    """Checks the key, and counts responses. Without the key, only /health answers, and briefly."""
+    """Checks the key and counts responses. Without the key, only a reduced /health is served."""
 
     def __init__(
         self, app: ASGIApp, api_key: str | None, metrics: Metrics, routes: Collection[str]

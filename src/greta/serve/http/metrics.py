@@ -44,7 +44,7 @@ class Metrics(Collector):
         r.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        """An engine's counters start again with its process."""
+        """An engine's counters reset when its process restarts."""
         names = ["worker", "device"]
         workers = [([str(index), w.device], w) for index, w in enumerate(self._workers)]
         for name, (meaning, read) in _GAUGES.items():

@@ -20,8 +20,9 @@ _BACKLOG, _ACCEPTED_AT_ONCE = 2048, 8
 
 class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """asyncio has one number for the kernel's queue and for how many connections it accepts in
-        one go. The second must be small, or descriptors run out before any can be taken back."""
+        """asyncio uses `backlog` both for the kernel's queue and for how many connections it
+        accepts at once. The latter must be small, or descriptors run out before idle ones can be
+        closed, so the queue is enlarged afterwards."""
         await super().startup(sockets)
         for listener in sockets or ():
             listener.listen(_BACKLOG)

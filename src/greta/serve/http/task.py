@@ -16,14 +16,15 @@ from greta.serve.http.errors import Refusal, encoded
 
 Json: TypeAlias = dict[str, Any]
 
-# Of one request.
+# Limits for one request.
 _MAX_TOKENS, _MAX_LOGPROBS, _MAX_PROMPT_TOKENS = 1 << 19, 1 << 17, 1 << 22
 _MAX_COUNTED = 1 << 18  # tokens of a text that is only to be tokenized
 _MAX_MESSAGES, _MAX_TOOLS = 4096, 1024
 
 
 class Task(ABC):
-    """The stream's methods give server-sent events, and are called in the order they stand in."""
+    """One API request's jobs, and the formatting of its response. For a stream, `opening`, `events`
+    and `closing` are called in that order, and return server-sent events."""
 
     def __init__(
         self, jobs: Sequence[Job], stream: bool = False, today: date | None = None
@@ -32,7 +33,7 @@ class Task(ABC):
         self.today = today  # the date in its prompts, if the server chose one
         self.prompt_tokens = sum(len(job.prompt) for job in jobs if not job.choice)
         self.created = int(time.time())
-        self.model = self.fingerprint = ""  # of the worker, once it has one
+        self.model = self.fingerprint = ""  # set once a worker is chosen
         self.generated = 0  # tokens so far
 
     @abstractmethod
@@ -49,7 +50,7 @@ class Task(ABC):
         return ()
 
     def failure(self, refusal: Refusal) -> Iterable[bytes]:
-        """In the place of `closing`."""
+        """Called instead of `closing` if the stream fails."""
         return ()
 
     @property
@@ -74,7 +75,8 @@ class Intake:
     def __init__(self, prompter: Prompter, most: int) -> None:
         """`most` is how many sequences one request may ask for."""
         self.prompter, self._most = _within(prompter, prompter.context), most
-        self.counter = _within(prompter, max(2 * prompter.context, _MAX_COUNTED))  # for no job
+        # This prompter only counts tokens, so it accepts texts longer than the context.
+        self.counter = _within(prompter, max(2 * prompter.context, _MAX_COUNTED))
 
     def chat(self, chat: Chat, sampling: Sampling, n: int = 1) -> tuple[list[Job], date | None]:
         """A job for each of `n` answers, and the date that the server has given the template."""
@@ -107,8 +109,8 @@ class Intake:
             )
 
     def bounded(self, jobs: Sequence[Job]) -> list[Job]:
-        """An answer is held in memory until its client has read it, so its size is limited. Where
-        the client has named no `max_tokens`, the limit stands in for it."""
+        """An answer is held in memory until its client has read it, so its size is limited. The
+        limit also serves as `max_tokens` if the client gave none."""
         sampling = jobs[0].sampling
         most, what, each = _MAX_TOKENS, "tokens", 1
         if sampling.logprobs:

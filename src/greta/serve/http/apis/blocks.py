@@ -23,17 +23,18 @@ class Block:
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """The block's text, or a call's arguments."""
         return "".join(self.pieces)
 
 
 class Blocks(Task):
-    """An API says how a block starts, grows and stops. The whole answer is made of the same."""
+    """Subclasses give the events of a block's start, growth and end. A response that is not
+    streamed is built from the same blocks."""
 
     def __init__(self, job: Job, stream: bool, today: date | None) -> None:
         super().__init__([job], stream, today)
         self.blocks: list[Block] = []
-        self.last = Update()  # It has the outcome.
+        self.last = Update()  # the latest update, which has any outcome
         self.reasoning_tokens = 0
         self.reader = reader_of(job)
         self._open: Block | None = None

@@ -64,7 +64,7 @@ class Message(Object):
 
 
 class Reasoning(Object):
-    """As gateways in front of several APIs take it."""
+    """The reasoning options, in the forms that gateways to several APIs accept."""
 
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     enabled: bool | None = None
@@ -157,7 +157,7 @@ class ChatChoice(Choice):
         super().__init__(job, tokenizer)
         self._reader = reader_of(job)
         self._begun = False
-        self._announced = 0  # calls
+        self._announced = 0  # how many calls have been announced
 
     def pieces(self, update: Update) -> list[Json]:
         """As OpenAI sends them: the role, then text and calls, then the reason, each by itself."""

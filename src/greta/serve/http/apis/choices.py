@@ -29,7 +29,7 @@ class JsonSchema(Object):
 class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
-    # Here llama.cpp has it, and so has the Responses API.
+    # llama.cpp and the Responses API put the schema here.
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def required(self, param: str) -> dict[str, Any] | None:
@@ -73,7 +73,7 @@ class Choice(ABC):
 
     @abstractmethod
     def whole(self, update: Update) -> Json:
-        """From all updates, joined."""
+        """For a response that is not streamed: the entry, from all updates joined."""
 
     def _spell(self, token: int) -> tuple[str, bytes]:
         data = self._tokenizer.token_bytes(token) if self._tokenizer else b""

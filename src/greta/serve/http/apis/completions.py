@@ -103,7 +103,8 @@ class TextChoice(Choice):
         return offset
 
     def _top(self, token: int, score: Scored) -> dict[str, float]:
-        """The token itself is always among them. Of two with one spelling, the likelier stays."""
+        """The top log probabilities, with the token's own. Of two equal strings, the likelier
+        stays."""
         top: dict[str, float] = {}
         for other, logprob in (score.alternatives | {token: score.logprob}).items():
             top.setdefault(self._spell(other)[0], max(logprob, IMPOSSIBLE))

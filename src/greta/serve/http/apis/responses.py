@@ -119,7 +119,7 @@ def _flat(namespace: str, name: str) -> str:
 def _functions(
     tools: list[Json], namespace: str, *place: str | int
 ) -> Iterator[tuple[Address, Function]]:
-    """Tools that OpenAI runs itself, and those that take free text, are passed over."""
+    """Tools that OpenAI runs itself, and those that take free text, are skipped."""
     for index, given in enumerate(tools):
         tool = checked(Tool, given, *place, index)
         if tool.type == "function":
@@ -138,7 +138,7 @@ def _choice(choice: Mode | ToolChoice) -> tuple[Mode, list[str] | None]:
 
 
 def _turns(body: Body) -> list[Json]:
-    """Reasoning, text and calls are items of their own, and together one turn of the assistant."""
+    """Reasoning, text and calls arrive as separate items, and merge into one assistant turn."""
     turns: list[Json] = [{"role": "system", "content": body.instructions}] * bool(body.instructions)
 
     def assistant(before_calls: bool = False) -> Json:
