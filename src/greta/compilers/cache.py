@@ -1,4 +1,4 @@
-"""The kernel cache: one file an entry, named by a hash of all that decides its contents.
+"""The kernel cache: one file per entry, named by a hash of all that determines its contents.
 
 An entry appears by rename and starts with its own checksum, so two processes can share the folder
 and a kill or a full disk leaves nothing that is mistaken for an entry. No lock is needed.
@@ -36,7 +36,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, contents: bytes) -> None:
-    """A folder that cannot be written only costs a compilation next time."""
+    """Store an entry. A failed write is not an error: it only costs a compilation next time."""
     drafts = _folder() / "drafts"
     try:
         drafts.mkdir(parents=True, exist_ok=True)
@@ -59,6 +59,6 @@ def _folder() -> Path:
 
 def _sweep(drafts: Path) -> None:
     for draft in drafts.iterdir():
-        with suppress(OSError):  # Its writer may rename it under our hands.
+        with suppress(OSError):  # Its writer may rename it at any moment.
             if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                 draft.unlink()

@@ -32,7 +32,7 @@ def program(device: Device, identity: Hashable, build: Callable[[], Binary]) -> 
 def promised(
     device: Device, identity: Hashable, name: str, start: Callable[[], Future[Binary]]
 ) -> Program:
-    """A program that is not waited for until it is submitted, so a graph's compile side by side."""
+    """A program that is awaited only on submission, so a graph's kernels compile in parallel."""
     dispatcher = device._dispatcher
     if identity not in dispatcher.programs:
         dispatcher.programs[identity] = _Promised(dispatcher, identity, name, start())

@@ -1,4 +1,4 @@
-"""What a compute shader takes, read from its SPIR-V."""
+"""Reflection of SPIR-V: a compute shader's workgroup size, push constants and bindings."""
 
 from array import array
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _LOCAL_SIZE, _BINDING, _OFFSET, _PUSH_CONSTANT = 17, 33, 35, 9
 
 class Type(NamedTuple):
     name: str
-    dtype: DType | None = None  # of its numbers, or of those that it points to
+    dtype: DType | None = None  # the element type, or for a pointer that of its target
     lanes: int = 1
     pointer: bool = False
 
@@ -31,7 +31,7 @@ class Member(NamedTuple):
 class Shader(NamedTuple):
     block: tuple[int, int, int]
     constants: list[Member]
-    resources: list[str]  # the names of what it wants bound through descriptors
+    resources: list[str]  # the names of its descriptor-bound variables
 
 
 def reflect(code: bytes) -> Shader:
@@ -73,7 +73,7 @@ def reflect(code: bytes) -> Shader:
         return Type(dtype.name, dtype)
 
     def members(struct: int, base: int) -> list[Member]:
-        """A struct within the struct counts as its own members."""
+        """A struct's members, with those of nested structs flattened."""
         found = []
         for index, kind in enumerate(types[struct][1:]):
             offset = base + offsets[struct, index]

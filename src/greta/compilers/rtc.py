@@ -19,7 +19,7 @@ from greta.drivers.vendor.api import open_library
 from greta.drivers.vendor.hip import rocm_library, rocm_roots
 from greta.errors import CompileError
 
-# The name that the compiler gives an instance of this spells out the kernel's type.
+# Instantiated with the kernel's type, this template's mangled name reveals the parameter types.
 _PROBE = "\ntemplate <class Kernel> __device__ int greta_signature;\n"
 
 # hipRTC has most of what these headers declare built in.
@@ -37,7 +37,7 @@ class Compiled(NamedTuple):
 
 
 def build(source: Source, name: str, architecture: str, options: Sequence[str] = ()) -> Compiled:
-    """The `__global__` function of that name, which may be an instance of a template."""
+    """Compile the `__global__` function `name`, which may be a template instantiation."""
     compiler = _nvrtc() if architecture.startswith("sm_") else _hiprtc()
     key = disk.key(compiler.identity, source.digest(), name, architecture, *options)
     if not (entry := disk.read(key)):
@@ -110,7 +110,7 @@ def _strings(texts: Any) -> Any:
 
 
 def _parameters(mangled: str) -> list[str]:
-    """From the probe's name, which reads as "greta_signature<void (float*, int)>"."""
+    """The parameter types in the probe's name, such as "greta_signature<void (float*, int)>"."""
     demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     demangle.restype = c_void_p
     address = c_void_p(demangle(mangled.encode(), None, None, None))
@@ -129,7 +129,7 @@ def _parameters(mangled: str) -> list[str]:
 
 
 def _file_of(library: Any) -> str:
-    """A library's real name carries its whole version, which hipRTC does not tell."""
+    """The loaded library's file name. It has the full version, which hipRTC does not report."""
     stem = Path(library._name).name.partition(".")[0]
     with suppress(OSError):
         if found := re.search(rf"/({stem}\.so\S*)", Path("/proc/self/maps").read_text()):
@@ -144,7 +144,7 @@ def _package_folders(name: str) -> Iterator[Path]:
 
 @cache
 def _nvrtc() -> _Compiler:
-    """That of CUDA_HOME or CUDA_PATH, else pip's, else the system's."""
+    """NVRTC from CUDA_HOME or CUDA_PATH, else from pip's packages, else from the system."""
     roots = [Path(root) for root in map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")) if root]
     roots += (root for pip in _package_folders("nvidia") for root in sorted(pip.iterdir()))
     roots.append(Path("/usr/local/cuda"))
@@ -153,7 +153,7 @@ def _nvrtc() -> _Compiler:
         library = open_library([*map(str, found), "libnvrtc.so.13", "libnvrtc.so.12"])
         home = Path(library._name).parent
         for builtins in home.glob("libnvrtc-builtins.so.*") if home.is_absolute() else ():
-            ctypes.CDLL(str(builtins))  # NVRTC asks for it by its bare name.
+            ctypes.CDLL(str(builtins))  # NVRTC loads this library by its bare name.
     except OSError as error:
         raise CompileError(
             f"CUDA C needs NVRTC, which is not installed ({error}); run `pip install "

@@ -47,11 +47,11 @@ def build(
     generated: str = "",
     steady: bool = False,
 ) -> bytes:
-    """The SPIR-V of a file's `main`, from the cache if it can. Includes lie beside the file.
+    """The SPIR-V of a file's `main`, from the cache if possible. Includes lie beside the file.
 
-    If `precise`, neither the compiler nor the driver may fuse or reorder float operations. If
-    `steady`, only the driver may not, so that a file's variants have the same bits.
-    `generated` follows the file's text, as the order of declarations does not matter in Slang.
+    If `precise`, neither Slang nor the driver may fuse or reorder float operations. `steady`
+    forbids only the driver to do so, which gives a file's variants the same bits. `generated` is
+    appended to the file's text, as the order of declarations does not matter in Slang.
     """
     symbols = (f"-D{name}={value}" for name, value in sorted(defines.items()))
     options = (*(_PRECISE_OPTIONS if precise else _OPTIONS), *symbols)
@@ -62,14 +62,14 @@ def build(
 
 
 def build_source(source: Source, entry: str, flags: Sequence[str]) -> bytes:
-    """A user's kernel."""
+    """The SPIR-V of a user's kernel."""
     options = (*_OPTIONS, *flags)
     name = disk.key(source.digest(), entry, _library_path().name, *options)
     return _cached(name, source, entry, options)
 
 
 def version(folder: Path) -> str:
-    """Of the compiler, and of the kernels in a folder."""
+    """A hash of the compiler's version and of the Slang sources in `folder`."""
     return disk.key(_sources(folder), _library_path().name)
 
 
@@ -113,7 +113,8 @@ def _library_path() -> Path:
 @cache
 def _session() -> tuple[ctypes.CDLL, int]:
     for optimizer in _library_path().parent.glob("*slang-glslang*"):
-        ctypes.CDLL(str(optimizer))  # Slang asks for it by name, and Windows does not look there.
+        # Slang loads it by name, from paths that on Windows omit this folder.
+        ctypes.CDLL(str(optimizer))
     library = ctypes.CDLL(str(_library_path()))
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(library, name)
@@ -125,7 +126,7 @@ def _compile(source: Source, entry: str, options: tuple[str, ...]) -> bytes:
     slang, session = _session()
     request = slang.spCreateCompileRequest(session)
     try:
-        slang.spAddCodeGenTarget(request, _TARGET_SPIRV)  # As "-target" it yields no code.
+        slang.spAddCodeGenTarget(request, _TARGET_SPIRV)  # The "-target" option yields no code.
         arguments = (c_char_p * len(options))(*map(str.encode, options))
         status = slang.spProcessCommandLineArguments(request, arguments, len(options))
         unit = slang.spAddTranslationUnit(

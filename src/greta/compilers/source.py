@@ -14,14 +14,14 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 class Source(NamedTuple):
     text: str
     name: str  # for messages
-    folder: Path | None = None  # where it looks for the files that it includes
+    folder: Path | None = None  # where its includes are looked up
 
     def code(self) -> str:
-        """Without its comments."""
+        """The text without its comments."""
         return _COMMENT.sub(" ", self.text)
 
     def digest(self) -> str:
-        """Of the text, and of what it includes from its folder, directly or not."""
+        """A hash of the text and of the files that it includes from `folder`, transitively."""
         texts, seen = [(self.text.encode(errors="replace"), self.folder)], set()
         for text, folder in texts:
             for name in (name.decode(errors="replace") for name in _INCLUDED.findall(text)):

@@ -1,4 +1,4 @@
-"""Repairs of Slang's SPIR-V."""
+"""Patches to the SPIR-V that Slang emits."""
 
 from array import array
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ _DECORATE, _NO_CONTRACTION = 71, 42
 _TYPES = range(19, 40)  # Decorations come before the first of these.
 # OpFNegate, OpFAdd, OpFSub, OpFMul and OpVectorTimesScalar
 _FLOAT_OPERATIONS = frozenset({127, 129, 131, 133, 142})
-_EXTENDED, _FMA = 12, 50  # Unmarked, GLSL's Fma may be rounded once in one place, twice in another.
+# Without NoContraction, a driver may fuse GLSL's Fma in one place and split it in another.
+_EXTENDED, _FMA = 12, 50
 
 # Opcodes that yield a pointer: OpFunctionParameter, OpVariable, the access chains, OpCopyObject.
 _POINTER_SOURCES = frozenset({55, 59, 65, 66, 67, 83})
@@ -52,8 +53,8 @@ def forbid_contraction(code: bytes) -> bytes:
 def share_workgroup_memory(code: bytes) -> bytes:
     """Under the Vulkan memory model, mark every access to shared memory as workgroup-coherent.
 
-    Cooperative matrices bring that model in. In it a barrier orders only accesses so marked,
-    and Slang marks none.
+    Cooperative matrices require that model. Under it, a barrier orders only the accesses that are
+    so marked, and Slang marks none.
     """
     module = list(instructions(code))
     scopes = [words[2] for opcode, words in module if opcode == _CONTROL_BARRIER]
@@ -71,7 +72,7 @@ def share_workgroup_memory(code: bytes) -> bytes:
             _, operands, flag = _ACCESSES[opcode]
             words += [0] * (operands + 1 - len(words))
             words[operands] |= _NON_PRIVATE | flag
-            words.append(scopes[0])  # the workgroup, as our barriers have no other scope
+            words.append(scopes[0])  # Workgroup, the only memory scope of our barriers
             words[0] = len(words) << 16 | opcode
         repaired.extend(words)
     return repaired.tobytes()

@@ -40,7 +40,7 @@ def norm(
 def gemm(
     work: Encoder, intent: GEMM, out: Tensor, a: Tensor, b: Tensor, **rest: Any
 ) -> tuple[structs.Gemm, Function]:
-    """Also its epilogue."""
+    """The GEMM's struct, and its epilogue function."""
     batch, (function, given) = out.shape[:-2], intent.epilogue_for(out, **rest)
 
     def flat(x: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def gemm(
 
 
 class Product(NamedTuple):
-    """What one launch computes. The struct's x is still to be staged."""
+    """One launch of a matmul. The struct's x has not yet been converted to the kernel's form."""
 
     struct: structs.Linear
     epilogue: Function
@@ -73,12 +73,12 @@ class Product(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The number of sums in a row."""
+        """The matmul's N, counting both the gate and the up weight."""
         return len(self.sides) * self.struct.columns
 
     @property
     def weight_bytes(self) -> int:
-        """That one row reads."""
+        """The bytes of weights that one row of x is multiplied with."""
         return len(self.sides) * self.sides[0].data.shape[1]
 
 
@@ -92,7 +92,7 @@ def products(
     choices: Tensor | None = None,
     **operands: Any,
 ) -> Iterator[Product]:
-    """One for each segment of the weight. `x` is a matrix already."""
+    """One launch for each segment of the weight. `x` must already be two-dimensional."""
     function, given = intent.epilogue_for(**operands)
     terms = [term(work, operand, out.shape) for operand in given]
     out = out if isinstance(out, Staged) else rows(work, out)
@@ -213,13 +213,13 @@ def attention(
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
 ) -> structs.Attention:
-    """Plain k and v pass as a pool in which each sequence has one page of its own."""
+    """Unpaged k and v are passed as a pool in which each sequence has a single page."""
     out, lse = results if isinstance(results, tuple) else (results, None)
     if intent.numerics == "portable" and k.strides != v.strides:
         k, v = copied(work, k), copied(work, v)
     q, k, v = (unit_stride(work, x) for x in (q, k, v))
     mask = None if mask is None else internal.broadcast(mask, (*q.shape[:3], k.shape[2]))
-    work.bounded = intent.causal or lengths is not None  # Costs count every key.
+    work.bounded = intent.causal or lengths is not None  # The cost estimates count masked keys too.
     return structs.Attention(
         q=q,
         k=k,

@@ -1,4 +1,4 @@
-"""Fused intents that no kernel serves, as plainer ones on the same device."""
+"""Fallbacks that run a fused intent as several simpler ones, where no single kernel serves it."""
 
 from dataclasses import replace
 from typing import Any
@@ -74,7 +74,7 @@ def _head_norms_first(
 
 
 def _bare_products(intent: Linear | ExpertLinear) -> list[GEMM | Linear | ExpertLinear]:
-    """That with `weight`, and that with `up` if there is one."""
+    """The matmuls without an epilogue: one with `weight`, and one with `up` if there is one."""
     bare: dict[str, Any] = {"epilogue" if isinstance(intent, Linear) else "combine": None}
     return [
         _as_gemm(intent)
@@ -199,7 +199,7 @@ KERNELS = [
             "RMSNorm, then the rest",
             _norm_first,
             _no_norm,
-            writes=lambda intent, form: True,  # It hands `out` on.
+            writes=lambda intent, form: True,  # The last step writes `out`.
             steps=lambda intent: [_after_norm(intent)],
         ),
         Kernel(

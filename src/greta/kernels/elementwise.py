@@ -1,4 +1,4 @@
-"""Elementwise work for any family: a copy or fill command where one will do, else its kernel."""
+"""Elementwise ops for all kernel families: a copy or fill command if possible, else a kernel."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from greta.runtime.tensor import Tensor
 
 Launch = Callable[[Encoder, Function, structs.Elementwise], None]
 
-_AXES = 4  # that a launch walks
+_AXES = 4  # of one launch
 
 
 def kernels(
@@ -27,7 +27,8 @@ def kernels(
 ) -> list[Kernel]:
     """The table's entries, given how the family launches a function and a gather.
 
-    In a graph, the kernel also takes copies of up to `slow_copies` bytes to and from the host.
+    In a graph, copies of up to `slow_copies` bytes between host and device also use the kernel,
+    instead of a copy command.
     """
 
     def evaluate(work: Encoder, function: Function, out: Tensor, operands: Sequence[Any]) -> None:
@@ -40,7 +41,7 @@ def kernels(
             launch(work, function, structs.Elementwise(shape=shape, out=target, operands=given))
 
     def move_bits(work: Encoder, out: Tensor, source: Tensor | int) -> None:
-        """As integers, so that NaNs and denormals stay as they are."""
+        """Copy as integers, so that NaNs and denormals keep their bits."""
         out, source = _bits(out), _bits(source) if isinstance(source, Tensor) else source
         evaluate(work, copy_as(out.dtype).function, out, [source])
 
@@ -105,9 +106,10 @@ def _locating(*signed: bool) -> Elementwise:
 
 
 def _walks(tensors: list[Tensor], by_row: bool = False) -> Iterator[tuple[Shape, list[Tensor]]]:
-    """The tensors, broadcast, with four axes: once, or several times if they have more.
+    """Four-axis views of the broadcast tensors, one set per launch. If more than four axes remain
+    after coalescing, there is a launch for each index of the outer ones.
 
-    If `by_row`, the last axis stays as it is, and so does the size of the first tensor's.
+    If `by_row`, the last axis is not coalesced, and the first tensor is not broadcast along it.
     """
     whole = np.broadcast_shapes(*(x.shape for x in tensors))
     strides = [layout.broadcast_strides(x.shape, x.strides, whole) for x in tensors]

@@ -1,4 +1,4 @@
-"""How kernel families lay weights out. Each gives uint8 [panels, bytes]."""
+"""Weight layouts of the kernel families. Each function returns uint8 [panels, bytes]."""
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from greta.intents.formats import GROUP, Encoded, Format
 # The kinds of code that each family's decoder reads: the planes' bits, and the table's length.
 _CODES = {((8,), 0), ((4,), 0), ((4, 1), 0), ((4, 2), 0), ((2,), 0), ((2, 1), 0)}
 _CODES |= {((4,), 16), ((2, 1), 8)}
-# And of scales: a block's values, how many share a scale, and whether those have factors.
+# The supported scales: values per block, values per sub-block, and whether sub-blocks have scales
+# of their own (factors).
 _SCALES = {(block, GROUP, False) for block in (GROUP, 64, 128)}
 _SCALES |= {(64, 16, True), (256, GROUP, True), (256, 16, True)}
 
@@ -27,7 +28,8 @@ def require_decoder(format: Format) -> None:
 
 
 def row_after_row(encoded: Encoded) -> Array:
-    """A row is its low plane, high plane, factors and scales, then zeros up to 16 bytes."""
+    """A row is its low plane, high plane, factors and scales, zero-padded to a multiple of 16
+    bytes."""
     fields = encoded.fields
     sizes = [field[0].nbytes for field in fields]
     if len(fields) == 1:
@@ -39,9 +41,11 @@ def row_after_row(encoded: Encoded) -> Array:
 
 
 def side_by_side(encoded: Encoded, panel: int) -> Array:
-    """A panel of rows is block after block, and a block its scales, factors, high and low plane.
+    """The CPU's layout. A panel of rows is stored block by block, and a block as its scales,
+    factors, high plane and low plane.
 
-    In each of those, the rows take turns: [n][panel]. Bfloat16 values go in pairs.
+    Within each of those fields the rows are interleaved, as [n][panel]. Bfloat16 values are
+    interleaved in pairs.
     """
     paired = encoded.format.dtype == dtypes.bfloat16
     fields = [x.view(np.uint32) if paired else x for x in encoded.fields[::-1]]

@@ -1,4 +1,4 @@
-"""Bringing tensors into the forms that kernels address, with a copy only where a view won't do."""
+"""Making tensors addressable by kernels: as a view where possible, else as a copy."""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def copied(work: Encoder, x: Tensor, dtype: DType | None = None) -> Tensor:
 
 
 def dense(work: Encoder, x: Tensor | None, dtype: DType) -> Tensor | None:
-    """Contiguous, and of that type."""
+    """`x` as a contiguous tensor of `dtype`."""
     if x is None or (x.dtype == dtype and x.is_contiguous()):
         return x
     return copied(work, x, dtype)
@@ -37,12 +37,12 @@ def reshaped(work: Encoder, x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def rows(work: Encoder, x: Tensor) -> Tensor:
-    """As a matrix whose rows are contiguous."""
+    """`x` as a matrix whose rows are contiguous."""
     return unit_stride(work, reshaped(work, x, (math.prod(x.shape[:-1]), x.shape[-1])))
 
 
 def matrix(work: Encoder, x: Tensor | Staged) -> Tensor | Staged:
-    """A product's input."""
+    """A matmul's input as a matrix, unless it is already staged."""
     return x if isinstance(x, Staged) else rows(work, x)
 
 
@@ -53,7 +53,8 @@ def staged(
     norm: Tensor | None = None,
     eps: float | None = None,
 ) -> Staged:
-    """The rows in that form, through RMSNorm if it has a weight. They may be so already."""
+    """`x` converted to `form`, after RMSNorm if `norm` is given. An already staged `x` is returned
+    as it is."""
     if isinstance(x, Staged):
         if x.form != form or norm is not None:
             raise TypeError(f"the rows are staged as {x.form!r}, but are wanted as {form!r}")
@@ -71,7 +72,7 @@ def staged_by_format(
     norm: Tensor | None = None,
     eps: float | None = None,
 ) -> dict[str, Staged]:
-    """Formats that read one form share it."""
+    """`x` staged for each weight format. Formats that read the same form share one conversion."""
     forms = dict.fromkeys(each.input for each in operands.values())
     made = {form: staged(work, x, form, norm, eps) for form in forms}
     return {format: made[each.input] for format, each in operands.items()}

@@ -21,22 +21,25 @@ Path: TypeAlias = Literal["matrix", "vector", "fused vector", "composed"]
 
 
 class Encoder(Work, ABC):
-    """Work to which a kernel can add other intents."""
+    """A recording of work, through which a kernel can also run other intents."""
 
     @abstractmethod
     def results(self, intent: Intent, *outs: Tensor, **operands: Any) -> tuple[Tensor, ...]:
-        """An operand that is None is left out. Without `outs`, the results are allocated."""
+        """Run an intent. Operands that are None are omitted. Without `outs`, the results are
+        allocated."""
 
     @abstractmethod
     def input_for(self, product: Intent, shape: Shape, writer: Intent) -> Tensor | Staged:
-        """Room for rows in the form that the product reads, which `writer` is to `write`.
+        """Allocate the input of `product` in the form that it reads, for `writer` to `write`.
 
-        If its kernel cannot, they are float32, and the product stages them as it sees fit.
+        If the writer's kernel cannot write that form, the buffer is float32, and the product
+        converts it itself.
         """
 
     @abstractmethod
     def write(self, intent: Intent, out: Tensor | Staged, **operands: Any) -> None:
-        """Only a form that the intent's kernel cannot write takes a pass of its own."""
+        """Run an intent into `out`, with a conversion pass only if its kernel cannot write that
+        form."""
 
     def run(self, intent: Intent, out: Tensor | None = None, **operands: Any) -> Tensor:
         (result,) = self.results(intent, *(() if out is None else (out,)), **operands)
@@ -44,7 +47,7 @@ class Encoder(Work, ABC):
 
 
 class Operands(NamedTuple):
-    """How the two sides of a product enter its multiplications."""
+    """The form of a matmul's input, and the type in which its weights are multiplied."""
 
     input: Form
     weight: DType
@@ -80,23 +83,23 @@ class Kernel:
     encode: Callable[..., None]
     objection: Ask[str | None] = lambda intent, device: None  # why it cannot, if it cannot
     numerics: Numerics = "invariant"  # It serves only intents that ask for these.
-    # For each format of the weights, or of the tensors that stand in their place. A product's x may
-    # come staged in that form.
+    # The operand types, keyed by weight format (or by dtype, for a plain tensor or KV cache). A
+    # product's x may arrive already staged in that form.
     operands: Ask[Mapping[str, Operands]] = lambda intent, device: {}
     settings: Ask[Mapping[str, int]] = lambda intent, device: {}  # the numbers that decide its bits
     variants: Sequence[Variant] = ()  # The first that is offered and fits is launched.
-    # whether `out` may be staged so
+    # whether the kernel can write `out` in a given form
     writes: Callable[[Any, Form], bool] = lambda intent, form: False
     steps: Callable[[Any], Sequence[Intent]] = lambda intent: ()  # if it is composed of others
 
 
 def as_portable(*kernels: Kernel) -> list[Kernel]:
-    """As entries that give the bits of intents/portable."""
+    """The same entries for portable mode, whose bits intents/portable defines."""
     return [replace(kernel, numerics="portable") for kernel in kernels]
 
 
 def with_portable(*kernels: Kernel) -> list[Kernel]:
-    """The entries of kernels that serve either numerics."""
+    """Entries for both invariant and portable mode."""
     return [*kernels, *as_portable(*kernels)]
 
 
@@ -105,5 +108,5 @@ class KernelFamily:
     kernels: Sequence[Kernel]  # The first with no objection is taken.
     pack: Callable[[Encoded], Array]  # whole panels of a weight, as uint8 [panels, bytes]
     search: Search | None = None  # if its products have tiles to choose from
-    panel: int = 1  # the rows that it lays out together; a divisor of 128
+    panel: int = 1  # how many weight rows are packed together; a divisor of 128
     rescales: bool = True  # whether its kernels need a segment's peak, to fit float16

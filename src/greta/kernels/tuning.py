@@ -1,4 +1,4 @@
-"""Tiles that beat the tables' on this very device, kept in the cache folder."""
+"""Autotuned tiles: those that beat the defaults on this device. They are kept in the disk cache."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ T = TypeVar("T", bound=Tile)
 
 
 class Problem(NamedTuple):
-    """Products that share a tile."""
+    """The tuning key: matmuls with the same key use the same tile."""
 
     format: str
     phase: str
@@ -28,16 +28,16 @@ class Problem(NamedTuple):
 
 
 class Search(NamedTuple):
-    """What a kernel family offers to try."""
+    """A kernel family's search space for tuning."""
 
-    variants: Callable[[DeviceInfo, Problem, Any], Sequence[Tile]]  # beside the usual tile
-    version: Callable[[], str]  # of the compiler and the kernels, with which bits were compared
+    variants: Callable[[DeviceInfo, Problem, Any], Sequence[Tile]]  # other than the default
+    version: Callable[[], str]  # of compiler and kernels; a change voids the tuned tiles
     is_measured: Callable[[DeviceInfo], bool]  # whether the usual tiles were timed on that card
 
 
 @dataclass
 class Trial:
-    """Tiles to take in place of the kept ones, and the tile that each product then got."""
+    """Tiles that override the stored ones during a search, and the tile that each matmul used."""
 
     forced: Mapping[Problem, Tile]
     taken: dict[Problem, Tile] = field(default_factory=dict)
@@ -67,14 +67,14 @@ def trying(forced: Mapping[Problem, Tile]) -> Iterator[Trial]:
 
 
 def keep(search: Search, device: DeviceInfo, tiles: Mapping[Problem, Tile]) -> None:
-    """Graphs that are captured from now on take these, in any process."""
+    """Store tuned tiles. Graphs that are captured afterwards use them, in any process."""
     entry = _entry(search, device)
     _kept(entry).update(tiles)
     disk.write(entry, json.dumps(list(_kept(entry).items())).encode())
 
 
 def should_suggest(search: Search | None, device: DeviceInfo) -> bool:
-    """Whether to tell the user that a search may pay. It is true once for a card."""
+    """Whether to suggest tuning to the user. It returns True at most once for a card."""
     if not search or device.software or search.is_measured(device):
         return False
     told = disk.key("tuning suggested", device.backend, device.name)

@@ -1,4 +1,4 @@
-"""Triton to cubin and hsaco. Our own kernels compile in worker processes, which alone import it."""
+"""Triton to cubin and hsaco. For greta's own kernels, only worker processes import Triton."""
 
 import importlib.metadata
 import json
@@ -15,11 +15,11 @@ from greta.errors import CompileError
 
 __all__ = ["Job", "build_here", "start"]
 
-_FORMAT = "1"  # of an entry, and of what a worker does with a job
+_FORMAT = "1"  # Change this when an entry's layout or a worker's way of compiling changes.
 
 
 def start(job: Job) -> Future[Binary]:
-    """The kernel, from the cache if it can, else from a compilation that begins now."""
+    """A future of the binary. On a cache miss, a worker starts to compile it."""
     name = disk.key(_FORMAT, version(), repr(job))
     binary: Future[Binary] = Future()
     if stored := disk.read(name):
@@ -38,7 +38,8 @@ def start(job: Job) -> Future[Binary]:
 
 
 def build_here(function: Any, job: Job) -> Binary:
-    """A user's function, which no other process could import. Its Triton is loaded already."""
+    """Compile a user's function in this process, as a worker could not import it. The user has
+    already imported Triton."""
     name = disk.key(_FORMAT, version(), repr(job))
     if not (entry := disk.read(name)):
         settings = importlib.import_module("triton").knobs.compilation
@@ -55,7 +56,7 @@ def build_here(function: Any, job: Job) -> Binary:
 
 
 def _explain(function: Any, error: Exception) -> str:
-    """Triton counts lines from a function's `def`."""
+    """The error's file, line and causes. Triton counts lines from the function's `def`."""
     where = ""
     if getattr(error, "src", None) == function.src:
         line = getattr(getattr(error, "node", None), "lineno", 1) - 1

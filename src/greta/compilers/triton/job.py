@@ -1,4 +1,4 @@
-"""All that decides the binary of a Triton kernel."""
+"""Everything that determines the binary of a Triton kernel."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,6 +32,6 @@ class Job(NamedTuple):
     architecture: str
     slots: tuple[tuple[str, Slot], ...]  # by name; the parameters in the function's order
     options: tuple[tuple[str, Any], ...]  # Triton's
-    shared_memory: int  # the most that the kernel may use
+    shared_memory: int  # the kernel's limit, in bytes
     overlaps: bool = False
-    scratch: int = 0  # the bytes for each thread block that it is given, for its tensor descriptors
+    scratch: int = 0  # bytes of global scratch per thread block, for TMA descriptors

@@ -19,7 +19,7 @@ Finish: TypeAlias = Callable[[bytes | CompileError], None]
 
 _IDLE_SECONDS = 10
 _MOST_WORKERS = 16  # Each takes about 300 MB.
-# With our own search path, and not the current folder's modules ahead of it.
+# Workers use the parent's sys.path, so that modules in the current folder cannot shadow it.
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from greta.compilers.triton.worker import main; main()"
@@ -82,7 +82,7 @@ class _Pool:
                 worker = worker or _Worker()
                 with telemetry.timer("kernel.compiled", kernel=job.function):
                     outcome = worker.compile(job)
-            except Exception as error:  # Whatever it is, somebody waits for the answer.
+            except Exception as error:  # Any failure must reach the caller, who is waiting.
                 outcome = CompileError(
                     f"{job.function} did not compile for {job.architecture}: {error}"
                 )

@@ -20,9 +20,10 @@ from greta.compilers.triton.job import Constant, Generated, Job, Parameter, Slot
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # The compilers print.
+    os.dup2(2, 1)  # Anything that the compilers print would corrupt the answers.
     with tempfile.TemporaryDirectory(prefix="greta-triton-") as scratch:
-        # Triton's variables would change the code unseen, and line tables hold absolute paths.
+        # Triton's environment variables would change the code without changing the cache key. Line
+        # tables are turned off because they hold absolute paths.
         for name in list(os.environ):
             if name.startswith(("TRITON_", "MLIR_", "LLVM_", "AMDGCN_", "PTXAS_", "DISABLE_")):
                 del os.environ[name]
