@@ -21,11 +21,11 @@ _QUERIES = 32  # as in attention_prefill.slang
 _DECODE_THREADS, _TURNS = 128, 4  # as in attention_decode.slang
 _SPLITS = 64
 _MATRIX_DIM = 128  # the largest head whose fragments fit a subgroup's registers
-_ENOUGH = 1024  # workgroups of decoding. With many rows, more would mostly find no keys.
+_ENOUGH = 1024  # decode workgroups. With many rows, further ones would mostly find no keys.
 
 
 def symbols(struct: structs.Attention) -> dict[str, Any]:
-    """Those of attention.slang."""
+    """The preprocessor symbols of attention.slang."""
     asked = {
         "CAPPED": struct.softcap,
         "LENGTHS": struct.lengths is not None,
@@ -45,17 +45,17 @@ def symbols(struct: structs.Attention) -> dict[str, Any]:
 
 
 def _sizes(intent: Attention, q: Tensor) -> tuple[int, ...]:
-    """The batch, the heads, the tokens, and the larger head."""
+    """The batch, the heads, the tokens, and the larger of the key and value head sizes."""
     return (*q.shape[:3], intent.wider_dim)
 
 
 def most_keys(struct: structs.Attention) -> int:
-    """The lengths are on the device, so costs are those of the longest that the table allows."""
+    """A bound on the keys that a query reads, for cost estimates. The lengths are on the device."""
     return min(struct.capacity, (struct.window or struct.capacity) + 2 * _KEYS)
 
 
 def _screening(intent: Attention, queries: int) -> dict[str, Any]:
-    """The symbol of a kernel in which that many queries share their blocks of keys."""
+    """SCREENED (see attention.slang), for a tile of `queries` over a paged sliding window."""
     return {"SCREENED": queries} if isinstance(intent, PagedAttention) and intent.window else {}
 
 
@@ -90,7 +90,7 @@ def _matrix(work: Encoder, intent: Attention, out: Any, **given: Tensor) -> None
 
 
 def _block(dim: int) -> int:
-    """The keys that a workgroup of decoding takes at a time."""
+    """The number of keys that a decode workgroup processes per iteration."""
     return _TURNS * min(max(_DECODE_THREADS // tiles(dim, 8), 2), 16)
 
 

@@ -1,12 +1,12 @@
 // What the attention kernels share.
 //
-// Keys come in blocks of a fixed size at absolute positions, and blocks are merged in ascending order. A
-// block that a query cannot see leaves its sums as they are, so its result does not depend on the
-// other queries of the launch.
+// Keys are processed in fixed-size blocks at absolute positions, which are merged in ascending
+// order. A fully masked block leaves a query's accumulators unchanged, so a query's result does not
+// depend on the other queries of the launch.
 //
-// DIM is the larger of K_DIM and V_DIM, and the shorter of the two reads as padded with zeros. ALIKE says
-// that k and v have the same strides. CAPPED, LENGTHS, MASK_TYPE, SINKS, LSE and SCREENED are defined
-// where they are asked for.
+// DIM is the larger of K_DIM and V_DIM, and the shorter of the two reads as padded with zeros.
+// ALIKE says that k and v have the same strides. CAPPED, LENGTHS, MASK_TYPE, SINKS, LSE and
+// SCREENED are defined only if the call uses that feature.
 #pragma once
 #include "cache_codes.slang"
 
@@ -53,7 +53,7 @@ uint dimOf(Pool pool) { return pool == Pool.keys ? K_DIM : V_DIM; }
 
 static const bool QUANTISED = DType(KV_TYPE) == DType.i8;
 
-// A key or a value.
+// One key vector or value vector.
 struct Row {
     Pool pool;
     uint64_t at;
@@ -76,7 +76,8 @@ struct Row {
     }
 };
 
-// Where a key and its value lie. Unused slots may hold anything, so they are never read.
+// The location of a key and its value in the pools. Unused slots may hold anything, so they are
+// never read.
 struct Slot {
     uint page, kvHead, slot;
     bool wanted;
@@ -91,7 +92,8 @@ struct Slot {
         slot = uint(key) % a.pageSize;
     }
 
-    // With several returns, the result would hold its registers all around a caller's loop.
+    // This has a single return: with several, the result's registers would stay live throughout the
+    // caller's loop.
     Eight read(Pool pool, uint d) {
         Eight values = {};
         if (wanted && d < dimOf(pool)) {
@@ -105,8 +107,9 @@ struct Slot {
 #ifdef SCREENED
 groupshared bool spoilt[SCREENED];
 
-// Where a tile is to start: after the last of these keys whose value is not finite. There are fewer
-// than SCREENED. Every thread of the workgroup must call it, and takes one key.
+// Values before a query's window may be NaN, which a zero weight would not cancel. This scans
+// `keys` (fewer than SCREENED, one per thread) and returns the key after the last non-finite value,
+// where the tile then starts. Every thread of the workgroup must call it.
 int screen(uint batch, uint head, Range keys, uint t) {
     let slot = Slot(batch, head, keys.begin + int(t), keys);
     if (slot.wanted) {
@@ -145,7 +148,8 @@ float adjusted(float score, uint batch, uint head, uint token, uint key) {
     return result;
 }
 
-// What a query's sums are to be multiplied by. `place` counts heads in the order of the result.
+// Returns the softmax normaliser for a query's accumulators, including any sink, and writes the
+// log-sum-exp if asked. `place` is the flat [batch, token, head] index.
 float finish(float peak, float total, uint64_t place, uint head, bool writes) {
     float top = peak, shrink = 1, divisor = total;
 #ifdef SINKS

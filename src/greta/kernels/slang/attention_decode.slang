@@ -1,22 +1,23 @@
 // Attention for decoding, split along the keys (split-KV): block i goes to split i mod SPLITS.
 //
-// A workgroup takes every `a.spread`-th split, for HEADS query heads that share their keys and loads.
-// For each head, `out` gets DIM weighted sums, the sum of the weights and the peak score, as floats.
-// attention_merge.slang finishes. With AHEAD, a block is loaded while the one before it is worked on.
+// A workgroup takes every `a.spread`-th split, for HEADS query heads that share a KV head and its
+// loads. For each head and split, `out` gets DIM weighted sums, the sum of the weights and the
+// maximum score, as floats, for attention_merge.slang. With AHEAD, the next block is prefetched.
 #include "keys.slang"
 
 static const uint EIGHTS = (DIM + 7) / 8;
-static const uint TURNS = 4, SLOTS = BLOCK / TURNS;  // A thread takes eight dimensions of TURNS keys.
+// A thread takes eight dimensions of TURNS keys.
+static const uint TURNS = 4, SLOTS = BLOCK / TURNS;
 static const uint THREADS = SLOTS * EIGHTS > 128 ? SLOTS * EIGHTS : 128;
 
-// First the parts of a block's scores, and in the end the sums of each slot.
+// `scratch` holds partial q.k dot products during the loop, and each slot's accumulators after it.
 static const uint PARTS = HEADS * BLOCK * (EIGHTS + 1), SUMS = HEADS * SLOTS * (8 * EIGHTS + 1);
 groupshared float scratch[PARTS > SUMS ? PARTS : SUMS];
 groupshared float scores[HEADS][BLOCK];
 
 struct Block {
     Loaded keys[TURNS], values[TURNS];
-    uint unmapped;  // a bit for each turn
+    uint unmapped;  // bit i is set if key i is on an invalid page
 };
 
 struct Places {
@@ -38,7 +39,7 @@ struct Places {
     }
 };
 
-// The split whose first key is `first`.
+// Processes the split whose first key is `first`.
 void attend(uint row, uint kvHead, uint firstHead, Range visible, uint first, uint t) {
     let sharing = a.heads / a.kvHeads;
     let batch = row / a.tokens;
@@ -55,7 +56,8 @@ void attend(uint row, uint kvHead, uint firstHead, Range visible, uint first, ui
         places = Places(batch, first + SPLITS * BLOCK + slot, visible);
     }
 
-    // Each slot has a softmax of its own, so the loop needs no reduction over the keys.
+    // Each slot (the threads that share TURNS keys of a block) runs its own online softmax, so the
+    // loop needs no reduction over the keys.
     Eight sums[HEADS] = {};
     float totals[HEADS] = {}, peaks[HEADS];
     FOR(h, HEADS) peaks[h] = UNSEEN;
@@ -123,7 +125,7 @@ void attend(uint row, uint kvHead, uint firstHead, Range visible, uint first, ui
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    // The first splits come first, as a short sequence has work for no others.
+    // The split is the slowest index, as a short sequence has work only for the first splits.
     let teams = tiles(a.heads / a.kvHeads, HEADS);
     let workgroup = id.x + a.firstWorkgroup;
     let row = workgroup / teams / a.kvHeads % a.rows;

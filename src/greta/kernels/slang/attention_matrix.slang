@@ -1,13 +1,15 @@
 // Flash attention for prefill, with both products on the matrix units.
 //
-// The queries of the heads that share keys stand in one list, token by token, and each of SUBGROUPS
-// takes SIDE of them. For the softmax, LANES threads share a query.
+// The query heads of a KV head are packed into the rows of a tile, token by token. Each of
+// SUBGROUPS subgroups takes SIDE rows. In the softmax, LANES threads share a row.
 //
 // Operands are fp16. A query is scaled by a power of two to fit, and so is each key and each value
-// of a bfloat16 or q8_0 cache. A value's exponent goes into its weight, along with the score.
+// of a bfloat16 or q8_0 cache. A value's exponent is added to its score, so that the softmax weight
+// undoes the scaling.
 //
-// If HELD, the queries stay in fragments. RDNA's take too many registers for that, as they repeat
-// their elements, so there the threads keep the bytes and make the fragments anew for each block.
+// If HELD, the queries stay in fragments. RDNA's fragments duplicate their elements and would take
+// too many registers, so there the threads keep the raw bytes and rebuild the fragments for each
+// block.
 #include "keys.slang"
 #include "matrices.slang"
 
@@ -26,9 +28,10 @@ static const float HEADROOM = 10, SLACK = 5;
 // A block's keys and values, and then each subgroup's scores. At first it holds the queries.
 static const uint OPERANDS_END = 2 * BLOCK * PITCH, SCORES_END = OPERANDS_END + QUERIES * SCORE_PITCH;
 groupshared uint4 tile[SCORES_END > QUERIES * PITCH ? SCORES_END : QUERIES * PITCH];
-groupshared float4 exponents[SCALED ? BLOCK : 1];  // a key's factor, and a value's exponent and its inverse
+// For each key: its scale, its value's exponent e, and 2^-e.
+groupshared float4 exponents[SCALED ? BLOCK : 1];
 
-// Over `count` threads of the subgroup that are `stride` apart.
+// The maximum over `count` lanes of the subgroup that are `stride` apart.
 float maxOver(float x, uint count, uint stride) {
     FOR(i, 4) if (1 << i < count) x = max(x, WaveReadLaneAt(x, WaveGetLaneIndex() ^ stride << i));
     return x;
@@ -49,7 +52,8 @@ struct Part {
         FOR(i, LOADS) loaded[i] = key.load(pool, kvHead, 8 * vector(t, i));
     }
 
-    // Returns the exponent that it took out.
+    // Stores this part in `tile` as fp16, scaled by 2^-exponent, and returns the exponent. `spoilt`
+    // stores a NaN.
     int put(uint start, bool spoilt, int least, uint t) {
         int exponent = 0;
         if (SCALED) {
@@ -73,7 +77,7 @@ Eight padded(Elements q, uint d) {
     return values;
 }
 
-// Puts a thread's part of a query in `tile`, and returns what turns a sum into a score in bits.
+// Stores a thread's part of a query in `tile`. Returns the factor from a q.k sum to a base-2 score.
 float putQuery(Elements q, uint row, uint part) {
     float peak = 0;
     FOR_PRODUCTS(i, OWN) {
@@ -89,7 +93,7 @@ float putQuery(Elements q, uint row, uint part) {
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID) {
-    // Late tiles see most keys, so they go first.
+    // Later tiles attend to the most keys, so they are scheduled first.
     let sharing = a.heads / a.kvHeads;
     let count = a.tokens * sharing;
     let down = tiles(count, QUERIES);
@@ -119,7 +123,8 @@ void main(uint3 id : SV_GroupID) {
     uint4 bytes[OWN];
     if (HELD) FOR(d, DIM / SIDE) queries[d] = LeftFragment.Load<BY_ROWS>(tile, corner * PITCH + d * SIDE / 8, PITCH);
     else FOR(i, OWN) bytes[i] = tile[row * PITCH + min(part + i * LANES, VECTORS - 1)];
-    if (QUERIES > 2 * BLOCK) GroupMemoryBarrierWithGroupSync();  // Scores lie over others' queries.
+    // The scores will overwrite other subgroups' queries.
+    if (QUERIES > 2 * BLOCK) GroupMemoryBarrierWithGroupSync();
     SumFragment sums[DIM / SIDE];
     FOR(d, DIM / SIDE) sums[d] = SumFragment(0.0);
 
@@ -130,7 +135,7 @@ void main(uint3 id : SV_GroupID) {
 #endif
     var first = wanted.begin / int(BLOCK) * int(BLOCK);
     if (first < wanted.end) {
-        // The loads of a block, and the look-up of the page after it, are a step ahead.
+        // Keys and values are prefetched one block ahead, and page table entries two.
         var key = Key(batch, first + int(t / LOADERS), wanted);
         var keys = Part(key, Pool.keys, kvHead, t);
         var values = Part(key, Pool.values, kvHead, t);
@@ -152,7 +157,8 @@ void main(uint3 id : SV_GroupID) {
             FOR(j, BLOCK / SIDE) products[j] = SumFragment(0.0);
             FOR_PRODUCTS(d, DIM / SIDE) {
                 let vector = d * SIDE / 8;
-                if (!HELD && vector % 8 == 0) {  // Eight at a time fit in the place of the scores.
+                // The scores' region has room for eight vectors of a query at a time.
+                if (!HELD && vector % 8 == 0) {
                     subgroupBarrier();
                     FOR(i, OWN) if (i * LANES / 8 == vector / 8) tile[ownScores + part + i * LANES % 8] = bytes[i];
                     subgroupBarrier();
@@ -189,7 +195,8 @@ void main(uint3 id : SV_GroupID) {
             higher = maxOver(higher, LANES, SIDE);
             subgroupBarrier();
 
-            // The weights take the place of the scores, and the factors of a rescaling lie beside them.
+            // The softmax weights overwrite the scores, and the rescaling factors are stored after
+            // them.
             let raised = higher - peak > SLACK;
             let rescales = WaveActiveAnyTrue(raised);
             if (rescales) {

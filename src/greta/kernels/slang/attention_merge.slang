@@ -1,13 +1,14 @@
 // Merges the splits that attention_decode.slang left in `q`, in the order of their first blocks.
 //
-// STRIPS workgroups take one query of one head, and a thread one dimension, of BATCH splits at a time.
+// STRIPS workgroups share one query of one head. A thread takes one dimension, and loads BATCH
+// splits at a time.
 #include "attention.slang"
 
 static const uint STRIP = (V_DIM + STRIPS - 1) / STRIPS;
 static const uint THREADS = STRIP > SPLITS ? STRIP : SPLITS;
 
 groupshared float4 peaks[SPLITS / 4];
-groupshared float2 weights[SPLITS];  // of each split, and its total
+groupshared float2 weights[SPLITS];  // each split's rescaling factor and softmax total
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {

@@ -1,8 +1,9 @@
 // Flash attention for prefill. A workgroup takes QUERIES tokens of one head.
 //
-// Dimensions go through shared memory a SLICE at a time, so that any head fits in 32 KiB. A thread
-// owns four queries: of their scores four keys, and of their results four dimensions a slice.
-// The sums of a wide value would not fit its registers, so STRIPS workgroups each take some slices.
+// Dimensions pass through shared memory one SLICE at a time, so that any head size fits in 32 KiB.
+// A thread owns four queries: it computes their scores for four keys, and four output dimensions
+// per slice. A wide head's accumulators would not fit in registers, so STRIPS workgroups share its
+// slices.
 #include "attention.slang"
 
 static const uint THREADS = 128, QUERIES = 32, SLICE = 64;
@@ -26,7 +27,7 @@ void fetchBlock(Pool pool, uint slice, uint batch, uint head, uint first, Range 
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    // Late tiles see most keys, so they go first.
+    // Later tiles attend to the most keys, so they are scheduled first.
     let workgroup = (id.x + a.firstWorkgroup) / STRIPS;
     let firstSlice = (id.x + a.firstWorkgroup) % STRIPS * SLICES;
     let down = tiles(a.tokens, QUERIES);

@@ -1,7 +1,7 @@
-// Shared memory for fragments of bytes, addressed in vectors of 16 bytes. It holds VECTORS of them.
+// Shared memory for int8 fragments: VECTORS vectors of 16 bytes.
 //
-// A fragment's load counts in the array's elements, so no element may be longer than the REACH bytes
-// that a fragment takes from a row. CELLS elements make a vector.
+// A fragment load's offset and stride count array elements, so an element must be no longer than
+// the REACH bytes that a fragment reads from a row. A vector is CELLS elements.
 #pragma once
 #include "tensors.slang"
 

@@ -1,4 +1,4 @@
-// The exclusive or of each row of WORDS: as fast as memory can be read. A workgroup takes a row.
+// The XOR of each row of WORDS words, at the speed of a memory read. A workgroup takes a row.
 #include "tensors.slang"
 
 groupshared uint folded[THREADS];

@@ -1,4 +1,5 @@
-// The short convolution. A thread takes one channel: of a chunk in prefill, and else of a sequence.
+// DeltaNet's short causal convolution. A thread takes one channel of a chunk (in prefill) or of a
+// sequence (in decode).
 #include "gates.slang"
 #include "sequences.slang"
 
@@ -68,7 +69,7 @@ void convolve(inout Channel channel, uint chunk) {
         let result = channel.advance(inputs[i]);
         if (places[i] >= 0) channel.write(places[i], result);
     }
-    // A chunk is longer than the state, so only the first reads it, and may overwrite it.
+    // The state is shorter than a chunk, so only the first chunk reads it and can safely update it.
     if (first == 0) {
         seek(channel, sequence, a.owners[2 * row + 1]);
         channel.keep(slotAfter(sequence.endRow - 1));

@@ -17,7 +17,7 @@ from greta.kernels.slang.launch import THREADS, launch
 from greta.kernels.table import Encoder, Kernel
 from greta.runtime.tensor import Tensor
 
-_CHUNK = 8  # tokens; delta_prefill.slang needs as many as a column of the state has parts
+_CHUNK = 8  # tokens; delta_prefill.slang needs this to equal PARTS of delta.slang
 _COLUMNS = 32  # of a workgroup's strip of the state
 _COEFFICIENTS = 2 * _CHUNK**2 + 4 * _CHUNK + 1  # as delta.slang lists them
 
@@ -41,7 +41,7 @@ class ChunkedDelta(delta.StagedDelta):
 
 
 def _chunks(work: Encoder, given: delta.Sequences) -> tuple[int, dict[str, Tensor]]:
-    """How many there is room for, and the tables of order.slang."""
+    """Launch order.slang. Return an upper bound on the number of chunks, and its two tables."""
     count = given.rows * tiles(given.tokens, _CHUNK)
     tables: dict[str, Any] = dict(
         order=work.empty((count, _CHUNK), dtypes.int32),

@@ -5,7 +5,7 @@
 
 static const float QUERY_SCALE = rsqrt(float(KEY_DIM));
 
-// Where a value head's numbers lie among those of each place, or of each chunk.
+// One head's view of an array that has a row for each token (place), or for each chunk.
 struct Slice {
     float* first;
     uint stride;
@@ -15,7 +15,7 @@ struct Slice {
 
 Slice sliceOf(Rows x, uint offset) { return { (float*)x.address + offset, x.stride }; }
 
-// Not all arguments fit in the push constants. This reads them once, so that no loop waits for one.
+// Not all arguments fit in the push constants. This loads the spilled ones once, outside any loop.
 struct Head {
     Slice queries, keys, values, steps, rates, results;
     float logDecay, bias;

@@ -1,7 +1,8 @@
-// All of the chunked delta rule that does not depend on the state, for one chunk and one head.
+// The part of the chunked delta rule that does not depend on the state, for one chunk and one head.
 //
-// A thread takes one pair of tokens: half of them for SOLVE, from two keys, and half for MIX, from a
-// query and a key. What follows a sequence's last token neither decays nor writes.
+// A thread takes one pair of tokens. Half of the threads compute SOLVE, from two keys, and half
+// compute MIX, from a query and a key. Padding after a sequence's last token neither decays nor
+// updates the state.
 #include "delta.slang"
 
 static const uint THREADS = 2 * CHUNK * CHUNK, FOURS = KEY_DIM / 4;
@@ -9,8 +10,8 @@ static const uint THREADS = 2 * CHUNK * CHUNK, FOURS = KEY_DIM / 4;
 groupshared float4 vectors[2 * CHUNK][FOURS + 1];  // the keys, then the queries
 groupshared float keyScales[CHUNK], decays[CHUNK], betas[CHUNK];
 
-// Over the tokens from `first` to `last`. A difference of running sums of logarithms would lose
-// small steps that follow a large one.
+// The product of the decays of the tokens from `first` to `last`. A difference of running sums of
+// logarithms would lose small steps that follow a large one.
 float decayOver(uint first, uint last) {
     float product = 1;
     FOR(i, CHUNK) product *= first <= i && i <= last ? decays[i] : 1;

@@ -1,7 +1,7 @@
 // The gated delta rule, one chunk after another. A workgroup takes a strip of a sequence's state.
 //
-// A chunk has as many tokens as a column has parts, so each part also looks after one token: it
-// loads that token's inputs, adds up its products with the state, and writes its result.
+// CHUNK equals PARTS, so each of the threads that share a column also handles one token: it loads
+// that token's inputs, reduces its products with the state, and writes its result.
 #include "delta.slang"
 
 static const uint PIECE = DEPTH < 4 ? DEPTH : 4, PIECES = KEY_DIM / PIECE;
@@ -12,8 +12,8 @@ groupshared float coefficients[COEFFICIENTS];
 groupshared float2 products[CHUNK][PARTS][COLUMNS];  // k @ S and q @ S
 groupshared float residuals[CHUNK][COLUMNS];
 
-// A thread's share of a chunk, which is loaded while the chunk before it is worked on. A branch
-// would make the compiler wait for the loads, so a missing token loads place 0 and is dropped later.
+// A thread's share of a chunk, prefetched while the previous chunk is processed. A branch would
+// make the compiler wait for the loads, so a missing token loads place 0 and is discarded later.
 struct Share {
     int place;
     Piece key, query;
@@ -44,8 +44,8 @@ void multiply(Strip strip) {
     }
 }
 
-// Forward substitution, which every part of a column does for itself. It adds each token's update
-// to the state, and to the result of this part's token.
+// Forward substitution, repeated by each of a column's threads. It adds each token's update to the
+// state, and to the result of this thread's token.
 float substitute(inout Strip strip, float result) {
     FOR(d, DEPTH) strip.state[d] *= coefficients[DECAY];
     float updates[CHUNK];

@@ -2,10 +2,12 @@
 #pragma once
 #include "formats.slang"
 
-// A value is DIGITS signed bytes, the most significant first. This has 127 in each.
+// A value is DIGITS signed bytes (base-256 digits), the most significant first. LARGEST has 127 in
+// every digit.
 static const float LARGEST = DIGITS == 1 ? 127 : 127 * 257;
 
-// Of four signed bytes each. NVIDIA's driver is slow at the form that also adds, as that saturates.
+// The dot product of four signed bytes. The accumulating instruction saturates, which is slow on
+// NVIDIA's driver.
 int dot4(uint a, uint b) {
     return spirv_asm {
         OpCapability DotProduct;
@@ -15,7 +17,7 @@ int dot4(uint a, uint b) {
     };
 }
 
-// One group of one row. Its values are multiples of `step`.
+// One group (32 values) of a row of x. A value is its integer times the scale `step`.
 struct Digits {
     static const uint VECTORS = 2 * DIGITS + 1;
 

@@ -11,7 +11,7 @@ from greta.kernels.slang.launch import THREADS, aligned, launch
 from greta.kernels.table import Encoder
 from greta.runtime.tensor import Tensor
 
-_MANY = 1 << 11  # elements. Fewer are not worth a shader for their very types.
+_MANY = 1 << 11  # elements. Fewer are not worth compiling a shader specialised on their types.
 _SHORT_ROW = 512
 
 

@@ -1,9 +1,10 @@
-// From a product's sums to its result. With GATED, there is a second sum, of the up weight.
+// The matmul epilogue. With GATED, there is a second accumulator, for the up weight.
 #pragma once
 #include "primitives.slang"
 
-// TYPES has four bits for the type of `out`, then for that of each operand. With the types known, the
-// loads of many results can be in flight at once. BY_ROW has a bit for each operand with one value a row.
+// TYPES has four bits for the type of `out`, then for that of each operand. With the types known,
+// the loads of many results can be in flight at once. BY_ROW has a bit for each operand with one
+// value a row.
 static const uint NUMBER = 15;  // in the place of a type, for an operand that is one number
 
 uint typeOf(uint index) { return uint(uint64_t(TYPES) >> 4 * index) & 15; }
@@ -28,7 +29,7 @@ struct EpilogueInputs : IOperands {
     int64_t readInt(uint index) { return opToInt(readFloat(index)); }
 };
 
-// Past the edges, it gives a value that nobody stores.
+// Indices past the edges are clamped; `storeAt` discards those results.
 float resultAt(uint row, uint column, float sum, float up) {
     return result(EpilogueInputs(min(row, a.rows - 1), min(column, a.columns - 1), sum, up));
 }

@@ -1,4 +1,4 @@
-"""A mixture of experts on Vulkan, apart from its products."""
+"""Mixture-of-experts routing, grouping and mixing on Vulkan. The matmuls are in products.py."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from greta.runtime.tensor import Tensor
 
 
 def group(work: Encoder, choices: Tensor, experts: int, tile: int) -> Tensor:
-    """The pair in each place, as group.slang orders them."""
+    """Group the (row, expert) pairs into tiles of one expert each; see group.slang."""
     order = work.empty(((choices.size // tile + experts) * tile,), dtypes.uint32)
     struct = structs.Group(choices=choices, order=order, pairs=choices.size, tile=tile)
     launch(work, "group", experts, struct, THREADS=THREADS)

@@ -3,9 +3,9 @@
 #include "tensors.slang"
 
 static const uint GROUP = 32;
-static const uint EIGHTS = GROUP / 8;  // Decoders take one such part of a group.
+static const uint EIGHTS = GROUP / 8;  // Decoders work on one part, of eight values, at a time.
 
-// Eight values as they are stored. Fetching apart from decoding keeps many loads in flight.
+// Eight values as they are stored. Separating fetch from decode keeps many loads in flight.
 struct Raw {
     uint4 first, second;
 };
@@ -80,7 +80,8 @@ struct quantised : IFormat {
         let high = fetchPlane(row + 4 * LOW_BITS * groups, HIGH_BITS, group, part);
         let block = group / (BLOCK / GROUP);
         let scalesAt = row + (CODE_BYTES + FACTOR_BYTES) * groups;
-        // Nothing reads the upper halves. NVIDIA's driver would wait for the load to fill them with zeros.
+        // These loads sign-extend, as the upper halves are unused: to zero-extend, NVIDIA's driver
+        // would wait for the load.
         uint scales = uint(int(((int16_t*)scalesAt)[block])), factors = 0;
         if (SCALE_BYTES == 4) scales = ((uint*)scalesAt)[block];
         if (FACTOR_WIDTH > 0) factors = uint(int(((int16_t*)(row + CODE_BYTES * groups))[group]));
@@ -97,7 +98,7 @@ struct quantised : IFormat {
         return raw;
     }
 
-    // A plane's bits of the part's codes, one in each byte.
+    // One plane's bits of the part's eight codes, spread to one code per byte.
     static uint2 spread(uint2 words, uint bits, uint part) {
         if (bits == 0) return 0;
         let shifts = (2 * part + uint2(0, 1)) / bits * bits;
@@ -109,10 +110,11 @@ struct quantised : IFormat {
         return isSigned ? int(onTop) >> (32 - width) : int(onTop >> (32 - width));
     }
 
-    // With its sign in place, a byte of FP8 is the float16 of 2^-8 times its value.
+    // Shifted into a float16's fields, an FP8 byte reads as 2^-8 times its value.
     static float e4m3(int signedByte) { return fromF16(uint(signedByte) << 7 & 0xbf80).x * 256; }
 
-    // Small integers, unless they are FP8. ZERO is left to the offset.
+    // The unscaled values: small integers, or FP8 numbers. ZERO is not subtracted here, but folded
+    // into the offset.
     static Eight levels(Raw raw, uint part) {
         let high = spread(raw.first.zw, HIGH_BITS, part);
         let codes = spread(raw.first.xy, LOW_BITS, part) | high << LOW_BITS;
@@ -157,7 +159,7 @@ struct quantised : IFormat {
         return values;
     }
 
-    // The scale and the offset apply once to the eight. Weight rows share x's sum.
+    // The scale and offset are applied once per eight values. All weight rows share the sum of x.
     static override float dot(Raw raw, uint part, Eight x, float sum) {
         let by = scaleAndOffset(raw, part);
         if (OFFSETS || ZERO != 0) {
@@ -168,12 +170,14 @@ struct quantised : IFormat {
 };
 #endif
 
-// Where a matrix's rows start. One past the end repeats the last, for a result that nobody stores.
+// The addresses of a matrix's rows. An index past the end gives the last row, whose result is then
+// discarded.
 interface IRows {
     Address row(uint index);
 };
 
-// The rows of a weight. With a twin, the two take turns: row 2i is its own and 2i + 1 the twin's.
+// The rows of a weight. With a `twin` (the up weight), the two are interleaved: even rows come from
+// `own` and odd rows from `twin`.
 struct Packed<Format : IFormat> : IRows {
     Address own, twin;
     uint rows, groups;  // of each

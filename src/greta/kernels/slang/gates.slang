@@ -7,8 +7,8 @@ float sigmoid(float x) {
     return (x < 0 ? small : 1) / (1 + small);
 }
 
-// A GPU's logarithm is coarse near 1, where a head that forgets slowly needs it. So this takes
-// log(1 + y) as the series of 2 atanh(y / (2 + y)).
+// A GPU's log is inaccurate near 1, which matters for a head that decays slowly. So log(1 + y) is
+// computed as the series of 2 atanh(y / (2 + y)).
 float softplus(float x) {
     let small = exp(-abs(x));
     let z = small / (2 + small);

@@ -1,4 +1,5 @@
-// Moves bits from where the second operand's offsets point. A thread takes an element.
+// Gather: copies elements of operand 0, bit for bit, from the offsets in operand 1. A negative
+// offset gives `missing`. A thread takes an element.
 #include "operands.slang"
 
 [shader("compute")][numthreads(THREADS, 1, 1)]

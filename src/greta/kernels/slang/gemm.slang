@@ -1,6 +1,7 @@
-// An epilogue of a @ b.T, for batches of matrices.
+// Batched GEMM: a @ b.T, followed by an epilogue.
 //
-// The vector units read any strides. For the matrix units (SUBGROUP is set), a and b come from stage.slang.
+// The vector units read any strides. For the matrix units (SUBGROUP is set), a and b come from
+// stage.slang.
 #include "epilogue.slang"
 #ifdef SUBGROUP
 #include "tile_matrix.slang"

@@ -1,4 +1,4 @@
-"""The text that follows a kernel's source: its arguments `a`, and its expression if it has one."""
+"""The Slang that is appended to a kernel's source: its arguments `a`, and any expression."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ _TYPES = {"float": "float", "int": "int64_t", "bool": "bool"}
 
 
 def arguments(struct: type[Struct], listed: int) -> str:
-    """What does not fit in the push constants lies in a buffer, and reads like the rest."""
+    """Declare `a`. Fields beyond the push constants are spilled to a buffer, behind properties."""
     lines = [f"enum DType : uint {{ {', '.join(map(fields.short_name, dtypes.NUMBERS))} }};"]
     for view in fields.VIEWS:
         lines += [f"struct {view.slang} {{", *_members(fields.laid_out(view.members), 0), "};"]
@@ -36,7 +36,7 @@ def arguments(struct: type[Struct], listed: int) -> str:
 
 
 def expression(function: Function, portable: bool) -> str:
-    """`result(x)` is its value, and `term(i, x)` the bits of what reduction i folds."""
+    """Define `result(x)`, the function's value, and `term(i, x)`, reduction i's input as bits."""
     *reductions, last = program.sweeps(function, portable)
     lines = [f"{_TYPES[function.result.kind]} result<X : IOperands>(X x) {{", *_body(last), "}"]
     lines.append("uint64_t term<X : IOperands>(uint reduction, X x) {")

@@ -1,7 +1,9 @@
-// Pairs in the order of their experts, so that each tile of places has one expert.
+// Sorts the (row, expert) pairs by expert, so that each matmul tile has a single expert. A place is
+// an index into the sorted, padded list.
 //
-// A workgroup takes an expert. If n pairs chose lower ones, its tiles start at n / tile + expert,
-// which leaves each expert room without a sum over the others' tiles. Spare places are EMPTY.
+// A workgroup takes an expert. If n pairs chose lower-numbered experts, its first tile is n / tile
+// + expert. That leaves room for every expert without a prefix sum over their tile counts. Unused
+// places are EMPTY.
 #include "tensors.slang"
 
 static const uint EMPTY = 0xffffffffu;

@@ -8,7 +8,7 @@
 
 static const float LOG2_E = 1.4426950408889634;
 
-// Eight values as they were loaded: codes or 16-bit pairs in `first` if they could be, or else floats.
+// Eight values as loaded: q8_0 codes or aligned 16-bit pairs in `first`, or else floats in both.
 struct Loaded {
     static const bool IN_PAIRS = ALIGNED && !QUANTISED && DType(KV_TYPE) != DType.f32;
 
@@ -28,10 +28,11 @@ struct Key {
         page = PAGE == 0 ? batch : a.pageTable[wide(batch, a.tableWidth) + index / max(PAGE, 1)];
     }
 
-    // A key on a page that does not exist is to count as NaN.
+    // Callers treat a key on an invalid page as NaN.
     bool mapped() { return page < a.pages; }
 
-    // Past the end of the shorter head, it may repeat the last eight. No result depends on those.
+    // If the key and value sizes differ, a `d` past the shorter one may repeat its last eight
+    // dimensions. No result depends on those.
     Loaded load(Pool pool, uint kvHead, uint d) {
         let row = Row(pool, min(page, a.pages - 1), kvHead, PAGE == 0 ? index : index % max(PAGE, 1));
         let first = (ALIGNED || QUANTISED) && dimOf(pool) < DIM ? min(d, dimOf(pool) - 8) : d;

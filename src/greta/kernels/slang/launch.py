@@ -27,9 +27,12 @@ def launch(
     steady: bool = False,
     **defines: Any,
 ) -> None:
-    """Run `name`.slang with these preprocessor symbols. SUBGROUP also pins the subgroup's size,
-    and PORTABLE has every float operation run as it is written. A kernel that has variants must
-    be `steady`, or the driver might fuse a product with a sum in one and not in another."""
+    """Run `name`.slang with `defines` as its preprocessor symbols.
+
+    SUBGROUP also pins the subgroup size, and PORTABLE forbids fusing or reordering float
+    operations. A kernel that has variants must be `steady`, or the driver might contract a multiply
+    and an add into an FMA in one variant and not in another.
+    """
     portable, listed = "PORTABLE" in defines, struct.listed
 
     def binary() -> Binary:
@@ -47,7 +50,7 @@ def launch(
 
 
 def numerics(intent: Summing) -> dict[str, Any]:
-    """The symbol of the kernels that serve both."""
+    """The PORTABLE symbol, for kernels that serve both invariant and portable mode."""
     return {"PORTABLE": True} if intent.numerics == "portable" else {}
 
 

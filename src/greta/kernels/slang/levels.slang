@@ -1,7 +1,8 @@
-// A group of quantised weights as bytes, and its product with Digits through packed dot products.
+// A group of 32 quantised weights unpacked to int8 (levels), and its dot product with Digits. A
+// share is the SHARE values that have one scale.
 //
-// CENTRED takes a format's ZERO from each byte, which pays if many rows share the weights.
-// Otherwise ZERO is left to the offset.
+// CENTRED subtracts the format's ZERO from each byte, which pays if many rows share the weights.
+// Otherwise ZERO is folded into the offset.
 #pragma once
 #include "digits.slang"
 
@@ -33,7 +34,7 @@ struct Levels {
     }
 };
 
-// levelsOf gives four codes' levels. Every thread must have called prepareLevels.
+// levelsOf maps four packed codes to their levels. Every thread must first call prepareLevels.
 #ifdef TABLE
 groupshared uint levelOfCode[16];
 
@@ -50,7 +51,8 @@ uint levelsOf(uint codes) {
 #else
 void prepareLevels(uint t) {}
 
-// By way of 128, no byte borrows from the next.
+// Subtracts ZERO from four bytes at once. The bias of 128 keeps a byte from borrowing from the
+// next.
 uint levelsOf(uint codes) {
     return CENTRED && ZERO != 0 ? (codes + (128 - ZERO) * 0x01010101u) ^ 0x80808080u : codes;
 }

@@ -1,7 +1,8 @@
 // What the linear kernels share.
 //
-// If GATED, the product's columns alternate between `weight` and `up`. With EXPERTS, its rows are
-// places, which group.slang fills with pairs so that a tile has one expert.
+// If GATED, the matmul's columns alternate between `weight` and `up`. A place is a row index of the
+// tiled matmul. With EXPERTS, group.slang assigns (row, expert) pairs to places so that a tile has
+// one expert.
 #pragma once
 #include "epilogue.slang"
 #include "tiles.slang"
@@ -15,7 +16,7 @@ uint64_t expertOf(uint row) { return a.choices[row] * a.expertBytes; }
 uint places() { return a.rows; }
 uint rowIn(uint place) { return place; }  // past the last row if the place is empty
 uint inputOf(uint row) { return min(row, a.rows - 1); }
-uint64_t expertOf(uint row) { return 0; }  // how far into the weight it starts
+uint64_t expertOf(uint row) { return 0; }  // the byte offset of the expert's weights
 #endif
 
 Packed<FORMAT> weightsOf(uint row) {

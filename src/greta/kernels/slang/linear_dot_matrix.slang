@@ -1,9 +1,10 @@
-// linear_dot_stream.slang for many rows, with the same bits. The matrix units give each group's integer
-// sums, which are exact, and the float sums keep their order.
+// A variant of linear_dot_stream.slang for many rows, with the same bits. The matrix units compute
+// each group's exact integer sums, and the float additions keep the same order.
 //
-// A workgroup takes ROWS rows of x and EACH fragments of weight rows. A step brings FAN neighbouring
-// groups of both to shared memory, and subgroup s takes group s. The steps go through the depth chain
-// by chain, so a subgroup finishes one chain after another, and their total is part s of each sum.
+// A workgroup takes ROWS rows of x and EACH fragments of weight rows. Each step loads FAN
+// consecutive groups of both into shared memory, and subgroup s takes group s. The steps visit K
+// one chain (see stream.slang) at a time, so subgroup s finishes its chains in order, and their
+// total is part s of each sum.
 #define CENTRED false
 #include "cells.slang"
 #include "levels.slang"
@@ -17,19 +18,21 @@ typealias WholeFragment = CoopMat<int, MemoryScope.Subgroup, SIDE, SIDE, CoopMat
 
 static const uint THREADS = FAN * SUBGROUP, TALL = ROWS / SIDE, COLUMNS = EACH * SIDE;
 
-// Where a fragment spans both shares of a group, zeros lie between their levels. A fragment that starts
-// at the first share, or at the zeros, then sees one share alone.
+// If a fragment's K spans both shares of a group, a vector of zeros is stored between their levels.
+// A fragment that starts at the first share, or at the zeros, then covers only one share.
 static const bool PARTED = SHARE < REACH;
 static const uint LEVEL_VECTORS = PARTED ? 3 : 2;
 
-// The regions of shared memory, in vectors. Each pitch has a spare one, which spreads it over the banks.
+// The regions of shared memory, in vectors. Each pitch is padded by one, against bank conflicts.
 static const uint LEVEL_PITCH = FAN * LEVEL_VECTORS + 1, DIGIT_PITCH = FAN * 2 + 1;
 static const uint COLUMN_PITCH = COLUMNS / 4 + 1, ROW_PITCH = ROWS / 4 + 1;
 static const uint DIGITS_AT = COLUMNS * LEVEL_PITCH;
-static const uint SCALES_AT = DIGITS_AT + DIGITS * ROWS * DIGIT_PITCH;     // each share's scale and offset
-static const uint STEPS_AT = SCALES_AT + 2 * SHARES * FAN * COLUMN_PITCH;  // x's step, and each share's sum
+// Each share's scale and offset.
+static const uint SCALES_AT = DIGITS_AT + DIGITS * ROWS * DIGIT_PITCH;
+// The scale (step) of x, and each share's sum of x.
+static const uint STEPS_AT = SCALES_AT + 2 * SHARES * FAN * COLUMN_PITCH;
 static const uint END = STEPS_AT + (1 + SHARES) * FAN * ROW_PITCH;
-static const uint PARTS = FAN * ROWS * COLUMN_PITCH;  // The sums leave through the same memory.
+static const uint PARTS = FAN * ROWS * COLUMN_PITCH;  // The epilogue reuses this memory.
 static const uint VECTORS = END > PARTS ? END : PARTS;
 
 uint levelsAt(uint column, uint group) { return column * LEVEL_PITCH + group * LEVEL_VECTORS; }
@@ -47,7 +50,8 @@ struct Loads {
     uint4 digits[X_LOADS][DIGITS];
     uint2 floats[X_LOADS];
 
-    // Two columns trade every other four groups, which spreads eight threads' levels over the banks.
+    // A swizzle against bank conflicts: two neighbouring columns swap in every other set of four
+    // groups.
     static uint columnOf(uint load) { return load / FAN % COLUMNS ^ (PARTED ? 0 : load / 4 % 2); }
     static uint rowOf(uint load) { return load / 2 / FAN % ROWS; }
 
@@ -81,7 +85,7 @@ struct Loads {
     }
 };
 
-// With a stride of 0, a load repeats one value for each weight row, or for each row of x.
+// A fragment load with stride 0 broadcasts one value per weight row, or per row of x.
 SumFragment ofColumns(uint kind, uint group, uint j) {
     return SumFragment.Load<BY_COLUMNS>(cells, CELLS * (scalesAt(kind, group) + j * SIDE / 4), 0);
 }
@@ -111,7 +115,7 @@ SumFragment wholeSums(uint group, uint share, uint i, uint j) {
     return SumFragment(sums[0] * 256 + sums[1]);
 }
 
-// As Levels.dot.
+// The same arithmetic as Levels.dot, on fragments.
 SumFragment dot(uint group, uint i, uint j, SumFragment sums) {
     SumFragment scaled;
     FOR(share, SHARES) {

@@ -1,7 +1,7 @@
 // Linear for decoding, through packed dot products. A thread takes a group of each row in a step.
 //
-// x comes from stage_digits.slang. With INLINE, the number of its groups, there is one row, and the
-// workgroup rounds it in the same way itself. That saves a launch.
+// x comes from stage_digits.slang, unless INLINE is nonzero. Then there is one row, of INLINE
+// groups, and each workgroup quantises it in the same way itself, which saves a launch.
 #define CENTRED false
 #include "levels.slang"
 #include "stream.slang"

@@ -1,13 +1,14 @@
 // Linear for prefill, through packed dot products. x comes from stage_digits.slang.
 //
-// A workgroup takes TILE x TILE sums, and a thread 8 x 4. Each is one ascending chain of groups.
+// A workgroup computes TILE x TILE outputs, and a thread 8 x 4. Each output accumulates its groups
+// in ascending order.
 #define CENTRED true
 #include "levels.slang"
 #include "linear.slang"
 
 static const uint THREADS = 128, STEP = THREADS / TILE;
 
-// Both have an odd number of vectors, which spreads them over the banks.
+// Both structs have an odd number of vectors, which avoids bank conflicts.
 groupshared Digits tileLeft[STEP][TILE];
 groupshared Levels tileRight[STEP][TILE];
 
@@ -18,7 +19,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let side = (id.x + a.firstWorkgroup) / down * TILE;
     if (rowIn(top) >= a.rows) return;
 
-    // Each thread brings one group of each side. Even columns take the first half of the slots.
+    // Each thread loads one group of x and one of the weights. Even columns take the first half of
+    // the slots.
     let slot = t / STEP;
     let packed = weightsOf(rowIn(top));
     let input = inputOf(rowIn(top + slot));
@@ -40,7 +42,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             Levels w[4];
             FOR(j, 4) w[j] = tileRight[q][x + 16 * j];
 #if SOFTWARE
-            [loop]  // lavapipe has no such instruction, and compiles each one slowly.
+            [loop]  // lavapipe emulates dot products, and compiles each one slowly.
 #else
             [ForceUnroll]
 #endif
@@ -51,7 +53,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         }
     }
 
-    // One copy of the epilogue's code, and no register is indexed at run time.
+    // This loop keeps a single copy of the epilogue's code, without indexing registers dynamically.
     [loop] for (uint turn = 0; turn < 16; turn++) {
         float2 pair = 0;
         FOR(i, 8) FOR(j, 2) if (turn == 2 * i + j) pair = float2(sums[i][j], sums[i][j + 2]);

@@ -4,9 +4,9 @@
 #include "stream.slang"
 
 static const uint STEP = 8 * CHAINS;
-static const uint OWN = (ROWS + TEAMS - 1) / TEAMS;  // the rows of x that a thread brings
+static const uint OWN = (ROWS + TEAMS - 1) / TEAMS;  // the rows of x that a thread loads
 
-// Where several teams want several rows of x, they share the work of reading them.
+// With several teams and several rows of x, the teams share the loads through shared memory.
 static const bool SHARED = ROWS > 1 && TEAMS > 1;
 groupshared float4 inputs[SHARED ? ROWS : 1][2][SHARED ? CHAINS : 1];
 groupshared float squareChains[NORMED ? ROWS : 1][CHAINS];
@@ -58,7 +58,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             }
             GroupMemoryBarrierWithGroupSync();
         }
-        // A branch here would let the compiler put off the loads above.
+        // A branch here would let the compiler delay the loads above.
         FOR(r, ROWS) {
             let x = SHARED ? eight(inputs[r][0][share.lane], inputs[r][1][share.lane]) : own[r % OWN];
             FOR(c, EACH) {

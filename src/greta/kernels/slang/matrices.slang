@@ -1,7 +1,7 @@
 // The matrix units: fragments of SIDE x SIDE, each held by a subgroup of SUBGROUP threads.
 //
-// Which thread holds which element is the driver's secret, so fragments come and go through shared
-// memory. Its arrays are of uint4, which tells the driver that it may use its widest loads.
+// A fragment's layout across threads is opaque, so fragments are loaded and stored through shared
+// memory. The arrays there are of uint4, which lets the driver use its widest loads.
 #pragma once
 #include "tensors.slang"
 using namespace linalg;
@@ -25,8 +25,8 @@ uint subgroupIndex() {
     return spirv_asm { OpCapability GroupNonUniform; result:$$uint = OpLoad builtin(SubgroupId:uint) };
 }
 
-// For shared memory that only this subgroup uses. lavapipe waits for the whole workgroup here, so every
-// subgroup must pass the same number of these.
+// A barrier for shared memory that only this subgroup uses. lavapipe makes it a workgroup barrier,
+// so every subgroup must execute the same number of these.
 void subgroupBarrier() {
     spirv_asm { OpControlBarrier Subgroup Workgroup AcquireRelease|WorkgroupMemory };
 }

@@ -1,5 +1,5 @@
 // The weighted sum of each row's experts, in rank order. A thread takes one element. Unless
-// WEIGHTED, there are no shares.
+// WEIGHTED, every routing weight (share) is 1.
 #include "tensors.slang"
 
 #ifdef PORTABLE

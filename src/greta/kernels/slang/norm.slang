@@ -9,7 +9,7 @@ static const uint BATCH = 2;  // runs whose loads are in flight together
     [loop] for (uint start = 8 * t; start < a.dim; start += 8 * BATCH * THREADS) \
         [ForceUnroll] for (uint run = 0, k = start; run < BATCH; run++, k += 8 * THREADS)
 
-// Less `mean`, and zero past the end.
+// Eight values minus `mean`, with zeros past the end of the row.
 Eight read(Elements x, uint k, float mean) {
     var values = x.read8(ALIGNED ? min(k, a.dim - 8) : k, a.dim, ALIGNED);
     FOR(i, 8) values[i] = (ALIGNED ? k : k + i) < a.dim ? values[i] - mean : 0;

@@ -1,8 +1,8 @@
-// The OPERANDS of an expression, which have four axes with any strides. All but the last AXES have
-// one element.
+// The OPERANDS of an expression, which have four axes with any strides. Only the last AXES axes may
+// be longer than 1.
 //
-// With TYPES, every operand is known to be a number, the same for eight neighbours, or ALONG the
-// row and aligned. Eight neighbours are then loaded and stored together.
+// With TYPES, each operand is either constant along the last axis or, if its bit of ALONG is set,
+// contiguous and aligned along it. Eight neighbours are then loaded and stored as a vector.
 #pragma once
 #include "primitives.slang"
 
@@ -53,7 +53,7 @@ static const uint CODES[] = { TYPES };  // of each operand, and then of `out`
 struct Neighbours : IOperands {
     Element first;
     Eight values[OPERANDS];
-    uint lane;  // the one that an expression sees
+    uint lane;  // which of the eight the expression reads
 
     __init(Element element) {
         first = element;
@@ -74,7 +74,7 @@ struct Neighbours : IOperands {
     }
 
     float readFloat(uint operand) { return values[operand][lane]; }
-    int64_t readInt(uint operand) { return 0; }  // The host asks for none.
+    int64_t readInt(uint operand) { return 0; }  // Unused: TYPES implies float inputs.
 
     void write(Eight results) {
         Elements(a.out.address, DType(CODES[OPERANDS])).from(first.offset(a.out)).write8(0, 8, results, true);

@@ -1,8 +1,9 @@
-// Each sequence's tokens without their padding, so that no chunk depends on the width of the rows.
+// Lists each sequence's tokens without padding, so that chunks do not depend on the row width.
 //
-// A row of `order` has room for whole chunks. A sequence lists its places from the start of its
-// first row, and -1 after them. `owners` has each row's sequence or -1, and that one's count of
-// tokens. A workgroup writes one row of both, so all is written once whatever the offsets are.
+// A row of `order` has room for a whole number of chunks. A sequence's places (token indices) start
+// at its first row, and are followed by -1. For each row, `owners` has its sequence (or -1) and
+// that sequence's token count. A workgroup writes one row of both tables, so every entry is written
+// exactly once, even if the offsets are invalid.
 #include "sequences.slang"
 
 groupshared uint counts[THREADS];

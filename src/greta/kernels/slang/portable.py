@@ -1,4 +1,4 @@
-"""The portable arithmetic on Vulkan, where it has kernels of its own."""
+"""The Vulkan kernels that serve only portable mode."""
 
 from dataclasses import replace
 from functools import cache
@@ -25,7 +25,7 @@ _SPLITS = 32
 
 
 class _Tile(NamedTuple):
-    """The symbols of portable_linear.slang. They have no bearing on the bits."""
+    """The symbols of portable_linear.slang. They do not affect the bits."""
 
     ROWS: int
     EACH: int
@@ -34,7 +34,7 @@ class _Tile(NamedTuple):
 
 
 def _tile(device: DeviceInfo, format: Format, rows: int) -> _Tile:
-    if device.software:  # It compiles large ones slowly.
+    if device.software:  # A software driver compiles large tiles slowly.
         return _Tile(min(rows, 2), 2, 1 if format.integral else 2, 128)
     if rows == 1 and tiling.is_measured(device):
         return _Tile(1, 2, 1, 128) if format.integral else _Tile(1, 1, 4, 128)
@@ -61,7 +61,7 @@ def _form(floats: str | None) -> dict[str, Any]:
 def _staged(
     work: Encoder, x: Tensor, floats: str | None, norm: Tensor | None, eps: float
 ) -> Tensor:
-    """The rows for weights of that float format, or else as digits."""
+    """Stage x for weights of the float format `floats`, or as int8 digits if that is None."""
     count, depth = x.shape
     form = Form(dtypes.float32, unit=GROUP) if floats else staging.TWO_DIGITS
     staged = work.empty((count, form.width(depth)), form.dtype)

@@ -13,7 +13,8 @@ float tidy(float x) {
     return asfloat(magnitude(x) < FLOOR ? 0 : magnitude(x) < 0x7f800000u ? asuint(x) : 0x7fc00000u);
 }
 
-// Enough for a factor of a sum that is tidied in the end.
+// A cheaper `tidy` that only flushes to zero. It suffices for a factor of a sum that is tidied at
+// the end.
 float flushed(float x) { return asfloat(magnitude(x) < FLOOR ? 0 : asuint(x)); }
 
 float shorten(float x, DType other) {
@@ -51,19 +52,19 @@ float portableLog(float x) {
     return float(exponent) * 0.693147181 + z * series;
 }
 
-// Values of that type, as factors. No float16 is under FLOOR but 0.
+// Flushes values that were loaded as `type`. A nonzero float16 is never under FLOOR.
 Eight factors(Eight values, DType type) {
     if (type != DType.f16) FOR(i, RUN) values[i] = flushed(values[i]);
     return values;
 }
 
-// Continues a chain by one run.
+// Adds one run of products to a chain (a serial partial sum), without FMA.
 float extend(float sum, Eight x, Eight other) {
     FOR(i, RUN) sum = sum + x[i] * other[i];
     return sum;
 }
 
-// Neighbours in pairs, then pairs in pairs.
+// A pairwise tree sum.
 float tree<let COUNT : uint>(float chains[COUNT]) {
     var sums = chains;
     FOR(level, 5) FOR(i, COUNT) {

@@ -1,16 +1,19 @@
-// Attention in the portable arithmetic. A workgroup takes HEADS heads of one token that share their keys.
+// Attention in the portable arithmetic. A workgroup takes HEADS heads of one token that share their
+// keys.
 //
-// It works out each block of keys by itself, and merges them in ascending order. With SPLITS, that
-// many workgroups share out the blocks and leave them in `out`; MERGE then finds them in `q`.
+// Each block of keys has its own softmax, and blocks are merged in ascending order. With SPLITS, up
+// to that many workgroups share the blocks and write them to `out`; a MERGE launch then reads them
+// as `q`.
 //
-// It is four teams of KEYS threads. In both products a team has a quarter of the chains, for all
-// heads. Everything else it does for one head, or again for the last.
+// A workgroup is four teams of KEYS threads. In both matmuls, a team computes a quarter of the
+// chains for all heads. In the softmax and the merge, a team handles one head; spare teams repeat
+// the last head.
 #include "attention.slang"
 #include "portable.slang"
 
 static const uint TEAMS = 4;
 static const uint RUNS = KEYS / RUN;
-static const uint EACH = WIDTH / RUN / TEAMS;     // a team's runs of a query. WIDTH is a power of two.
+static const uint EACH = WIDTH / RUN / TEAMS;  // a team's runs of a query. WIDTH is a power of two.
 static const uint OWN = (DIM + KEYS - 1) / KEYS;  // the dimensions of a thread, KEYS apart
 
 struct Partial {
@@ -29,7 +32,8 @@ struct Partial {
 
 groupshared Eight shortened[HEADS][WIDTH / RUN];
 groupshared uint64_t valuesAt[KEYS];
-groupshared float quarters[TEAMS][HEADS][OWN * KEYS];  // of one product's sums, and then the other's
+// Each team's partial sums: first of q.k, then of the weighted values.
+groupshared float quarters[TEAMS][HEADS][OWN * KEYS];
 groupshared float scores[TEAMS][KEYS];
 groupshared Eight weights[TEAMS][RUNS];
 
@@ -67,8 +71,8 @@ void multiplyValues(uint team, uint lane) {
 }
 
 Partial weigh(uint batch, uint head, int first, Range visible, uint team, uint lane) {
-    // A key that the query may not see has no weight, and stands on one that it may. If that one's
-    // value is not finite, the sum is spoilt anyway.
+    // A masked key gets zero weight, and its loads are clamped to a visible key. If that key's
+    // value is not finite, the result is NaN anyway.
     let wanted = visible.holds(first + int(lane));
     let slot = Slot(batch, head, clamp(first + int(lane), visible.begin, visible.end - 1), visible);
     let mapped = slot.page < a.pages;

@@ -8,7 +8,7 @@
         return rankOf(logit) >= least && one >= lightest ? one : 0;
     }
 
-    // The count, or the weight, of the logits from a rank up.
+    // The count, or if `weighed` the total weight, of the logits of at least this rank.
     Mass above(uint rank, bool weighed) {
         Mass sum = 0;
         EACH_LOGIT(sum += weighed ? kept(logit, rank, 0) : Mass(rankOf(logit) >= rank))
@@ -23,13 +23,14 @@
         return rank;
     }
 
-    // Gives the token in thread 0.
+    // Only thread 0 returns the token.
     int draw(uint r) {
         uint least = 0;
         if (a.topK[r] > 0 && a.topK[r] < a.vocabulary) least = threshold(a.topK[r], false);
         if (a.topP[r] < 1) least = threshold(partOf(above(least, true), max(a.topP[r], 0)), true);
 
-        // Each thread weighs one run of tokens. The first then finds the run, and the token in it.
+        // Each thread sums the weights of one range of tokens. Thread 0 then finds the range, and
+        // the token within it.
         let run = tiles(a.vocabulary, THREADS);
         let lightest = whole(clamp(a.minP[r], 0, 1));
         Mass own = 0;

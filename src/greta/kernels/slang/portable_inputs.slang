@@ -1,7 +1,9 @@
-// A row of x as the portable products read it. An Input is what a chain takes in one turn.
+// A row of x as the portable products read it. An Input is what one thread consumes in one
+// iteration (a turn).
 //
-// For weights of the float type AS_FLOATS, that is a shortened run. A row has the first half of every
-// run and then the second, so that threads with neighbouring chains read neighbouring bytes.
+// For weights of the float type AS_FLOATS, an Input is a run of eight floats, rounded by `shorten`.
+// A row stores the first half of every run and then the second halves, so that neighbouring threads
+// read neighbouring bytes.
 //
 // Otherwise it is a group of integers, each 256 * high + low + 128 in the bytes of Digits. Without
 // the 128, two signed bytes could not reach 32,767. The sums in Digits are those of the integers.

@@ -1,14 +1,17 @@
 // Linear in the portable arithmetic. x comes from portable_stage.slang.
 //
-// A thread runs one chain of ROWS x EACH sums, and loads its weights AHEAD turns before it needs
-// them. A team is the 32 chains of those sums, and a workgroup is teams side by side.
+// Each output is split along K into 32 chains (serial partial sums). A thread computes one chain of
+// ROWS x EACH outputs, and prefetches its weights AHEAD turns. A team is the 32 threads that share
+// those outputs, and a workgroup's teams lie side by side along N.
 //
-// The rows and columns are those of linear.slang. With one row a tile, pairs need no sorting.
+// The rows and columns are those of linear.slang. With one row per tile, (row, expert) pairs need
+// no sorting.
 #include "linear.slang"
 #include "portable_weights.slang"
 
 static const uint WIDTH = THREADS / CHAINS * EACH;
-static const uint AT_ONCE = ROWS * EACH > 16 ? 16 / EACH : ROWS;  // rows whose chains are added in a round
+// The number of rows whose chains are reduced in one round.
+static const uint AT_ONCE = ROWS * EACH > 16 ? 16 / EACH : ROWS;
 
 groupshared float chains[AT_ONCE * WIDTH][CHAINS + 1];
 groupshared float totals[ROWS * WIDTH];
@@ -56,7 +59,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             var next = Input.load(a.x.address, rows[0], groups, turn);
             Weights weights[EACH];
             FOR(c, EACH) weights[c] = Weights(ahead[u][c], turn);
-            // A branch keeps these loads here, and not where they are needed.
+            // The branch stops the compiler from delaying these loads until their first use.
             if (turn + AHEAD * CHAINS <= last) {
                 FOR(c, EACH) ahead[u][c] = Fetched(columns[c], groups, turn + AHEAD * CHAINS);
             }

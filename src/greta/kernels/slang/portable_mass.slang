@@ -8,7 +8,7 @@ typealias Mass = int64_t;
 groupshared Mass masses[THREADS];
 groupshared Mass fewMasses[32];
 
-// Leaves each thread's own in `masses`.
+// The sum over the workgroup. It leaves each thread's own term in `masses`.
 Mass groupMass(Mass own, uint t) {
     masses[t] = own;
     GroupMemoryBarrierWithGroupSync();
@@ -24,7 +24,7 @@ Mass groupMass(Mass own, uint t) {
 
 float tidyLogit(float x) { return asuint(x) == 0xff800000u ? x : tidy(x); }
 
-// Times 2^38, in two halves, as drivers emulate a conversion to 64 bits.
+// The weight times 2^38. It is converted in two halves, as drivers emulate float-to-int64.
 Mass whole(float weight) {
     let scaled = weight * 524288.0;
     let high = int(scaled);

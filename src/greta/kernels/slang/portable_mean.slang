@@ -1,11 +1,12 @@
-// A row's mean in the portable arithmetic. All THREADS bring a run each, and the first add them up.
+// A row's mean in the portable arithmetic. Every thread loads one run, and the first CHAINS threads
+// add them up.
 #pragma once
 #include "portable.slang"
 
 groupshared float terms[RUN][THREADS];
 groupshared float chains[CHAINS];
 
-// Those from `end` on are zero.
+// Loads and tidies one run. Elements from `end` on are zero.
 Eight tidyRun(Elements x, uint d, uint end) {
     Eight values = {};
     if (d < end) values = x.read8(d, end, ALIGNED);
@@ -13,7 +14,7 @@ Eight tidyRun(Elements x, uint d, uint end) {
     return values;
 }
 
-// Of the values less `centre`, or of their squares. Every thread must call it.
+// The mean of x - `centre`, or of its squares. Every thread must call it.
 float mean(Elements x, uint dim, float centre, bool squares, uint t) {
     float sum = 0;
     var values = tidyRun(x, RUN * t, dim);

@@ -4,7 +4,7 @@
 
 groupshared float terms[EXPERTS];  // of the total, by expert
 
-// That of expressions/functions.py.
+// The sigmoid of expressions/functions.py.
 float sigmoid(float x) {
     let t = x * LOG2_E;
     let small = portableExp2(asfloat(asuint(t) | 0x80000000u));
@@ -30,7 +30,8 @@ float totalOfTerms() {
     return tree(chains);
 }
 
-// Every thread must call it. A key that is NaN makes the total so, be it a rival's or not.
+// Every thread must call it. A NaN in any expert's key makes the total NaN, even if that expert is
+// not among the RIVALS.
 void writeShares(uint row, uint t) {
     float peak = LOWEST;
     if (!SIGMOID && t < EXPERTS) for (uint r = 0; r < RIVALS; r++) peak = max(peak, scores[r]);

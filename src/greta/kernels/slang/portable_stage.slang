@@ -1,5 +1,5 @@
-// Rows as portable_inputs.slang describes them. A thread takes a run, and with NORMED each workgroup
-// finds its row's RMSNorm for itself.
+// Converts rows to the layout of portable_inputs.slang. A thread takes a run. With NORMED, each
+// workgroup recomputes its row's RMSNorm factor.
 #include "portable_inputs.slang"
 #include "portable_mean.slang"
 

@@ -1,6 +1,6 @@
-// What a chain of a portable product takes from a row of weights in one turn.
+// The weights that one thread of a portable matmul consumes from a weight row in one turn.
 //
-// Fetched is that as it is stored, and Weights the same, decoded once for any number of rows of x.
+// Fetched holds them as stored. Weights holds them decoded, for reuse across rows of x.
 #pragma once
 #include "portable_inputs.slang"
 
@@ -18,7 +18,8 @@ struct Weights {
 
     __init(Fetched fetched, uint run) { values = factors(FORMAT.decode(fetched.raw, run % EIGHTS), DType.AS_FLOATS); }
 
-    // x is shortened so that its product with 16 bits is exact, and fusing that changes no bit.
+    // x is shortened so that its product with a 16-bit weight is exact, so an FMA gives the same
+    // bits.
     float continued(float sum, Input x) {
 #if EXACT
         return chain(x.values, values, sum);
@@ -33,7 +34,7 @@ struct Weights {
 
 typealias Fetched = Stored;
 
-// Of four signed bytes each. DOTS says whether the device has an instruction for it.
+// The dot product of four signed bytes. DOTS says whether the device has an instruction for it.
 int byteDot(uint x, uint y) {
 #if DOTS
     return dot4(x, y);
@@ -48,7 +49,7 @@ struct Weights {
     static const uint WORDS = SHARE / 4;
 
     Levels levels;
-    int middle[SHARES];  // what the 128 in each of x's integers adds
+    int middle[SHARES];  // 128 * the sum of the levels, for the bias in x's integers
 
     __init(Fetched fetched, uint group) {
         levels = fetched.decode();

@@ -108,7 +108,7 @@ class _Launch:
         )
 
     def problem(self, kernel: str) -> Problem:
-        """With experts, its rows are those that each gets on average."""
+        """The tuning key. With experts, `rows` is the average number per expert."""
         intent, struct, rows = self._intent, self.struct, self.struct.rows
         if isinstance(intent, ExpertLinear):
             kernel, rows = f"{kernel} of experts", tiles(rows, intent.experts)
@@ -227,8 +227,8 @@ def _linear_dots(
 
 
 def _dot_operands(intent: _Product, device: DeviceInfo) -> dict[str, Operands]:
-    """Decoding waits for memory, and has time for two digits. One halves the work of prefill, and
-    its error is lost beside that of weights of four bits."""
+    """Decode is memory-bound, so it can afford two int8 digits per activation. One digit halves the
+    work of prefill, and its error is negligible beside that of weights of up to 4 bits."""
 
     def form(format: str) -> Form:
         coarse = intent.phase == "prefill" and sum(FORMATS[format].planes) <= 4
@@ -247,7 +247,7 @@ def _matrix_operands(intent: GEMM | _Product, device: DeviceInfo) -> dict[str, O
 
 
 def _vector_operands(intent: GEMM | _Product, device: DeviceInfo) -> dict[str, Operands]:
-    """They widen rows of any float type as they read them."""
+    """The vector kernels read any float type, and widen it to float32 as they load it."""
     return _all(intent, Form(intent.dtype), dtypes.float32)
 
 

@@ -1,8 +1,9 @@
 // RoPE of q and k, and the write of k and v to the cache. A thread takes one pair of one head.
 //
-// A head has DIM values of TYPE. Its first PAIRS, INTERLEAVED or not, are turned and multiplied by
-// SCALE. With EPS, q and k first go through RMSNorm. With QUANTISED, the cache is in q8_0. With either,
-// a workgroup has whole heads. POOLS is 1 for a latent cache, which has no v, and otherwise 2.
+// A head has DIM values of TYPE. Its first PAIRS pairs, INTERLEAVED or not, are rotated and
+// multiplied by SCALE. With EPS, q and k first go through RMSNorm. With QUANTISED, the cache is in
+// q8_0. With either, a workgroup has whole heads. POOLS is 1 for a latent cache, which has no v,
+// and otherwise 2.
 #include "cache_codes.slang"
 
 #ifdef PORTABLE
@@ -13,7 +14,8 @@ float2 tidyPair(float2 pair) { return float2(tidy(pair.x), tidy(pair.y)); }
 #define TIDY(pair) pair
 #endif
 
-// The cosine and sine of a fraction of a turn, in 2^-32. Vulkan's own promise only 11 bits.
+// The cosine and sine of an angle in units of 2^-32 turns. Vulkan's built-in functions guarantee
+// only 11 bits.
 float2 unitCircle(uint turn) {
     let quarter = (turn + (1u << 29)) >> 30;
     let x = float(int(turn - (quarter << 30))) * (6.283185307179586 / 4294967296.0);
@@ -40,8 +42,8 @@ float normFactor(float2 x, uint t) {
 #ifdef QUANTISED
 groupshared float staged[2 * THREADS];
 
-// A pair's places may lie in two groups, so the threads trade for neighbours: thread t stores values
-// 2t and 2t + 1 of the workgroup. Every thread must call it.
+// A pair's two elements may lie in different q8_0 groups, so the threads exchange them through
+// shared memory: thread t stores values 2t and 2t + 1 of the workgroup. Every thread must call it.
 void quantise(CacheCodes to, uint64_t start, bool stored, float2 x, uint2 at, uint t) {
     let pair = t % (DIM / 2);
     FOR(i, 2) staged[2 * (t - pair) + at[i]] = x[i];

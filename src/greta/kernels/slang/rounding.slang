@@ -1,7 +1,7 @@
-// From a row of X_TYPE to Digits, through RMSNorm if it is NORMED.
+// Quantises a row of X_TYPE to Digits, after RMSNorm if NORMED.
 //
-// A workgroup rounds SPAN groups in shared memory, and a thread eight values at a time. Neither SPAN
-// nor THREADS has any bearing on the bits.
+// A workgroup quantises SPAN groups in shared memory, and a thread eight values at a time. Neither
+// SPAN nor THREADS affects the bits.
 #pragma once
 #include "digits.slang"
 
@@ -10,7 +10,8 @@ static const uint LAST = Digits.VECTORS - 1;
 static const uint TURNS = (SPAN * EIGHTS + THREADS - 1) / THREADS;
 static const uint SQUARE_CHAINS = 512;
 
-// As in a staged row. Until a group is finished, its last vector holds the peak of each eight.
+// The layout is that of a staged row. Until a group is finished, its last vector holds the largest
+// magnitude of each eight values.
 groupshared uint4 rounded[Digits.VECTORS][SPAN];
 groupshared float squares[NORMED ? SQUARE_CHAINS : 1];
 groupshared float4 fewSquares[NORMED ? 8 : 1];
@@ -36,7 +37,7 @@ float stepOf(uint group) {
     return asfloat(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w))) * (1 / LARGEST);
 }
 
-// Four values' bytes of each digit, the most significant first.
+// The digits of four values, as one packed word per digit, the most significant first.
 uint2 digitsOf(float4 x) {
     // Added to 1.5 * 2^23, a float leaves its nearest integer in the lowest bits. The further 128
     // carries into the upper digit where the lower is negative.
@@ -47,8 +48,8 @@ uint2 digitsOf(float4 x) {
     return uint2(DIGITS == 1 ? lower : even >> 8 & 0x00ff00ff | odd & 0xff00ff00, lower);
 }
 
-// Rounds the groups from `first` on, all but their last vectors. Every thread of the workgroup must
-// call it.
+// Quantises the groups from `first` on, except for their last vectors. Every thread of the
+// workgroup must call it.
 void roundGroups(uint row, uint first, uint t) {
     let x = Rows(a.x.address, DType(X_TYPE), a.x.stride).row(row);
     Eight values[TURNS];
@@ -64,7 +65,8 @@ void roundGroups(uint row, uint first, uint t) {
 
     let part = t % EIGHTS;
     FOR(u, TURNS) if (t + u * THREADS < SPAN * EIGHTS) {
-        var peak = LEAST_PEAK;  // Compared as bits, a NaN or an infinity is the peak, and so reaches the products.
+        // Compared as bits, a NaN or an infinity is the peak, and so propagates to the result.
+        var peak = LEAST_PEAK;
         FOR(i, 8) peak = max(peak, magnitude(values[u][i]));
         rounded[LAST][(t + u * THREADS) / EIGHTS][part] = peak;
     }
@@ -93,7 +95,7 @@ Digits roundedGroup(uint group) {
     return x;
 }
 
-// With its last vector.
+// The group with its last vector filled in: the scale and the sums, times any RMSNorm factor.
 Digits finishedGroup(uint group) {
     var x = roundedGroup(group);
     int2 sums = 0;

@@ -1,8 +1,10 @@
-// A row's best experts, and their shares. A workgroup takes a row of EXPERTS logits.
+// Top-k routing: a row's best experts and their routing weights (shares). A workgroup takes a row
+// of EXPERTS logits.
 //
-// An expert's rank is the number of those that come before it, and PARTS threads share that count.
-// If GROUPED, only the best groups count. A share is divided by the sum of the RIVALS best. BIASED and
-// SCALED say whether the experts have biases, and scales for their shares.
+// An expert's rank is the number of experts that beat it, which PARTS threads count together. If
+// GROUPED, only the experts of the best groups are eligible. Shares are normalised over the RIVALS
+// best experts. BIASED and SCALED say whether there are per-expert biases, and per-expert scales
+// for the shares.
 #include "tensors.slang"
 
 static const uint PARTS = THREADS >= 2 * EXPERTS ? THREADS / EXPERTS : 1;

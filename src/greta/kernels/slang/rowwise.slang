@@ -1,8 +1,8 @@
 // An expression with REDUCTIONS along its last axis. A workgroup takes a row, and each thread every
 // THREADS-th run of eight elements, whether or not it can load them together.
 //
-// Bit i of MAXIMA says whether reduction i is a maximum or a sum, and that of INTEGERS whether it is
-// one of integers. No subgroup operation is used, so the bits do not depend on a subgroup's width.
+// Bit i of MAXIMA is set if reduction i is a maximum, not a sum. Bit i of INTEGERS is set if it
+// reduces integers. No subgroup operation is used, so the bits do not depend on the subgroup size.
 #include "operands.slang"
 
 groupshared uint64_t each[THREADS], few[16];

@@ -34,7 +34,7 @@ float uniformDraw(uint64_t seed, uint choice, uint position) {
 #endif
 }
 
-// Floats in their own order, as integers. Both zeros have one rank.
+// Maps floats to integers (ranks) in the same order. +0 and -0 have the same rank.
 uint rankOf(float x) {
     let bits = asuint(x);
     return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
@@ -53,14 +53,14 @@ struct Row {
     float at(uint token) { return token < a.vocabulary ? logits.read(token) : -INFINITY; }
     float weight(float logit) { return logit == peak ? 1 : exp((logit - peak) / temperature); }
 
-    // The count, or the weight, of the logits from a rank up.
+    // The count, or if `weighed` the total weight, of the logits of at least this rank.
     float above(uint rank, bool weighed) {
         float sum = 0;
         EACH_LOGIT(if (rankOf(logit) >= rank) sum += weighed ? weight(logit) : 1)
         return groupSum(sum, t);
     }
 
-    // The highest rank above which there is that much, found a bit at a time.
+    // The highest rank for which `above` reaches `wanted`, by binary search.
     uint threshold(float wanted, bool weighed) {
         uint rank = 0;
         [loop] for (uint bit = 1u << 31; bit != 0; bit >>= 1) {
@@ -69,13 +69,14 @@ struct Row {
         return rank;
     }
 
-    // Gives the token in thread 0.
+    // Only thread 0 returns the token.
     int draw(uint r) {
         uint least = 0;
         if (a.topK[r] > 0 && a.topK[r] < a.vocabulary) least = threshold(a.topK[r], false);
         if (a.topP[r] < 1) least = threshold(a.topP[r] * above(least, true), true);
 
-        // Each thread weighs one run of tokens. The first then finds the run, and the token in it.
+        // Each thread sums the weights of one range of tokens. Thread 0 then finds the range, and
+        // the token within it.
         let run = tiles(a.vocabulary, THREADS);
         let lightest = min(a.minP[r], 1);
         float share = 0;
@@ -84,7 +85,7 @@ struct Row {
         var left = groupSum(share, t) * uniformDraw(a.seed[r], a.choice[r], a.position[r]);
         if (t != 0) return -1;
 
-        // Rounding may leave a sliver over at the end, which goes to the last that has weight.
+        // Rounding may leave a remainder at the end, which goes to the last token with any weight.
         uint chosen = 0;
         float within = 0;
         for (uint i = 0; i < THREADS && left >= 0; i++) {
@@ -115,7 +116,8 @@ struct Row {
     }
 #endif
 
-    // Finds the peak, and gives its first token, or -1 for a bad row.
+    // Sets `peak` to the largest logit, and returns its first token. It returns -1 if the row has a
+    // NaN or +inf, or is all -inf.
     [mutating] int scan() {
         float best = -INFINITY;
         uint where = 0;

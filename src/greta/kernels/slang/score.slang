@@ -1,4 +1,5 @@
-// Scoring, as intents/logits.py defines it. A workgroup takes a row, once for each alternative.
+// Scoring, as intents/logits.py defines it. A workgroup takes a row, and makes one pass per
+// alternative.
 #include "reduce.slang"
 
 #ifdef PORTABLE
@@ -28,7 +29,7 @@ struct Row {
         return values;
     }
 
-    // The next in the order of falling logits, and then of rising ids.
+    // The token after `last`, in order of descending logit and then of ascending id.
     Choice after(Choice last) {
         var mine = Choice(-INFINITY, 0);
         for (uint start = t; start < a.vocabulary; start += BATCH * THREADS) {

@@ -1,4 +1,5 @@
-// The sequences of an op that keeps a state. A token's place is its index among all rows and columns.
+// The sequences of an op with a recurrent state. A token's place is its flat index in [rows,
+// tokens], padding included.
 #pragma once
 #include "tensors.slang"
 
@@ -23,8 +24,8 @@ bool isSlot(uint slot) { return slot < a.slotCount; }
 // In prefill each row has room for this many chunks, which order.slang fills.
 uint chunksOfRow() { return tiles(a.tokens, CHUNK); }
 
-// Chunk c also stands for a stretch of its row as it was given, and clears the padding's results
-// there. This is the place of that stretch's token i if it is padding, and otherwise -1.
+// Chunk c also zeroes the padding's results in the c-th CHUNK-wide range of the unpacked rows. This
+// returns the place of that range's token i if it is padding, and otherwise -1.
 int paddingOf(uint chunk, uint i) {
     let column = chunk % chunksOfRow() * CHUNK + i;
     let place = chunk / chunksOfRow() * a.tokens + column;

@@ -1,4 +1,4 @@
-// Rows as fp16 operands for the matrix units, through RMSNorm if there is a weight for it.
+// Converts rows to fp16 operands for the matrix units, after RMSNorm if there is a `norm` weight.
 //
 // Real activations exceed fp16's range, so each row is scaled by a power of two that brings its
 // peak just under 2^15, and the factor that undoes this is kept. A workgroup takes a row.

@@ -1,4 +1,4 @@
-// Rows as Digits. Each workgroup finds its row's norm for itself.
+// Quantises rows to Digits. Each workgroup recomputes its row's RMSNorm factor.
 static const uint SPAN = THREADS / EIGHTS;
 #include "rounding.slang"
 

@@ -14,7 +14,7 @@ from greta.kernels.table import Encoder, Kernel
 from greta.runtime.tensor import Tensor
 
 HALVES = Form(dtypes.float16, "row", unit=GROUP)
-# As digits.slang describes them. A digit is a byte of a value.
+# As digits.slang describes them. A digit is one signed byte of a quantised activation.
 ONE_DIGIT = Form(dtypes.int8, "group", "digits", GROUP, spare=16)
 TWO_DIGITS = Form(dtypes.int16, "group", "digits", GROUP, spare=8)
 
@@ -25,7 +25,7 @@ def of_rows(x: Tensor, norm: Tensor | None) -> dict[str, Any]:
 
 
 def matrices(work: Encoder, x: Tensor) -> tuple[Tensor, Tensor]:
-    """x [batch, rows, depth] of any strides as HALVES, and their scales."""
+    """Convert x [batch, rows, depth], with any strides, to HALVES. Also return the row scales."""
     batch, rows, depth = x.shape
     halves = work.empty((batch, rows, HALVES.width(depth)), dtypes.float16)
     scales = work.empty((batch, rows), dtypes.float32)

@@ -1,14 +1,16 @@
 // What the two products for decoding share. Both read each weight once for ROWS rows of x.
 //
-// Of the workgroup's THREADS, a team of CHAINS streams EACH weight rows, and each thread keeps its
-// own chain of every sum. The chains are added into FAN parts, and then those. Only CHAINS and FAN
-// decide the bits. A thread loads its weights AHEAD steps before it needs them.
+// They use split-K over threads. A team of CHAINS threads streams EACH weight rows, and each thread
+// keeps its own partial sum (a chain) of every output. The chains are reduced to FAN parts, and the
+// parts to the total. Only CHAINS and FAN affect the bits. A thread prefetches its weights AHEAD
+// steps.
 #pragma once
 #include "linear.slang"
 
 static const uint TEAMS = THREADS / CHAINS, COLUMNS = TEAMS * EACH;
-static const uint HELD = AHEAD > 0 ? AHEAD : 1;                    // steps whose weights are in registers
-static const uint AT_ONCE = ROWS * EACH > 16 ? 16 / EACH : ROWS;  // rows whose chains are added in a round
+static const uint HELD = AHEAD > 0 ? AHEAD : 1;  // steps whose weights are in registers
+// The number of rows whose chains are reduced in one round.
+static const uint AT_ONCE = ROWS * EACH > 16 ? 16 / EACH : ROWS;
 
 groupshared float chains[AT_ONCE * COLUMNS][CHAINS + FAN];
 groupshared float parts[ROWS * COLUMNS][FAN];
@@ -27,7 +29,7 @@ struct Share {
     }
 };
 
-// Leaves the parts of each sum for `total`, after a barrier.
+// Reduces the chains to `parts`, for `total`. It ends with a barrier.
 void addChains(float sums[ROWS][EACH], Share share, uint t) {
     FOR(round, ROWS / AT_ONCE) {
         FOR(r, AT_ONCE) FOR(c, EACH) {
@@ -53,7 +55,7 @@ float total(uint row, uint column) {
 
 static const uint SIDES = GATED ? 2 : 1, RESULTS = COLUMNS / SIDES;  // of a row
 
-// Result `at` of the workgroup's ROWS x RESULTS.
+// Applies the epilogue to result `at` of the workgroup's ROWS x RESULTS, and stores it.
 void finishOne(Share share, uint at, float factor) {
     let row = at / RESULTS;
     let column = at % RESULTS;

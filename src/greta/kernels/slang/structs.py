@@ -27,15 +27,15 @@ class Gemm(shared.Gemm):
 @dataclass(kw_only=True)
 class Linear(shared.Linear):
     eps: F32 = 0
-    norm: Floats = None  # RMSNorm's weight or, if x is staged with them, each row's scale
-    fit: F32  # See tile_matrix.slang.
+    norm: Floats = None  # RMSNorm's weight or, if x is staged with row scales, those scales
+    fit: F32  # the power of two that brings the weights into fp16's range
     up_fit: F32
 
 
 @dataclass(kw_only=True)
 class PlacedLinear(shared.ExpertLinear):
     places: U32
-    order: Words  # the pair in each place
+    order: Words  # the (row, expert) pair in each tile row, from group.slang
 
 
 @dataclass(kw_only=True)
@@ -74,13 +74,14 @@ class Group(Struct):
 @dataclass(kw_only=True)
 class Attention(shared.Attention):
     rows: U32  # sequences times tokens
-    splits: U32 = 0  # of decoding, for which there is room
-    spread: U32 = 0  # the workgroups that take them in turn
+    splits: U32 = 0  # in decode, the KV splits that the partial results have room for
+    spread: U32 = 0  # the workgroups that share a query's splits, round-robin
 
 
 @dataclass(kw_only=True)
 class WholeHeadRope(shared.Rope):
-    """With norms or a q8_0 cache. The plain struct alone fits the push constants."""
+    """RoPE with norms or a q8_0 cache. It is separate so that plain RoPE fits the push
+    constants."""
 
     q_norm: Address
     k_norm: Address

@@ -55,7 +55,7 @@ void store16(Address address, uint4 value) { storeAligned<16>((uint4*)address, v
 
 float powerOfTwo(int exponent) { return asfloat(uint(127 + exponent) << 23); }
 
-// The exponent to take from a row so that its peak lies in [2^14, 2^15), at the top of fp16's range.
+// The exponent e for which peak / 2^e lies in [2^14, 2^15), at the top of fp16's range.
 int excessOverHalf(float peak) { return int(asuint(peak) >> 23) - 127 - 14; }
 
 Eight eight(float4 low, float4 high) {
@@ -83,7 +83,7 @@ float chain(float4 a, float4 b, float sum) {
     return sum;
 }
 
-// Where a tensor's elements start.
+// A pointer whose element type may be known only at run time.
 struct Elements {
     Address address;
     DType type;
@@ -111,8 +111,8 @@ struct Elements {
         else ((uint16_t*)address)[at] = uint16_t(type == DType.f16 ? toF16(value) : toBF16(value));
     }
 
-    // Those from `end` on read as zero. With `aligned`, the host has checked that the eight lie
-    // on 16 bytes, and all before `end`.
+    // Elements from `end` on read as zero. With `aligned`, the host has checked that the eight are
+    // 16-byte aligned and all lie before `end`.
     Eight read8(uint at, uint end, bool aligned) {
         Eight values = {};
         let start = from(at).address;

@@ -1,7 +1,7 @@
 // A block of left @ right.T on the matrix units: fp16 operands, fp32 sums.
 //
-// DOWN x ACROSS subgroups each hold TALL x WIDE fragments. A step brings STEP groups of both sides
-// to one of BUFFERS in shared memory, while the next step's loads are in flight.
+// DOWN x ACROSS subgroups each hold TALL x WIDE fragments. A step copies STEP groups of both
+// operands to one of BUFFERS buffers in shared memory, while the next step's loads are in flight.
 #pragma once
 #include "matrices.slang"
 #include "tiles.slang"
@@ -9,17 +9,17 @@
 static const uint THREADS = DOWN * ACROSS * SUBGROUP;
 static const uint TILE_ROWS = DOWN * TALL * SIDE, TILE_COLUMNS = ACROSS * WIDE * SIDE;
 static const uint PARTS = STEP * EIGHTS;  // of a row in one step
-static const uint PITCH = PARTS + 1;      // The spare vector spreads rows over the banks.
+static const uint PITCH = PARTS + 1;      // One vector of padding avoids bank conflicts.
 static const uint LEFT_LOADS = TILE_ROWS * PARTS / THREADS, RIGHT_LOADS = TILE_COLUMNS * PARTS / THREADS;
 static const uint BUFFER = (TILE_ROWS + TILE_COLUMNS) * PITCH;
 
-// The sums leave through the same memory, STRIP fragments of each subgroup at a time.
+// The epilogue reuses this memory, for STRIP fragments of each subgroup at a time.
 static const uint STRIP = 2, STRIP_PITCH = STRIP * SIDE / 4 + 1;
 static const uint STRIPS = DOWN * ACROSS * SIDE * STRIP_PITCH;
 
 groupshared uint4 tile[BUFFERS * BUFFER > STRIPS ? BUFFERS * BUFFER : STRIPS];
 
-// One side's share of a step, on its way from global to shared memory.
+// A thread's share of one operand in a step, on its way from global to shared memory.
 struct Loads<Format : IFormat, let COUNT : uint> {
     // Neighbouring threads read neighbouring floats, but the parts of a quantised group share their
     // words and scales, so one thread takes them together.
@@ -57,7 +57,7 @@ struct Loads<Format : IFormat, let COUNT : uint> {
     }
 };
 
-// `left` is staged. The number of groups is a multiple of STEP.
+// `left` is fp16, from stage.slang. The number of groups is a multiple of STEP.
 void multiplyTile<Left : IRows, Format : IFormat, Sink : ISink>(
     Left left, Packed<Format> right, float2 fits, Sink sink, uint firstRow, uint firstColumn, uint t) {
     let subgroup = subgroupIndex();

@@ -1,9 +1,10 @@
-// A TILE x TILE block of left @ right.T on the vector units. Each sum is one ascending chain.
+// A TILE x TILE block of left @ right.T on the vector units. Each sum runs along K in ascending
+// order.
 #pragma once
 #include "tiles.slang"
 
 static const uint TILE = 64, THREADS = 128, STEP = 16;
-static const uint PITCH = STEP / 4 + 1;  // The spare vector spreads rows over the banks.
+static const uint PITCH = STEP / 4 + 1;  // One vector of padding avoids bank conflicts.
 
 // Gives zeros past the depth, and anything past the last row.
 interface ISource {
@@ -15,7 +16,7 @@ groupshared float4 tileRight[TILE * PITCH];
 
 void multiplyTile<Left : ISource, Right : ISource, Sink : ISink>(
     Left left, Right right, Sink sink, uint firstRow, uint firstColumn, uint depth, uint t) {
-    // Each thread brings eight values of one row of each side. Even columns take the first half
+    // Each thread loads eight values of one row of each operand. Even columns take the first half
     // of the slots and odd ones the second, so that a thread's pairs come from distinct banks.
     let slot = t / 2;
     let part = t % 2;
@@ -47,7 +48,7 @@ void multiplyTile<Left : ISource, Right : ISource, Sink : ISink>(
         }
     }
 
-    // One copy of the sink's code, and no register is indexed at run time.
+    // This loop keeps a single copy of the epilogue's code, without indexing registers dynamically.
     [loop] for (uint turn = 0; turn < 16; turn++) {
         float2 pair = 0;
         FOR(i, 4) FOR(j, 4) if (turn == 4 * i + j) pair = float2(sums[i][j], sums[i][j + 4]);

@@ -2,8 +2,9 @@
 #pragma once
 #include "formats.slang"
 
-// Takes the sums of two neighbouring columns, which may lie past the edges. A store may overwrite
-// what `finished` reads, so a kernel that wants many loads in flight finishes a batch first.
+// An epilogue for two neighbouring columns, which may lie past the edges. `store` may alias what
+// `finished` loads, so to keep many loads in flight, a kernel calls `finished` for a whole batch
+// before it stores any.
 interface ISink {
     float2 finished(uint row, uint column, float2 sums);
     void store(uint row, uint column, float2 values);

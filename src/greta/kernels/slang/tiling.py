@@ -1,4 +1,4 @@
-"""How Vulkan's kernels divide their work. No tile has any bearing on the bits."""
+"""Tile selection for Vulkan's kernels. Tiles do not affect the bits; `chains` and `fan` do."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,10 +12,10 @@ from greta.kernels.operands import tiles
 from greta.kernels.tuning import Problem, Search
 
 _FEW_KEYS = 4096
-_INLINE_DEPTH = 8192  # A longer row's digits would crowd workgroups out of shared memory.
+_INLINE_DEPTH = 8192  # A longer row's digits would take so much shared memory that occupancy drops.
 _NARROW, _MIDDLING, _WIDE = 512, 4096, 16_384  # columns
-_ONE_WAVE = 128**3  # results, in as many tiles of 128 x 128 as a Hopper has multiprocessors
-_BYTE_MATRIX_RESULTS = 96 * 16 * 32  # With fewer tiles, a Hopper is sooner done with dot products.
+_ONE_WAVE = 128**3  # output elements: 128 tiles of 128 x 128, about one per SM of a Hopper
+_BYTE_MATRIX_RESULTS = 96 * 16 * 32  # With fewer outputs, dot products are faster on a Hopper.
 
 
 class MatrixTile(NamedTuple):
@@ -46,8 +46,9 @@ class MatrixTile(NamedTuple):
 
 
 class StreamTile(NamedTuple):
-    """The symbols of stream.slang. With INLINE, the product rounds its one row itself. With MATRIX,
-    it runs as linear_dot_matrix.slang, which counts EACH in fragments and sets its own threads."""
+    """The symbols of stream.slang. With INLINE, the kernel quantises its single row of x itself.
+    With MATRIX, linear_dot_matrix.slang runs instead, which counts EACH in fragments and ignores
+    THREADS."""
 
     ROWS: int
     EACH: int
@@ -74,7 +75,7 @@ class StreamTile(NamedTuple):
         )
 
     def _shared_bytes(self, problem: Problem) -> int:
-        """A bound on the arrays of stream.slang, and of the kernel that includes it."""
+        """An upper bound on the shared memory of stream.slang and the kernel that includes it."""
         sums, length, parts = self.ROWS * self.EACH, chains(problem), fan(problem)
         chained = 4 * self.THREADS // length * (min(sums, 16) * (length + parts) + sums * parts)
         if "dots" not in problem.kernel:
@@ -107,25 +108,26 @@ class AttentionTile(NamedTuple):
 
 
 class DecodeTile(NamedTuple):
-    """The symbols of attention_decode.slang, and that of attention_merge.slang."""
+    """The symbols of attention_decode.slang, and BATCH of attention_merge.slang."""
 
-    HEADS: int  # A thread has registers for the sums of four at most.
+    HEADS: int  # A thread has registers for the accumulators of at most four heads.
     AHEAD: bool
     BATCH: int
 
 
 def chains(problem: Problem) -> int:
-    """Into how many chains a streaming product splits each sum. Few columns need many, to fill a
-    GPU. This decides the bits, and so must not depend on the rows."""
+    """The split-K factor of a decode matmul: the number of partial sums (chains) per output. A
+    narrow matmul needs many to fill a GPU. It affects the bits, so it must not depend on the number
+    of rows."""
     if "dots" in problem.kernel:
         return 64 if problem.depth >= max(4096, _width(problem)) else 32
     return 32 if _width(problem) >= _WIDE else 128
 
 
 def fan(problem: Problem) -> int:
-    """Into how many parts the chains are added first; part p has those that are p modulo this. It
-    decides the bits too. On the matrix units a workgroup has a subgroup for each part, and shared
-    memory for 16 of them only if a group has one scale."""
+    """The number of parts in the first level of the split-K reduction: part p adds the chains whose
+    index is p modulo this number. It affects the bits too. linear_dot_matrix.slang has a subgroup
+    per part, and enough shared memory for 16 only if a group has a single scale."""
     if "dots" not in problem.kernel:
         return chains(problem) // 16
     return 16 if chains(problem) == 64 and FORMATS[problem.format].share == GROUP else 8
@@ -136,7 +138,7 @@ def is_measured(device: DeviceInfo) -> bool:
 
 
 def has_few_registers(device: DeviceInfo) -> bool:
-    """A Mesa that has no cooperative matrices may also hold a thread of RDNA 3 to 128 registers."""
+    """A Mesa too old for cooperative matrices may also limit RDNA 3 to 128 registers a thread."""
     return not (device.matrix_size or is_measured(device))
 
 
@@ -145,7 +147,7 @@ def attention_tile(device: DeviceInfo) -> AttentionTile:
 
 
 def decode_tile(device: DeviceInfo, queries: int, keys: int) -> DecodeTile:
-    """With few keys, what counts is how soon a workgroup is done. `queries` counts every head."""
+    """With few keys, a workgroup's latency matters most. `queries` is rows times heads."""
     if is_measured(device) and keys <= _FEW_KEYS:
         return DecodeTile(2 if queries <= 128 else 4, False, 8)
     return DecodeTile(4, not has_few_registers(device), 16)
@@ -157,12 +159,12 @@ def matrix_tile(device: DeviceInfo, problem: Problem) -> MatrixTile:
 
 
 def _matrix_tiles(device: DeviceInfo, problem: Problem) -> Iterator[MatrixTile]:
-    """The best first. The last fits any device and any problem.
+    """Candidate tiles, best first. The last fits any device and any problem.
 
-    Those for unmeasured cards leave room for two workgroups on a compute unit of RDNA 3.
+    The tiles for unmeasured cards leave room for two workgroups on a compute unit of RDNA 3.
     """
     results = problem.rows * _width(problem)
-    if device.software:  # It compiles large ones slowly.
+    if device.software:  # A software driver compiles large tiles slowly.
         yield MatrixTile(2, 2, 2, 2)
     elif "experts" in problem.kernel or _width(problem) >= _WIDE:
         if problem.rows <= 32:
@@ -187,7 +189,7 @@ def stream_tile(device: DeviceInfo, problem: Problem) -> StreamTile:
 
 
 def _stream_tiles(device: DeviceInfo, problem: Problem) -> Iterator[StreamTile]:
-    """Likewise."""
+    """Candidate tiles, best first."""
     rows, columns = 1 if "experts" in problem.kernel else problem.rows, problem.columns
     dots, wide = "dots" in problem.kernel, _width(problem) >= _WIDE
     if is_measured(device) and rows * _width(problem) >= _BYTE_MATRIX_RESULTS:
@@ -210,8 +212,9 @@ def _stream_tiles(device: DeviceInfo, problem: Problem) -> Iterator[StreamTile]:
 
 
 def _lone_row_tiles(problem: Problem) -> Iterator[StreamTile]:
-    """Rounding x in every workgroup saves a launch, which pays if there are few of them. It saves
-    none for the experts' gated product, whose input is staged beside the routing."""
+    """Quantising x in every workgroup (INLINE) saves a launch, which pays if workgroups are few. It
+    saves none for the experts' gated matmul, whose input is staged concurrently with the
+    routing."""
     if _width(problem) < _WIDE:
         if problem.depth > _INLINE_DEPTH:
             yield StreamTile(1, 1, AHEAD=1, THREADS=256)
@@ -230,7 +233,8 @@ _BYTE_MATRIX_TILES = [StreamTile(16, 2, MATRIX=1), StreamTile(16, 1, MATRIX=1)]
 
 
 def _variants(device: DeviceInfo, problem: Problem, usual: Any) -> list[Any]:
-    """Each differs from the usual tile in one respect, or in the units that it runs on."""
+    """The tiles to try. Each differs from the default in one respect, or in whether it uses the
+    matrix units."""
     found: list[Any]
     if isinstance(usual, MatrixTile):
         found = [MatrixTile(*shape, *usual[4:]) for shape in _MATRIX_SHAPES]
