@@ -20,11 +20,12 @@ from greta.runtime.work import Out
 
 _SPECIALISED_ROWS = 128
 _RING_STAGES = 5
-_MERGE_REGISTERS = 255  # Without a limit, ptxas keeps to 32, and makes one load at a time.
+_MERGE_REGISTERS = 255  # Without maxnreg, ptxas keeps to 32 registers and serialises the loads.
 
 
 def _mask(struct: structs.Attention) -> tuple[Any, ...] | None:
-    """Its address, then its strides by key and by sequence, and by head and token if it has any."""
+    """The mask's address, key stride and batch stride, then its head and token strides unless both
+    are 0."""
     if struct.mask is None:
         return None
     batch, *rows, key = struct.mask_strides
@@ -42,7 +43,7 @@ class _Call(NamedTuple):
 
     @property
     def keys(self) -> int:
-        """The most that a sequence can have."""
+        """The most keys that a sequence can have."""
         s = self.struct
         return min(s.table_width * s.page_size, 2**30) if s.pages else 0
 
@@ -58,7 +59,7 @@ class _Call(NamedTuple):
 
     @property
     def cost(self) -> tuple[int, int]:
-        """Operations and bytes."""
+        """FLOPs, and bytes of memory traffic."""
         out, intent = self.out, self.intent
         values = len(out) * intent.kv_heads * self.keys * out.shape[3]
         return 4 * out.size * self.keys, 2 * values * intent.kv_dtype.itemsize
@@ -99,7 +100,8 @@ def _tiled(call: _Call) -> None:
         sums = work.empty((batch, tokens, heads, splits, dim), dtypes.float32)
         statistics = work.empty((batch, tokens, heads, splits, 2), dtypes.float32)
     mfma = tables.attention_mfma(work.info, intent)
-    stages = 2 * tile.stages - 1 if paged else tile.stages  # The page table's load takes a share.
+    # The dependent page table load needs pipeline stages too.
+    stages = 2 * tile.stages - 1 if paged else tile.stages
     launch(
         work,
         "attention.attention",
@@ -183,7 +185,7 @@ def _specialised(call: _Call) -> None:
 
 
 def _pool_rows(keys: Tensor) -> int:
-    """Of the matrix that holds them all, with a row for each step from key to key."""
+    """The rows of the key pool when TMA views it as a matrix whose row stride is the key stride."""
     last = sum((size - 1) * step for size, step in zip(keys.shape, keys.strides, strict=True))
     return last // keys.strides[2] + 1
 
@@ -197,7 +199,8 @@ def _tma_reads(call: _Call) -> bool:
         or any(step % 8 or step < 0 for step in s.k_strides)
     ):
         return False
-    # A head lies in rows of its own, or beside the others. No row reaches past the tensor.
+    # In that matrix, either each head has its own rows, or a row holds all heads side by side. In
+    # both cases no row reaches past the tensor.
     in_rows = (key == s.dim and head % key == 0) or s.kv_heads * s.dim == s.kv_heads * head == key
     whole = s.page_table is None or (s.page_size >= 8 and s.page_size.bit_count() == 1)
     aligned = all(internal.is_aligned(x, 16) for x in (call.k, call.v))

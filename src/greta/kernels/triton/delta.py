@@ -15,13 +15,14 @@ from greta.runtime.work import Out
 
 _CHUNK = 16  # tokens; the least that `tl.dot` takes
 _COLUMNS = 32  # of a thread block's strip of the state
-_DEPTH = 32  # of one product over the keys' dimension
+_DEPTH = 32  # the K of one dot over the key dimension
 _CHANNELS = 256  # of a thread block of the convolution
 _COEFFICIENTS = 2 * _CHUNK**2 + 3 * _CHUNK + 1  # as source/delta.py lists them
 
 
 def _options(work: Encoder) -> Options:
-    """The order of a sum follows its tile's layout, so that must not follow any alignment."""
+    """The order of `tl.sum` depends on the tile's layout, so layouts must not depend on
+    alignment."""
     return Options(aligned=False, mfma=_CHUNK if has_mfma(work.info) else 0)
 
 

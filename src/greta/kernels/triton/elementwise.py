@@ -15,9 +15,9 @@ from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
-BLOCK = 1024  # the elements of a thread block that sums nothing
-_SLOW_COPIES = 1 << 18  # Handing over to a copy engine and back takes longer than these do.
-_EACH = 16  # the elements of a row that one thread takes; twice that for two sums
+BLOCK = 1024  # elements per thread block, for functions with no reduction
+_SLOW_COPIES = 1 << 18  # bytes. Up to this size, a kernel beats switching to a copy engine.
+_EACH = 16  # row elements per thread; doubled for two or more reductions
 
 
 def row_block(work: Encoder, width: int, sums: int) -> tuple[int, Options]:
@@ -29,7 +29,7 @@ def _operands(
     struct: structs.Elementwise | structs.Gather, function: Function | None = None
 ) -> tuple[dict[str, Any], tuple[int, ...]]:
     """The kernel's first two arguments, and the sizes of the axes that it walks."""
-    # Axes of one element only lead. A row that is reduced has at least one before it.
+    # Axes of size 1 occur only at the front. A reduction needs at least one axis before the row.
     least = 2 if function and function.reduces else 1
     axes = max(least, 1 + sum(size > 1 for size in struct.shape[:-1]))
 

@@ -1,4 +1,4 @@
-"""A mixture of experts in Triton, apart from its products."""
+"""Mixture-of-experts routing and mixing on CUDA and HIP. The matmuls are in products.py."""
 
 from greta.intents import Mix, Route
 from greta.kernels import operands, routing

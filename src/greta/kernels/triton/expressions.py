@@ -28,7 +28,8 @@ _CONSTANTS = {
 
 @cache
 def generated(function: Function, portable: bool = False) -> Generated:
-    """It takes a tuple of the inputs, and which of its sweeps to give."""
+    """The generated function takes a tuple of inputs, and SWEEP, which selects a reduction's input
+    or, last, the result."""
 
     def lines() -> Iterator[str]:
         for number, sweep in enumerate(program.sweeps(function, portable)):
@@ -42,7 +43,8 @@ def generated(function: Function, portable: bool = False) -> Generated:
 
 
 def _contracted(steps: Sequence[Operation]) -> Iterator[Operation]:
-    """A sum takes in a product that nothing else reads. The compiler would choose by the tile."""
+    """Fuse an add with a single-use multiply into an FMA. The compiler's own contraction would vary
+    with the tile."""
     readers = Counter(arg for step in steps for arg in step.args)
     products = {i for i, step in enumerate(steps) if step.op == "multiply" and readers[i] == 1}
     for step in steps:

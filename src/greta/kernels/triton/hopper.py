@@ -11,7 +11,7 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Work
 
 WHEN = "many rows that start on 16 bytes, with tiles fed by TMA"
-_EARLY_BYTES = 512  # of a tile's vectors. Beside the sums, more would spill.
+_EARLY_BYTES = 512  # the most epilogue vectors to preload for a tile; more would spill
 
 
 def offered(format: str, device: DeviceInfo) -> bool:
@@ -24,7 +24,7 @@ def has_wgmma(device: DeviceInfo) -> bool:
 
 
 def tma_reads(x: Tensor) -> bool:
-    """Of a matrix of 16-bit values."""
+    """Whether TMA can load this matrix of 16-bit values."""
     return internal.is_aligned(x, 16) and x.strides[0] % 8 == 0 and x.strides[0] >= x.shape[1] > 0
 
 

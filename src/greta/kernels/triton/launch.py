@@ -36,7 +36,7 @@ class Options(NamedTuple):
     stages: int = 1  # of a loop's software pipeline
     mfma: int = 0  # the side of AMD's matrix instruction
     aligned: bool = True  # whether to tell the compiler what is a multiple of 16
-    descriptors: int = 0  # how many the kernel makes for TMA
+    descriptors: int = 0  # the number of TMA descriptors that the kernel creates
     registers: int = 0  # a limit for each thread, on NVIDIA
 
 
@@ -44,7 +44,7 @@ PLAIN = Options()
 
 
 def stride(step: int) -> int | Constant:
-    """A stride that may be one, which lets the compiler load whole vectors."""
+    """Specialise on a stride of 1, which lets the compiler vectorise loads."""
     return Constant(1) if step == 1 else step
 
 
@@ -58,7 +58,8 @@ def launch(
     /,
     **arguments: Any,
 ) -> None:
-    """Run "module.function" of source/. All but constants come in the function's order."""
+    """Run the kernel "module.function" of source/. Upper-case arguments are compile-time constants;
+    the others must come in the order of the function's parameters."""
     passed: dict[str, list[Argument]] = {name: [] for name in arguments}
     slots = tuple(
         (name, Constant(value) if name.isupper() else _slot(value, passed[name], options.aligned))
@@ -105,7 +106,7 @@ def _job(
     device: DeviceInfo, kernel: str, slots: tuple[tuple[str, Slot], ...], options: Options
 ) -> Job:
     module, function = kernel.split(".")
-    # Fusing would let the compiler choose which products round, and it chooses by the tile.
+    # With FMA contraction on, the compiler's choice of what to fuse would vary with the tile.
     settings = dict(num_warps=options.warps, num_stages=options.stages, enable_fp_fusion=False)
     if options.mfma:
         settings["matrix_instr_nonkdim"] = options.mfma

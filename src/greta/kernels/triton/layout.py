@@ -1,11 +1,13 @@
 """How weights are laid out for the Triton kernels.
 
-Floats lie row after row. A quantised weight is panels of 16 rows, and a panel is steps of 256
-values. A step is the low plane, the high plane and the side words of those rows.
+Float weights are row-major. A quantised weight is a sequence of panels of 16 rows, and a panel is a
+sequence of steps of 256 values along K. A step holds those rows' low bit plane, their high bit
+plane and their side words (the scales).
 
-A plane has the step's two turns, of four groups each. Four lanes of a matrix unit share a row, and
-each takes one group of a turn, so it needs one group's scales. A group's words are as `Encoded` has
-them, and lie as [turn, piece, row, group, word]. A piece is the 16 bytes that a lane loads at once.
+A step is two turns of 128 values, and a turn is four groups of 32. Four lanes of a matrix
+instruction share a row, and each takes one group of a turn, so a lane needs only one group's
+scales. A group's words are as in `Encoded`, and a plane is ordered [turn, piece, row, group, word].
+A piece is the up to 16 bytes that a lane loads at once.
 
 The side words are each row's factors for its eight groups, if the format has any. Then come each
 row's scales, or pairs of scale and offset, for the blocks of the step, padded to a whole word.
@@ -31,7 +33,7 @@ class Codec:
     low: int
     high: int
     table: tuple[int, ...]  # of levels plus `bias`
-    bias: int  # What is stored, less this, is the level less `middle`.
+    bias: int  # stored code - bias == level - middle
     middle: int
     offsets: int
     e2m1_codes: bool  # FP4, whose levels need no table
@@ -40,7 +42,7 @@ class Codec:
     scale_type: str
     block: int
     share: int
-    factor_width: int  # 0 if the scales have one level
+    factor_width: int  # 0 if there are no sub-block scales
     factor_bits: int  # of a group
     scale_bits: int  # of a block, with its offset
     operand: str = "fp16"  # Triton's name for the type in which matrix units get the weights
@@ -51,7 +53,7 @@ class Codec:
 
     @property
     def undecoded(self) -> bool:
-        """Whether they get the codes as they are."""
+        """Whether the matrix units take the codes directly, as FP8."""
         return self.operand != "fp16"
 
     @property
@@ -61,7 +63,7 @@ class Codec:
 
     @property
     def code_words(self) -> int:
-        """Of 32 bits, in a row's step."""
+        """The 32-bit words of codes in one step of one row."""
         return (self.low + self.high) * STEP // 32
 
     @property
@@ -74,7 +76,7 @@ class Codec:
 
     @property
     def panel_words(self) -> int:
-        """In a panel's step."""
+        """The 32-bit words in one step of a panel."""
         return PANEL * (self.code_words + self.factor_words + self.scale_words)
 
     @property
@@ -82,7 +84,7 @@ class Codec:
         return bool(self.table)
 
     def table_word(self, index: int) -> int:
-        """Four entries, as its bytes."""
+        """Four entries of the table, packed into one word."""
         return int.from_bytes(bytes(self.table[4 * index : 4 * index + 4]), "little")
 
 

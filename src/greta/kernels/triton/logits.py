@@ -18,7 +18,8 @@ _STEER_BLOCK = 1024
 
 
 def _shape(work: Encoder, vocabulary: int) -> tuple[int, Options]:
-    """One thread block reads a whole row, so it is as large as one can be."""
+    """The block size and launch options. One thread block reads a whole row, so it is made as large
+    as possible."""
     each = 8 if work.info.backend == "rocm" else 16  # logits a thread; AMD's registers hold no more
     block = next_power_of_two(vocabulary, 256, 1024 * each)
     return block, Options(

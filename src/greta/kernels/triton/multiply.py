@@ -1,4 +1,4 @@
-"""One segment's product: its operands, its tile and its rows."""
+"""The operands, tile and row tiling of a matmul with one segment of a weight."""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,28 +22,30 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
 _GATHER_BLOCK = 1024
-_ROOMY_ROWS = 64  # In a taller tile, empty rows cost more than decoding again.
+_ROOMY_ROWS = 64  # Above this, a tile's empty rows cost more than dequantising the weights again.
 
 
 class Rows(NamedTuple):
-    """A product's tiles down the rows."""
+    """A matmul's tiles along M."""
 
     tiles: int
     routing: tuple[Any, ...] | None = None  # as source/experts.py takes it
-    experts: int = 1  # the most whose weights are read
+    experts: int = 1  # an upper bound on the experts whose weights are read
 
 
 @dataclass
 class Input:
-    """A layer's rows. They are staged once for segments that follow each other and are alike."""
+    """A layer's input. Consecutive segments that read the same form share one staging pass."""
 
     x: Tensor | Staged
     gain: Tensor | None
-    latest: Staged | None = None  # what the launch before read, if that was a product of these rows
+    # The staged input of the previous launch, if that launch was a matmul of this input.
+    latest: Staged | None = None
 
 
 def matrix(segment: Segment) -> Tensor:
-    """A segment's floats, or its 32-bit words, in as many equal runs as it has padded rows."""
+    """A segment's floats, or its 32-bit words, viewed as a matrix with the padded number of
+    rows."""
     dtype, data = formats.resolve(segment.format).dtype, segment.data
     dtype = dtypes.int32 if dtype is None else dtype
     rows = len(data) * tiles(segment.rows, PANEL) * PANEL
@@ -59,7 +61,7 @@ def rows_of(work: Encoder, struct: structs.Linear, weight: Tensor, height: int) 
     pairs, experts = struct.rows, struct.experts
     steps, busy = (weight.size // experts, Varying(struct.fan)), min(experts, pairs)
     if height == 1 or pairs <= max(struct.choices.shape[1], experts // 2):
-        # So few rows would share a tile that sorting them would not pay.
+        # Too few rows would share a tile for sorting to pay.
         return Rows(pairs, (struct.choices, *steps), busy)
     count = experts + pairs // height
     owners, members = (work.empty((n,), dtypes.int32) for n in (count, count * height))
@@ -86,7 +88,7 @@ def split_k(device: DeviceInfo, intent: Linear | ExpertLinear, format: str, colu
 
 
 class Call:
-    """With the gate's segment and the up weight's, if there are both."""
+    """One matmul launch: with one weight segment, or with a gate segment and an up segment."""
 
     def __init__(
         self,
@@ -132,7 +134,7 @@ class Call:
 
     @property
     def decoder(self) -> dict[str, Any]:
-        """What a kernel needs to know of the weights' format, and of the device that reads it."""
+        """The kernel constants that describe the weight format and the device."""
         device = self.work.info
         return dict(CODEC=self.codec, LANES=device.subgroup_size, PTX=device.backend == "cuda")
 
@@ -144,7 +146,7 @@ class Call:
         return rows_of(self.work, self.struct, self.weights[0], self.tile.rows)
 
     def cost(self, x: Tensor, down: Rows) -> tuple[int, int]:
-        """Operations and bytes."""
+        """FLOPs, and bytes of memory traffic."""
         sides = len(self.weights)
         flops = 2 * self.rows * sides * self.columns * self.intent.in_features
         return flops, x.nbytes + sides * down.experts * self.weights[0].nbytes // self.experts
@@ -155,7 +157,8 @@ class Call:
         busy = min(self.experts, self.rows)
         rows, columns = tiles(self.rows, busy), busy * sides * self.columns
         if isinstance(intent, ExpertLinear):
-            # Some experts get more than their share, and each further tile decodes them again.
+            # Some experts get more rows than the average, and each extra tile dequantises their
+            # weights again.
             rows = max(rows, min(2 * rows, _ROOMY_ROWS))
         usual = tables.product(
             device, tables.kind(self.format, device), rows, self.splits * columns

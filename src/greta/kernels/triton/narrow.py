@@ -15,17 +15,18 @@ from greta.kernels.triton.launch import Options, Varying, launch
 from greta.runtime.tensor import Tensor
 
 _MOST_OUTPUTS = 528  # A router of 512 experts may have a few more, for shared ones.
-_TILES = ((8, 8, 2), (4, 4, 4), (1, 1, 8))  # rows, columns, and the turns that load together
+_TILES = ((8, 8, 2), (4, 4, 4), (1, 1, 8))  # rows, columns, and the K loop's unroll factor
 _WARPS_WANTED = 4  # for each SM
 
 
 def _chains(intent: Linear, device: DeviceInfo) -> int:
-    """One for each thread. Many rows fill the card with fewer, and then have less to join."""
+    """The split-K factor, with one partial sum per thread. Prefill has enough rows to fill the GPU
+    with fewer splits, which shortens the reduction."""
     return device.subgroup_size * (4 if intent.phase == "decode" else 1)
 
 
 def _tile(device: DeviceInfo, rows: int, columns: int, warps: int) -> tuple[int, int, int]:
-    """The largest that the rows fill, and of which there are enough."""
+    """The largest tile that the rows more than half fill, and that gives every SM enough warps."""
     for tile in _TILES:
         blocks = tiles(rows, tile[0]) * tiles(columns, tile[1])
         if tile[0] < 2 * rows and blocks * warps >= _WARPS_WANTED * device.sms:

@@ -1,4 +1,4 @@
-"""The portable arithmetic on CUDA and HIP, where it has kernels of its own."""
+"""The CUDA and HIP kernels that serve only portable mode."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ _SPAN = 1024  # as in source/portable_rows.py
 
 
 class _Tile(NamedTuple):
-    least: int  # rows, from which on it is taken
+    least: int  # the fewest rows for which this tile is used
     rows: int
     columns: int
     steps: int  # runs or groups of a chain that a thread loads at once
@@ -31,7 +31,7 @@ class _Tile(NamedTuple):
     registers: int = 0
 
 
-# These spread the work, and have no bearing on the bits.
+# Tiles do not affect the bits.
 _FLOATS = _Tile(5, 8, 32, 1, 256), _Tile(2, 4, 16, 2, 128), _Tile(1, 1, 8, 4, 128)
 _INTEGERS = _Tile(17, 32, 32, 1, 256), _Tile(2, 4, 16, 1, 256), _Tile(1, 1, 16, 2, 256)
 _HOPPER_FLOATS = _Tile(9, 8, 16, 1, 64, registers=168), *_FLOATS[:2], _Tile(1, 1, 4, 4, 128)
@@ -65,7 +65,8 @@ def _norm(work: Encoder, intent: Norm, out: Tensor, **given: Tensor) -> None:
 def _staged(
     work: Encoder, x: Tensor, weights: str | None, rms: tuple[Tensor, float] | None
 ) -> tuple[Tensor, Tensor | None]:
-    """The rows for weights of that float format, or else as digits, with their groups' planes."""
+    """Stage x for weights of the float format `weights`. If that is None, stage it as int8 digits,
+    and also return the groups' scales and sums."""
     count, depth = x.shape
     spans = tiles(depth, _SPAN)
     if weights:

@@ -75,7 +75,7 @@ def _gemm(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None:
     tile = tables.product(
         work.info, tables.kind(format, work.info), struct.m, len(struct.a) * intent.n
     )
-    if tile.specialised:  # A GEMM has no such kernel, and no rows but powers of two.
+    if tile.specialised:  # GEMM has no specialised kernel, and needs a power of two of rows.
         listed = tables.table(work.info).products["16-bit"]
         tile = min((each for each in listed if each.persistent), key=lambda each: each.columns)
     launch_first(_GEMM_VARIANTS, format, work.info, _Gemm(work, intent, struct, epilogue, tile))
@@ -103,7 +103,7 @@ def _operands(intent: _Product, device: DeviceInfo) -> dict[str, Operands]:
 
 
 def _settings(intent: _Product, device: DeviceInfo) -> dict[str, int]:
-    """Those of the first segment."""
+    """The settings that affect the bits, for the weight's first segment."""
     columns = intent.n if isinstance(intent, GEMM) else intent.out_features
     format, first = next(iter(_operands(intent, device).items()))
     settings = (
@@ -133,7 +133,8 @@ def _matrix_objection(intent: _Product, device: DeviceInfo) -> str | None:
 
 
 def _rows(intent: type[_Product], name: str, plain: Any, encode: Any, listed: Any) -> list[Kernel]:
-    """The same launches serve both paths, as Triton picks the instruction by the operands' type."""
+    """The matrix and vector table entries. They share their launches, as Triton picks the
+    instruction by the operand type."""
     facts: dict[str, Any] = dict(operands=_operands, settings=_settings, variants=listed)
     order = "float32 sums in ascending order"
     return [

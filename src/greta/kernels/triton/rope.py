@@ -12,7 +12,7 @@ from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
-_ROPE_ELEMENTS = 512  # that a thread block turns
+_ROPE_ELEMENTS = 512  # that a thread block rotates
 
 
 def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:

@@ -15,14 +15,15 @@ from greta.kernels.triton.tables import next_power_of_two, operand_type
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
-# The orders in which quantised weights take their rows, as source/fragments.py knows them.
+# The permutations of x along K that quantised weights need: the ORDER of `fragments.arranged`.
 _ORDERS = {None: 0, "lanes": 1, "tiles of 32 lanes": 32, "tiles of 64 lanes": 64}
 FLOAT8 = {dtypes.float8: "fp8e4nv", dtypes.float8_fnuz: "fp8e4b8"}  # as Triton calls them
 STREAMED = Form(dtypes.float16, "row", "lanes", STEP)
 
 
 def form_for(intent: Linear | ExpertLinear, format: str, device: DeviceInfo) -> Form:
-    """A row's scale completes the norm, and brings wider values into float16's range."""
+    """The form of x. A per-row scale holds RMSNorm's factor, and undoes any scaling of x into the
+    range of float16 or FP8."""
     dtype = operand_type(device, format)
     if FORMATS[format].dtype is None:
         return Form(dtype, "row", f"tiles of {device.subgroup_size} lanes", STEP)

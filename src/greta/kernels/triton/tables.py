@@ -1,8 +1,8 @@
 """Tile tables, by architecture.
 
-A product's tile decides speed alone: every tile of a list gives the same bits, so it may follow the
-number of rows. What decides bits (the matrix instruction, split-K, and all of
-attention's tile) follows only the intent and the device.
+A matmul's tile affects only speed: all tiles of a list give the same bits, so the choice may depend
+on the number of rows. Settings that affect the bits (the matrix instruction, split-K and
+attention's tile) depend only on the intent and the device.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,10 +28,10 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    persistent: int = 0  # If set, so many thread blocks an SM walk through the tiles, fed by TMA.
+    persistent: int = 0  # If set, the thread blocks per SM of the persistent TMA kernel.
     part: int = 0  # If set, the most rows that one dot takes.
-    streamed: bool = False  # Its warps share out the depth of one panel of quantised weights.
-    specialised: bool = False  # On Hopper, further warps fetch for it.
+    streamed: bool = False  # Selects the streaming kernel: split-K over warps, on one panel.
+    specialised: bool = False  # Selects Hopper's warp-specialised kernel.
 
     @property
     def part_rows(self) -> int:
@@ -44,8 +44,8 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1  # the most ways in which a row's keys are split (split-KV)
-    run: int = 1  # how many blocks in a row go to one split
-    fill: int = 0  # thread blocks an SM that work on the splits; it has no bearing on the bits
+    run: int = 1  # how many consecutive blocks of keys go to one split
+    fill: int = 0  # the target thread blocks per SM for split-KV; it does not affect the bits
     registers: int = 0  # a limit for each thread, on NVIDIA
 
 
@@ -56,12 +56,12 @@ class Table:
     prefill: AttentionTile  # for heads of 128 in 16 bits
     decode: AttentionTile
     wide: AttentionTile  # the largest that heads of over 256 leave room for
-    masked: AttentionTile | None = None  # in the place of `prefill`, with its keys and its bits
+    masked: AttentionTile | None = None  # replaces `prefill` under a mask, with the same bits
     dies: int = 1
 
 
 _FLOAT8 = {"sm_90": dtypes.float8, "gfx942": dtypes.float8_fnuz}
-_LOAD_COST = 100  # of a value of either operand, in multiplications
+_LOAD_COST = 100  # the cost of loading one operand value, in multiplications
 _FLOAT32 = (Tile(64, 64, 16, 4, 2), Tile(16, 32, 32, 2, 2))
 
 _HOPPER_PACKED = (
@@ -106,16 +106,16 @@ _HOPPER = Table(
     masked=AttentionTile(128, 64, 8, 3),
 )
 
-# With more rows in a dot, Triton would set waves side by side, and each would need all weights.
+# With more rows per dot, Triton would spread the waves along M, and each would need all weights.
 _CDNA_DECODED = tuple(Tile(rows, 128, 64, 4, 2, part=32) for rows in (128, 64, 32))
 
 # 64 KiB of LDS holds one step of both operands, and the next waits in registers. A wave has 64
-# lanes, so four fill a compute unit. With 304 of those, a decode step needs split-K.
+# lanes, so four fill a compute unit. With 304 CUs, a decode step needs split-K.
 _CDNA = Table(
     products={
         "float32": _FLOAT32,
         "16-bit": (
-            Tile(256, 128, 64, 8, 2),  # The other way round, it spills when it adds a residual.
+            Tile(256, 128, 64, 8, 2),  # 128 x 256 spills when it adds a residual.
             Tile(128, 128, 64, 4, 2),
             Tile(64, 64, 128, 4, 2),
             Tile(16, 64, 256, 4, 2),
@@ -135,8 +135,8 @@ _CDNA = Table(
 def _derived(target: str, lanes: int, shared_memory: int) -> Table:
     """For a card that we have not measured: tiles as large as its registers and memory allow.
 
-    A list keeps to one matrix instruction. Blackwell's own takes 64 columns of each weight and four
-    warps, so there no tile is smaller.
+    All tiles of a list must use the same matrix instruction. That of data-centre Blackwell needs 64
+    columns of each weight and four warps, so there no tile is smaller.
     """
     nvidia, own_units = target.startswith("sm_"), has_tensor_memory(target)
     # Each lane of RDNA holds a whole row of an operand, which leaves less room for sums.
@@ -173,12 +173,12 @@ def _derived(target: str, lanes: int, shared_memory: int) -> Table:
 
 
 def has_tensor_memory(target: str) -> bool:
-    """Blackwell's matrix units for data centres take their operands from there."""
+    """Whether the target is data-centre Blackwell, whose matrix units use tensor memory."""
     return target.startswith(("sm_10", "sm_11"))
 
 
 def next_power_of_two(count: int, least: int = 1, most: int = 2**30) -> int:
-    """The least that holds `count`, within bounds."""
+    """The smallest power of two that is at least `count`, clamped to `least` and `most`."""
     return min(max(1 << max(count - 1, 0).bit_length(), least), most)
 
 
@@ -187,7 +187,8 @@ _restraints: list[None] = []
 
 @contextmanager
 def shared_only() -> Iterator[None]:
-    """Inside, NVIDIA's cards get only the code that AMD's do. The bits are the same."""
+    """Turn off `hopper_features`, so that NVIDIA's cards run the kernels that AMD's do. The bits
+    are the same."""
     _restraints.append(None)
     try:
         yield
@@ -196,7 +197,7 @@ def shared_only() -> Iterator[None]:
 
 
 def hopper_features(device: DeviceInfo) -> bool:
-    """Whether kernels use dependent launch, TMA and inline PTX."""
+    """Whether kernels may use dependent launch, TMA and the PTX instructions added in sm_90."""
     return device.backend == "cuda" and int(device.target[3:]) >= 90 and not _restraints
 
 
@@ -212,7 +213,7 @@ def table(device: DeviceInfo) -> Table:
 
 
 def operand_type(device: DeviceInfo, format: str) -> DType:
-    """In which the matrix units get weights of that format, and their rows."""
+    """The type in which the matrix units multiply weights of that format, and their input."""
     entry = formats.resolve(format)
     if entry.by_row and device.target in _FLOAT8:
         return _FLOAT8[device.target]
@@ -224,7 +225,8 @@ def has_mfma(device: DeviceInfo) -> bool:
 
 
 def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Tile:
-    """The tile with which the busiest SM is done first. A few rows of quantised weights stream."""
+    """The tile with the least estimated time on the busiest SM. With few rows and quantised
+    weights, a streaming tile is taken instead."""
 
     def cost(tile: Tile) -> float:
         waves = tiles(tiles(rows, tile.rows) * tiles(columns, tile.columns), device.sms)
@@ -239,7 +241,7 @@ def product(device: DeviceInfo, weights: Weights, rows: int, columns: int) -> Ti
 def split_k(
     device: DeviceInfo, weights: Weights, phase: Phase, sides: int, columns: int, depth: int
 ) -> int:
-    """Into how many pieces the depth is cut, at multiples of STEP."""
+    """The split-K factor. Splits begin at multiples of STEP."""
     chosen = table(device)
     if phase != "decode" or weights not in chosen.fill:
         return 1
@@ -252,8 +254,9 @@ def split_k(
 
 
 def product_mfma(device: DeviceInfo, operand: DType, phase: Phase, columns: int) -> int:
-    """16x16 wastes less on few rows, and draws less power at the same rate. In float32 it reads
-    twice the operands of 32x32 for each product, which then counts."""
+    """The MFMA size, or 0 without MFMA. 16x16 wastes less on few rows, and draws less power at the
+    same rate. But it loads twice the operands of 32x32 per multiplication, which matters in
+    float32."""
     if not has_mfma(device):
         return 0
     return 32 if operand == dtypes.float32 and phase == "prefill" and columns >= 1024 else 16
@@ -262,7 +265,7 @@ def product_mfma(device: DeviceInfo, operand: DType, phase: Phase, columns: int)
 def attention(device: DeviceInfo, intent: Attention) -> AttentionTile:
     chosen = table(device)
     tile = chosen.decode if intent.phase == "decode" else chosen.prefill
-    if intent.window:  # More splits than it has runs would be empty.
+    if intent.window:  # Splits beyond the window's number of runs would be empty.
         runs = tiles(intent.window, tile.run * tile.keys) + 1
         tile = tile._replace(splits=next_power_of_two(runs, most=tile.splits))
     if intent.wider_dim > 128 or intent.quantised or intent.kv_dtype == dtypes.float32:
@@ -282,8 +285,8 @@ def attention(device: DeviceInfo, intent: Attention) -> AttentionTile:
 
 
 def with_mask(device: DeviceInfo, tile: AttentionTile) -> AttentionTile:
-    """A mask's tiles take shared memory too, which leaves an SM one thread block of three stages.
-    So that block is twice as tall, or else has two stages."""
+    """The mask's tiles need shared memory too, so with three stages only one thread block fits on
+    an SM. The tile is therefore made twice as tall, or else limited to two stages."""
     chosen = table(device)
     if chosen.masked and tile == chosen.prefill:
         return chosen.masked
@@ -291,7 +294,7 @@ def with_mask(device: DeviceInfo, tile: AttentionTile) -> AttentionTile:
 
 
 def attention_mfma(device: DeviceInfo, intent: Attention) -> int:
-    """With 32x32, the first dot's result is laid out as the second's operand."""
+    """The MFMA size. With 32x32, the scores already have the layout of the second dot's operand."""
     if not has_mfma(device):
         return 0
     tile = attention(device, intent)

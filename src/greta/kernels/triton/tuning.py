@@ -21,7 +21,7 @@ def variants(device: DeviceInfo, problem: Problem, usual: Tile) -> list[Tile]:
         size = getattr(usual, name)
         found += [usual._replace(**{name: other}) for other in (size // 2, size * 2)]
     found += [usual._replace(columns=2 * usual.columns, warps=2 * usual.warps)]
-    packed = kind in ("quantised", "8-bit")  # Their layout fixes the depth.
+    packed = kind in ("quantised", "8-bit")  # The weight layout fixes the depth.
     return [
         t
         for t in dict.fromkeys(found)

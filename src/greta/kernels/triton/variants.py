@@ -1,4 +1,4 @@
-"""The launches among which a product of packed weights picks. All give the same bits."""
+"""The kernel variants of a matmul with packed weights. All give the same bits."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _FINISH_BLOCK = 512
 _RING_BYTES = 200 << 10
 _STREAM_AHEAD = 1
 _STREAM_REGISTERS = 128  # so that an SM holds 16 warps, and a layer runs in one wave
-_LONGEST_LONE_NORM = 8192  # The row waits in registers.
+_LONGEST_LONE_NORM = 8192  # The whole row is kept in registers.
 
 
 def _tiled(call: Call, lone: Tensor | None = None) -> None:

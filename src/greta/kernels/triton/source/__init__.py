@@ -1,4 +1,5 @@
 """The kernels themselves. Only the compiler's processes import these modules.
 
-Parameters in capitals are compiled in, and so is a None. Offsets into tensors have 64 bits.
+Upper-case parameters are compile-time constants, and so is any argument that is None. Offsets into
+tensors have 64 bits.
 """

@@ -1,4 +1,5 @@
-"""The functions of intents/portable/arithmetic.py. No kernel is compiled with fusion."""
+"""The functions of intents/portable/arithmetic.py. All kernels are compiled without FMA
+contraction."""
 
 import triton
 import triton.language as tl
@@ -31,7 +32,8 @@ def from_bits(x: Tile) -> Tile:
 
 @triton.jit
 def flushed(x: Tile) -> Tile:
-    """Enough for a factor of a sum that is tidied in the end. No float16 is under FLOOR but 0."""
+    """A cheaper `tidy` that only flushes to zero. It suffices for a factor of a sum that is tidied
+    at the end. A nonzero float16 is never under FLOOR."""
     value = x.to(tl.float32)
     return value if x.dtype.is_fp16() else tl.where(tl.abs(value) < FLOOR, 0.0, value)
 
@@ -51,7 +53,7 @@ def shorten(x: Tile, OTHER: tl.constexpr) -> Tile:
 @triton.jit
 def exp2(x: Tile) -> Tile:
     inside = tl.where(x < -50, 0.0, x)
-    n = tl.where(inside <= 0, 0.5 - inside, 0.0).to(tl.int32)  # NaN has no integer.
+    n = tl.where(inside <= 0, 0.5 - inside, 0.0).to(tl.int32)  # NaN must not be cast.
     f = inside + n.to(tl.float32)
     high = ((f * 1.54035304e-4 + 1.33335581e-3) * f + 9.61812911e-3) * f + 5.55041087e-2
     series = ((high * f + 0.240226507) * f + 0.693147181) * f + 1
@@ -91,7 +93,7 @@ def decay(x: Tile) -> Tile:
 
 @triton.jit
 def sigmoid(x: Tile) -> Tile:
-    """That of expressions/functions.py."""
+    """The sigmoid of expressions/functions.py."""
     t = x * LOG2_E
     large = reciprocal(1 + decay(t))
     return tl.where(t < 0, decay(t) * large, large)
@@ -99,7 +101,7 @@ def sigmoid(x: Tile) -> Tile:
 
 @triton.jit
 def places(runs: Tile) -> Several:
-    """The first terms of all runs, then the second, and so on. A run is eight neighbours."""
+    """Split runs of eight consecutive terms into eight tensors: tensor i has term i of each run."""
     even, odd = tl.split(tl.reshape(runs, (runs.numel // RUN, 2, 2, 2)))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
@@ -112,7 +114,7 @@ def places(runs: Tile) -> Several:
 
 @triton.jit
 def extend(chains: Tile, runs: Tile) -> Tile:
-    """Continues each chain by one run."""
+    """Add one run of terms to each chain (a serial partial sum), in order."""
     terms = places(runs)
     for place in tl.static_range(RUN):
         chains += tl.reshape(terms[place], chains.shape)
@@ -121,9 +123,10 @@ def extend(chains: Tile, runs: Tile) -> Tile:
 
 @triton.jit
 def merged(chains: Tile) -> Tile:
-    """From [sums, chains] to [sums]: neighbours in pairs, then pairs in pairs.
+    """From [sums, chains] to [sums]: a pairwise tree sum.
 
-    A split brings a sum's chains into one thread. `tree_sums` would leave it in all that had one.
+    `tl.split` gathers a sum's chains in one thread. `tree_sums` would replicate the sum in every
+    thread that held a chain.
     """
     for _ in tl.static_range(5):
         if chains.shape[1] > 1:
@@ -134,7 +137,8 @@ def merged(chains: Tile) -> Tile:
 
 @triton.jit
 def total(terms: Tile) -> Tile:
-    """Of a vector. Chains that get no run would add only zeros, and are left out."""
+    """The portable sum of a vector. Chains that get no run would add only zeros, and are left
+    out."""
     ROUNDS: tl.constexpr = (terms.numel + CHAINS * RUN - 1) // (CHAINS * RUN)
     rounds = bits(tl.reshape(terms, (ROUNDS, terms.numel // ROUNDS)))
     chains = tl.zeros((terms.numel // ROUNDS // RUN,), tl.float32)
@@ -151,7 +155,7 @@ def tidy_logits(x: Tile) -> Tile:
 
 @triton.jit
 def whole(weight: Tile) -> Tile:
-    """A token's weight as an integer, of which the likeliest has 2^38."""
+    """A token's weight in fixed point, in which the likeliest token's is 2^38."""
     return (tl.where(weight > 0, weight, 0.0) * 274877906944.0).to(tl.int64)
 
 

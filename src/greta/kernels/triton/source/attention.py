@@ -1,8 +1,8 @@
 """Flash attention over pages.
 
-A tile's rows are the heads that share a key head, token after token, so each key is read once for
-all of them. Keys come in blocks at absolute positions, and a block that a query cannot see leaves
-its sums exactly as they were: a row's bits do not depend on its neighbours.
+The query heads of a KV head are packed into a tile's rows, token by token, so each key is read once
+for all of them. Keys come in blocks at absolute positions, and a fully masked block leaves a row's
+accumulators unchanged, so a row's bits do not depend on the other rows.
 
 A tile's sides are powers of two, so a wide head is held as a tuple of slices, to pad it less.
 """
@@ -73,12 +73,14 @@ def attention(
     WGMMA: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A `window` makes it causal. With several SPLITS (split-KV), run i of RUN blocks of keys goes
-    to split i mod SPLITS. A thread block that has all splits joins them itself. If `workers` share
-    them out, `out` gets each split's sums, and `statistics` its peak and total, for `merge`.
+    """Attention is causal if there is a `window`. With several SPLITS (split-KV), run i of RUN
+    blocks of keys goes to split i mod SPLITS. With one worker, a thread block merges its splits
+    itself. With several `workers`, `out` gets each split's sums and `statistics` its maximum and
+    total, for `merge`.
 
-    Without `v_strides`, v has those of k. With scales, k and v hold codes, which are multiplied as
-    float16. SCREENED says that keys before a row's window may be NaN, as `PagedAttention` allows.
+    Without `v_strides`, v has the strides of k. With scales, k and v hold codes, which are
+    multiplied as float16. SCREENED says that keys before a row's window may be NaN, as
+    `PagedAttention` allows.
     """
     begin(OVERLAP)
     worker = tl.program_id(0) % workers
@@ -143,14 +145,14 @@ def attention(
 
 @triton.constexpr_function
 def _width(dim: int, first: int) -> int:
-    """Of the slice of a head that starts at `first`."""
+    """The padded width of the slice of a head that starts at dimension `first`."""
     return int(min(max(triton.next_power_of_2(dim - first), 16), SLICE.value))
 
 
 @triton.jit
 def _slice(source: Several, at: Tile, wanted: Tile, DIM: tl.constexpr, FIRST: tl.constexpr) -> Tile:
-    """Of the rows that start `at`. Unwanted rows, and the padding of a head, read as zeros.
-    `source` is the address of their elements, and that of any scales."""
+    """Load one slice of the rows at the offsets `at`. Unwanted rows and a head's padding read as
+    zeros. `source` has the pointers to the elements and to any scales."""
     d = FIRST + tl.arange(0, _width(DIM, FIRST))[None, :]
     x = tl.load(source[0] + (at + d), wanted[:, None] & (d < DIM), 0.0)
     if source[1] is not None:
@@ -179,7 +181,7 @@ def _queries(
 def _screen(
     pool: Several, start: Scalar, stop: Scalar, V_DIM: tl.constexpr, PAGE: tl.constexpr
 ) -> Scalar:
-    """Where a tile is to start: after the last of these keys whose value is not finite."""
+    """The key at which a tile starts: the one after the last non-finite value in [start, stop)."""
     _, v, strides, table, pages = pool
     after = start
     for block in tl.range(start, stop, 16, num_stages=1):
@@ -205,7 +207,7 @@ def _mask_rows(mask: Several, batch: Scalar, head: Tile, token: Tile) -> Tile:
 
 @triton.jit
 def _adjusted(scores: Tile, cap: Scalar, given: Tile) -> Tile:
-    """The soft cap and a tile of the mask, for scores that count in bits."""
+    """Apply the soft cap and a tile of the mask to base-2 scores."""
     if cap is not None:
         small = tl.exp2(tl.abs(scores) * (-2 / cap))
         scores = tl.where(scores < 0, -LOG2_E * cap, LOG2_E * cap) * (1 - small) / (1 + small)
@@ -220,7 +222,8 @@ def _adjusted(scores: Tile, cap: Scalar, given: Tile) -> Tile:
 
 @triton.jit
 def _empty(total: Tile, DIM: tl.constexpr, ENTRIES: tl.constexpr) -> Several:
-    """Each row's peak, total and sums, and where a page was not mapped."""
+    """The initial softmax state: each row's maximum, total and sums, and flags for invalid
+    pages."""
     sums: Several = ()
     for first in tl.static_range(0, DIM, SLICE):
         sums += (tl.zeros((total.shape[0], _width(DIM, first)), tl.float32),)
@@ -246,8 +249,8 @@ def _blocks(
     WGMMA: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Several:
-    """Take in `count` blocks, from key `first` on."""
-    tl.assume(count > 0)  # With a way round the loop, the assembler makes each wgmma wait.
+    """Accumulate `count` blocks, from key `first` on."""
+    tl.assume(count > 0)  # If the loop might be skipped, ptxas serialises the wgmmas.
     for index in range(count):
         state = _block(
             state, view, pool, first + index * KEYS, KEYS, DIM, V_DIM, PAGE, WGMMA, MASKED
@@ -269,13 +272,13 @@ def _splits(
     RUN: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> Several:
-    """Take in a worker's splits in one loop, so that the loads never stop between them."""
+    """Accumulate all of a worker's splits in one loop, so that the pipeline never drains."""
     SPAN: tl.constexpr = RUN * KEYS
     start, stop = view[2], view[3]
     split, workers, used = work
     out, statistics, slots, there = outputs
     each = split + tl.arange(0, SPLITS) * workers
-    # An empty one takes a block.
+    # An empty split still takes one iteration.
     left = tl.maximum(stop - _first_key(each, start, SPAN, SPLITS), 1)
     rest = tl.minimum(tl.cdiv(left % (SPLITS * SPAN), KEYS), RUN)
     count = tl.sum(tl.where(each < used, left // (SPLITS * SPAN) * RUN + rest, 0), 0)
@@ -300,7 +303,7 @@ def _splits(
 
 @triton.jit
 def _first_key(split: Tile, start: Scalar, SPAN: tl.constexpr, SPLITS: tl.constexpr) -> Tile:
-    """Of the split's first run that does not end before `start`."""
+    """The first key of the split's first run that does not end before `start`."""
     return (start // SPAN + (split - start // SPAN & SPLITS - 1)) * SPAN
 
 
@@ -317,7 +320,7 @@ def _block(
     WGMMA: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Several:
-    """Take in the keys from `block` on."""
+    """Accumulate one block of KEYS keys, from key `block` on."""
     peak, total, sums, unmapped = state
     queries, scale, start, stop, positions, window, cap, mask = view
     k, v, strides, table, pages = pool
@@ -328,7 +331,7 @@ def _block(
         at = wide(block) * strides[0][2] + (wide(within) * strides[0][2])[:, None]
         value_at = wide(block) * strides[1][2] + (wide(within) * strides[1][2])[:, None]
     else:
-        # One entry of the table for each page where blocks are whole pages, else for each key.
+        # Load one page table entry per page if a block is whole pages, else one per key.
         firsts = block + tl.arange(0, unmapped.shape[0]) * (KEYS // unmapped.shape[0])
         listed = (firsts + KEYS // unmapped.shape[0] > start) & (firsts < stop) if MASKED else True
         page = tl.load(table + firsts // PAGE, listed, 0).to(tl.uint32)
@@ -339,13 +342,13 @@ def _block(
         at = (wide(page) * strides[0][0] + wide(slot) * strides[0][2])[:, None]
         value_at = (wide(page) * strides[1][0] + wide(slot) * strides[1][2])[:, None]
 
-    # Triton lays out the row sums by the last load or dot before them. Were that the mask's
-    # load, the order of their terms would differ between the loops.
+    # Triton takes the row sums' layout from the last load or dot before them. If that were the
+    # mask's load, the order of summation would differ between the loops.
     given = None
     if mask is not None:
         given = tl.load(mask[0] + wide(key[None, :]) * mask[1], wanted[None, :], 0)
-    # Values that came after the first dot would take over the keys' shared memory. ptxas 12.8
-    # can miscompile the wgmma descriptors of two unlike tiles that have one address.
+    # Values loaded after the first dot would reuse the keys' shared memory, and ptxas 12.8 can
+    # miscompile the wgmma descriptors of two different tiles at one address.
     if WGMMA:
         values = _slice(v, value_at, wanted, V_DIM, 0)
     scores = tl.zeros((scale.shape[0], KEYS), tl.float32)
@@ -386,7 +389,7 @@ def merge(
     BATCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Join one head's splits in ascending order. The loads of a BATCH of them fly together."""
+    """Merge one head's splits in ascending order, with the loads of BATCH splits in flight."""
     begin(OVERLAP)
     head, d = wide(tl.program_id(0)), tl.arange(0, WIDTH)
     if lengths is not None:

@@ -14,7 +14,7 @@ ROUND = tl.constexpr(1.5 * 2**23)  # Adding it leaves the nearest integer in the
 def dequantised(
     codes: Tile, scales: Pointer, at: Tile, wanted: Tile, DIM: tl.constexpr, FIRST: tl.constexpr
 ) -> Tile:
-    """As float16. The tile's columns are those from FIRST on, of the rows that start `at`."""
+    """The codes as float16 values. They are columns FIRST onwards of the rows at offsets `at`."""
     GROUPS: tl.constexpr = codes.shape[1] // GROUP
     group = FIRST // GROUP + tl.arange(0, GROUPS)[None, :]
     scale = tl.load(scales + (at // GROUP + group), wanted & (group < DIM // GROUP), 0.0)
@@ -24,7 +24,7 @@ def dequantised(
 
 @triton.jit
 def quantised(x: Tile, scales: Pointer, at: Tile, wanted: Tile, DIM: tl.constexpr) -> Tile:
-    """The codes of the rows that start `at`. It stores their scales."""
+    """Quantise the rows that belong at offsets `at`: store their scales and return their codes."""
     GROUPS: tl.constexpr = x.shape[1] // GROUP
     groups = tl.reshape(x, (x.shape[0], GROUPS, GROUP))
     peak = tl.max(groups.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2)  # As bits, NaN is largest.

@@ -16,7 +16,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def begin(OVERLAP: tl.constexpr) -> None:
-    """Where launches overlap: let the next kernel start, and wait for the last one's writes."""
+    """With programmatic dependent launch, let the next kernel start and wait for the previous
+    one."""
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
@@ -26,7 +27,7 @@ def begin(OVERLAP: tl.constexpr) -> None:
 def prefetch(start: Tile, size: Tile) -> None:
     """Have Hopper bring that many bytes, a multiple of 16, into its L2 cache.
 
-    It changes no result, so a kernel may ask while it still waits for the one before.
+    It changes no result, so a kernel may call it before waiting for the previous kernel.
     """
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
@@ -40,7 +41,7 @@ def prefetch(start: Tile, size: Tile) -> None:
 
 @triton.jit
 def load_first(PTX: tl.constexpr) -> None:
-    """Without this fence, NVIDIA's assembler saves registers by making earlier loads last."""
+    """A scheduling fence. Without it, ptxas delays earlier loads to save registers."""
     if PTX:
         tl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], tl.int32, False, 1)
 
@@ -67,7 +68,7 @@ def power_of_two(exponent: Tile) -> Tile:
 
 @triton.jit
 def excess(peak: Tile) -> Tile:
-    """The exponent whose power of two, divided out, leaves `peak` just under 2^15."""
+    """The exponent e for which `peak` / 2^e lies in [2^14, 2^15), at the top of float16's range."""
     exponent = (peak.to(tl.int32, bitcast=True) >> 23 & 255) - 127 - 14
     return tl.minimum(tl.maximum(exponent, -100), 113)
 
@@ -108,7 +109,7 @@ def parted(x: Tile) -> Several:
 
 @triton.jit
 def tree_of(terms: Several) -> Tile:
-    """The sum of neighbours in pairs, then of pairs in pairs."""
+    """The pairwise tree sum of a tuple of tensors."""
     for _ in tl.static_range(6):
         if len(terms) > 1:
             halved: Several = ()
@@ -120,18 +121,18 @@ def tree_of(terms: Several) -> Tile:
 
 @triton.jit
 def tree_sum(x: Tile) -> Scalar:
-    """Neighbours in pairs, then pairs in pairs. The order of tl.sum follows the tile's layout,
-    which the compiler picks by a tensor's alignment."""
+    """A pairwise tree sum, whose order is fixed. That of tl.sum depends on the tile's layout, which
+    the compiler picks by a tensor's alignment."""
     for _ in tl.static_range(16):
         if x.shape[0] > 16:
             x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2)), 1)
-    # What is left lies in several warps, and changes hands once.
+    # The remaining terms lie in several warps, and are exchanged only once.
     return tl.sum(tree_of(parted(x[None, :])), 0)
 
 
 @triton.jit
 def tree_sums(x: Tile) -> Tile:
-    """The same tree, along the second axis."""
+    """The same sum as `tree_sum`, along the second axis."""
     for _ in tl.static_range(8):
         if x.shape[1] > 2:
             x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)

@@ -1,4 +1,5 @@
-"""The gated delta net. An input is a pointer and the stride from one place to the next."""
+"""The gated delta net. An input is a (pointer, stride) tuple, indexed by a token's place (see
+sequences.py)."""
 
 import triton
 import triton.language as tl
@@ -20,7 +21,7 @@ def _at(x: Several, place: Tile) -> Tile:
 
 @triton.jit
 def _gather(x: Several, places: Tile, columns: Tile) -> Tile:
-    """With zeros for the place -1."""
+    """Load those columns of the tokens at `places`. Place -1 reads as zeros."""
     return tl.load(_at(x, places)[:, None] + columns[None, :], (places >= 0)[:, None], 0.0)
 
 
@@ -32,8 +33,8 @@ def _sigmoid(x: Tile) -> Tile:
 
 @triton.jit
 def _softplus(x: Tile) -> Tile:
-    """A GPU's logarithm is coarse near 1, where a head that forgets slowly needs it. So this takes
-    log(1 + y) as the series of 2 atanh(y / (2 + y))."""
+    """A GPU's log is inaccurate near 1, which matters for a head that decays slowly. So log(1 + y)
+    is computed as the series of 2 atanh(y / (2 + y))."""
     small = tl.exp(-tl.abs(x))
     z = small / (2 + small)
     series = tl.zeros_like(x)
@@ -44,7 +45,7 @@ def _softplus(x: Tile) -> Tile:
 
 @triton.jit
 def _gates(gates: Several, head: Scalar, place: Tile) -> tuple[Tile, Tile]:
-    """g and beta. At the place -1 the state neither decays nor learns."""
+    """The log decay g, and beta. Both are 0 at place -1, which leaves the state unchanged."""
     a, b, decay, dt_bias = gates
     real = place >= 0
     x = tl.load(_at(a, place) + head, real, 0.0) + tl.load(dt_bias + head)
@@ -69,7 +70,8 @@ def convolution_decode(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A thread block takes some channels of a sequence, and of the row that has its index."""
+    """A thread block takes BLOCK channels of sequence i, and zeroes them in row i if that row is
+    padding."""
     begin(OVERLAP)
     across = tl.cdiv(channels, BLOCK)
     index, c = tl.program_id(0) // across, tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
@@ -97,7 +99,7 @@ def convolution_decode(
 
 @triton.jit
 def _history(source: Several, nth: Tile, c: Tile, KEPT: tl.constexpr) -> Tile:
-    """Of a sequence's state followed by its inputs, the rows `nth`."""
+    """Rows `nth` of the concatenation of a sequence's saved state and its inputs."""
     x, order, initial, resumes, channels = source
     places = tl.load(order + nth - KEPT, nth >= KEPT, -1)
     from_state = (nth < KEPT)[:, None]
@@ -146,7 +148,7 @@ def convolution_prefill(
     places = tl.load(order + chunk * CHUNK + i)[:, None]
     tl.store(out + wide(places) * channels + c, sums * _sigmoid(sums), (places >= 0) & held)
 
-    # A chunk is longer than the state, so only the first reads it, and may overwrite it.
+    # The state is shorter than a chunk, so only the first chunk reads it and can safely update it.
     if chunk == first:
         nth = tl.load(owners + 2 * row + 1) + tl.minimum(i, KEPT - 1)
         latest = _history(source, nth, c, KEPT)
@@ -164,8 +166,9 @@ def _strip(
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[Scalar, Scalar, Tile, Tile]:
-    """The columns of a state are independent, and a thread block takes some of one. This gives its
-    sequence, its head, its columns among all heads' values, and its first rows within a slot."""
+    """A state's columns are independent, so a thread block takes a strip of COLUMNS. Return the
+    strip's sequence, its head, its columns among all heads' values, and the offsets of its first
+    DEPTH rows within a slot."""
     STRIPS: tl.constexpr = VALUE_DIM // COLUMNS
     state = tl.program_id(0) // STRIPS
     head, columns = state % heads[0], tl.program_id(0) % STRIPS * COLUMNS + tl.arange(0, COLUMNS)
@@ -175,7 +178,8 @@ def _strip(
 
 @triton.jit
 def _key_columns(heads: Several, head: Scalar, KEY_DIM: tl.constexpr, DEPTH: tl.constexpr) -> Tile:
-    """The first of them. `heads` counts value heads, key heads, and neighbours that share one."""
+    """The first DEPTH columns of q and k for a value head. `heads` is (value heads, key heads,
+    consecutive value heads that share a key head)."""
     return head // heads[2] % heads[1] * KEY_DIM + tl.arange(0, DEPTH)
 
 
@@ -221,7 +225,8 @@ def delta_decode(
 
 @triton.jit
 def _inverse(lower: Tile, CHUNK: tl.constexpr) -> Tile:
-    """Of the identity plus the part of `lower` below its diagonal, by blocks that double in size.
+    """Invert the identity plus the strictly lower triangle of `lower`, in blocks that double in
+    size.
 
     Every intermediate is a block of the inverse itself, which is bounded. A series in the powers
     of `lower` would cancel large terms where keys repeat.
@@ -237,7 +242,7 @@ def _inverse(lower: Tile, CHUNK: tl.constexpr) -> Tile:
 
 @triton.jit
 def _coefficients(start: Pointer, index: Scalar, CHUNK: tl.constexpr) -> Several:
-    """Where those of one chunk and head lie. With S the state before it, and q, k and v as given:
+    """Pointers to one chunk's and head's coefficients. With S the state before the chunk:
 
     u = solve @ (v - recall * (k @ S))
     result = read * (q @ S) + mix @ u
@@ -267,7 +272,7 @@ def delta_coefficients(
     EPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """All of the chunked rule that does not depend on the state, for one chunk and one head."""
+    """The part of the chunked rule that does not depend on the state, for one chunk and head."""
     begin(OVERLAP)
     chunk, head, t = tl.program_id(0) // heads[0], tl.program_id(0) % heads[0], tl.arange(0, CHUNK)
     stretch, padding = padding_of(batch, chunk, CHUNK)
@@ -287,8 +292,8 @@ def delta_coefficients(
     query_scales = tl.rsqrt(tl.sum(squares, 1) + EPS) * KEY_DIM**-0.5
     g, beta = _gates(gates, head, places)
 
-    # Each decay has a sum of its own. A difference of running sums would lose small steps that
-    # follow a large one.
+    # Each pair's log decay is summed separately. A difference of running sums would lose small
+    # steps that follow a large one.
     steps = tl.where(i > j, g[:, None], 0.0)
     between = tl.where(i >= j, tl.exp(tl.cumsum(steps, 0)), 0.0) * key_scales[None, :]
     so_far = tl.exp(tl.sum(tl.where(i >= j, g[None, :], 0.0), 1))

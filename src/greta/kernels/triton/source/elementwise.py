@@ -1,7 +1,7 @@
 """An expression, or a gather, over axes with any strides.
 
-An operand is a tuple: of a pointer and its strides, or of a number alone. `shape` lacks the
-outermost axis, whose size does not matter.
+An operand is (pointer, strides) or (number,). `shape` omits the outermost axis, whose size does not
+matter.
 """
 
 import triton
@@ -46,7 +46,8 @@ def gather(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Moves bits from where the second operand's offsets point, all within `reach`."""
+    """Copy elements of operand 0, bit for bit, from the offsets in operand 1. `reach` is unused
+    here: it tells the runtime which memory may be read."""
     begin(OVERLAP)
     at = tl.program_id(0).to(count.dtype) * BLOCK + tl.arange(0, BLOCK)
     skip = tl.load(_locate(operands[1], at, shape, None), at < count, -1)
@@ -70,9 +71,9 @@ def rowwise(
     HELD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A thread block takes a row, which `shape` lacks too. Bit i of MAXIMA says whether reduction i
-    is a maximum or a sum, and that of INTEGERS whether it is one of integers. A row that is HELD
-    is one block, and is loaded only once."""
+    """A thread block takes a row; `shape` omits the row's axis too. Bit i of MAXIMA is set if
+    reduction i is a maximum, not a sum, and bit i of INTEGERS if it reduces integers. If HELD, the
+    row fits one block and is loaded only once."""
     begin(OVERLAP)
     row, within = tl.program_id(0), tl.arange(0, BLOCK)
     source = (operands, row, shape, width)
@@ -142,7 +143,7 @@ def _read(operands: Several, at: Tile, shape: Several, k: Tile, inside: Tile) ->
 
 @triton.jit
 def _locate(operand: Several, at: Tile, shape: Several, k: Tile) -> Tile:
-    """Element `at`, or element k of row `at`."""
+    """The address of element `at`, or of element k of row `at`."""
     pointer, strides = operand
     for axis in tl.static_range(len(shape), 0, -1):
         pointer += wide(at % shape[axis - 1]) * strides[axis]

@@ -1,8 +1,8 @@
-"""From a product's sums to its result.
+"""The matmul epilogue.
 
-An epilogue is `out`, its row stride, the scales of x's rows, those of the weights, and the operands
-of its function. Each operand is a tuple: of a matrix and its row stride, or of a vector or a number
-alone. A matrix with one value a row has its column stride of 0 as well.
+An `epilogue` tuple has `out`, its row stride, the scales of x's rows, the weights' scales, and the
+function's operands. An operand is (matrix, row stride), (vector,) or (number,). A matrix with one
+value per row is (matrix, row stride, 0).
 """
 
 import triton
@@ -15,9 +15,9 @@ from greta.kernels.triton.source.common import Scalar, Several, Tile, wide
 def fetch(
     epilogue: Several, m: Tile, source: Tile, n: Tile, inside: Tile, columns: Scalar
 ) -> Several:
-    """What `apply` needs for row `m` of the result, which comes from row `source` of x.
+    """Load what `apply` needs for row `m` of the result, which comes from row `source` of x.
 
-    A short kernel asks before its loop.
+    A short kernel calls this before its main loop, to hide the loads' latency.
     """
     _, _, scales, _, operands = epilogue
     scale = 1.0

@@ -25,7 +25,7 @@ def _tidy(x: Tile, PORTABLE: tl.constexpr) -> Tile:
 
 @triton.jit
 def _best(keys: Tile, open: Tile, e: Tile, BLOCK: tl.constexpr) -> Tile:
-    """Which of the open ones is the first with the highest key."""
+    """A one-hot mask of the first expert with the highest key, among those where `open` is set."""
     highest = open & (keys == tl.max(tl.where(open, keys, -INFINITY), 0))
     return e == tl.min(tl.where(highest, e, BLOCK), 0)
 
@@ -113,11 +113,11 @@ def gather(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Sort the pairs of a row and an expert into tiles of ROWS, with one expert each.
+    """Sort the (row, expert) pairs into tiles of ROWS, with one expert each.
 
-    A tile's owner is its expert, and its members are places in `choices`. Both are -1 where there
-    is none. Expert e starts at tile e + (the pairs of lower experts) // ROWS, which leaves room for
-    all before it, so no thread block needs another's count.
+    `owners` gets each tile's expert, and `members` its pairs, as indices into `choices`. Unused
+    entries are -1. Expert e starts at tile e + (the pairs of lower experts) // ROWS, which leaves
+    room for all lower experts, so no thread block needs another's count.
     """
     begin(OVERLAP)
     expert, within = tl.program_id(0), tl.arange(0, BLOCK)
@@ -144,8 +144,8 @@ def gather(
 def members_of(routing: Several, tile: Scalar, slots: Tile, ROWS: tl.constexpr) -> Several:
     """For those slots of a tile: the row of the result, the row of x, and whether there is one.
 
-    `routing` has the tiles' owners, the stride of the experts' weights, how many rows of the result
-    come from one of x, and the members from `gather`. Without those, each pair is a tile.
+    `routing` has the tiles' owners, the stride between experts' weights, the number of result rows
+    per row of x, and optionally the members from `gather`. Without members, each pair is a tile.
     """
     if len(routing) > 3:
         m = tl.load(routing[3] + tile * ROWS + slots)

@@ -19,14 +19,15 @@ HIDDEN = tl.constexpr(-1e30)  # as in intents/attention.py
 
 @triton.jit
 def tile_of(index: Scalar, kv_heads: Scalar, rows: Scalar, ROWS: tl.constexpr) -> Several:
-    """A tile's sequence, key head and first row."""
+    """A tile's sequence, KV head and first row."""
     down = tl.cdiv(rows, ROWS)
     return wide(index // kv_heads // down), index % kv_heads, index // kv_heads % down * ROWS
 
 
 @triton.jit
 def seen_by(first: Scalar, last: Scalar, tokens: Scalar, keys: Scalar, window: Scalar) -> Several:
-    """Some of those tokens sees each key from `start` to `stop`, and all see `low` to `high`."""
+    """The key ranges of the tokens `first` to `last`: at least one of them sees each key in [start,
+    stop), and all of them see [low, high)."""
     start, low, high, stop = 0, 0, keys, keys
     if window is not None:
         start = tl.maximum(keys - tokens + first - window + 1, 0)
@@ -38,7 +39,7 @@ def seen_by(first: Scalar, last: Scalar, tokens: Scalar, keys: Scalar, window: S
 
 @triton.jit
 def rounded(slices: Several, scale: Tile, TYPE: tl.constexpr) -> tuple[Several, Tile]:
-    """The queries' slices in that type, and what turns a row's products into scores in bits."""
+    """The query slices cast to TYPE, and each row's factor from a q.k sum to a base-2 score."""
     # With a positive scale, the largest score is that of the largest product.
     slices = [tl.where(scale[:, None] < 0, -each, each) for each in slices]
     scale = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
@@ -53,7 +54,7 @@ def rounded(slices: Several, scale: Tile, TYPE: tl.constexpr) -> tuple[Several, 
 
 @triton.jit
 def hidden(scores: Tile, key: Tile, positions: Tile, stop: Scalar, window: Scalar) -> Tile:
-    """With -inf for the keys that a row does not see."""
+    """The scores, with -inf for the keys that a row does not see."""
     if window is None:
         visible = key[None, :] < stop
     else:
@@ -63,7 +64,8 @@ def hidden(scores: Tile, key: Tile, positions: Tile, stop: Scalar, window: Scala
 
 @triton.jit
 def softmax(scores: Tile, factor: Tile, peak: Tile, total: Tile) -> Several:
-    """A block's weights, the factor for the sums before it, and the new peak and total."""
+    """One step of online softmax: the block's weights, the factor that rescales the earlier sums,
+    and the new maximum and total."""
     higher = tl.maximum(peak, tl.max(scores, 1) * factor)
     base = tl.where(higher == -INFINITY, 0.0, higher)
     weights = tl.exp2(tl.fma(scores, factor[:, None], -base[:, None]))
@@ -73,20 +75,21 @@ def softmax(scores: Tile, factor: Tile, peak: Tile, total: Tile) -> Several:
 
 @triton.jit
 def join(joined: Several, peak: Tile, total: Tile, sums: Several) -> Several:
-    """The peak, the total and the sums of the splits so far, with those of the next."""
+    """Merge the next split's maximum, total and sums into those of the earlier splits."""
     higher = tl.maximum(joined[0], peak)
     base = tl.where(higher == -INFINITY, 0.0, higher)
     old, new = tl.exp2(joined[0] - base), tl.exp2(peak - base)
     both: Several = ()
     for i in tl.static_range(len(sums)):
         summed = tl.fma(joined[2][i], tl.expand_dims(old, -1), sums[i] * tl.expand_dims(new, -1))
-        both += (summed + 0.0,)  # An empty split would turn -0 into 0, so none is left.
+        both += (summed + 0.0,)  # Merging an empty split would turn -0 into +0, so always do that.
     return higher, tl.fma(joined[1], old, total * new), both
 
 
 @triton.jit
 def finish(peak: Tile, total: Tile, ending: Several, place: Tile, head: Tile, there: Tile) -> Tile:
-    """What the sums are to be multiplied by. `ending` has any sinks and log-sum-exps."""
+    """Return the softmax normaliser, and store any log-sum-exp. `ending` is (sinks, lse), of which
+    either may be None."""
     sinks, lse = ending
     shrink = 1.0
     if sinks is not None:

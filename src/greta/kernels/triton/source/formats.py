@@ -33,7 +33,7 @@ def side(step: Tile, rows: Tile, groups: Tile, wanted: Tile, CODEC: tl.constexpr
 
 @triton.jit
 def _item(words: Tile, index: Tile, wanted: Tile, BITS: tl.constexpr) -> Tile:
-    """It comes in the lowest bits, below its neighbours."""
+    """Load item `index` of BITS bits into a word's low bits. The higher bits are not cleared."""
     return tl.load(words + index * BITS // 32, wanted, 0) >> index * BITS % 32
 
 
@@ -74,7 +74,7 @@ def _factor(factors: Tile, field: Scalar, CODEC: tl.constexpr) -> Tile:
 
 @triton.jit
 def read(start: Tile, wanted: Tile, COUNT: tl.constexpr) -> Several:
-    """So many words from each address, in one load."""
+    """Load COUNT words from each address, as one vector load."""
     at = tl.expand_dims(start, -1) + tl.arange(0, COUNT)
     wanted = tl.expand_dims(wanted & tl.full(start.shape, True, tl.int1), -1)
     return parted(tl.load(at, wanted, cache_modifier=".cg").to(tl.uint32))
@@ -84,7 +84,8 @@ def read(start: Tile, wanted: Tile, COUNT: tl.constexpr) -> Several:
 def codes(
     step: Tile, rows: Tile, groups: Tile, wanted: Tile, CODEC: tl.constexpr, READ: tl.constexpr
 ) -> Several:
-    """Each group's words: those of the low plane, then those of the high one. READ is as `read`."""
+    """Each group's words: those of the low plane, then those of the high one. READ is `read` or an
+    equivalent."""
     words: Several = ()
     for plane in tl.static_range(len(CODEC.planes)):
         pieces = _pieces(step, rows, groups, plane, CODEC)
@@ -95,8 +96,8 @@ def codes(
 
 @triton.jit
 def lane_codes(step: Tile, rows: Tile, groups: Tile, lanes: Tile, CODEC: tl.constexpr) -> Several:
-    """As `codes`, where four lanes share a group. Lane t finds the codes from 4t and from 4t + 16
-    on where the group's first and fifth four would be."""
+    """Like `codes`, where four lanes share a group. Lane t gets codes 4t to 4t + 3 in the position
+    of codes 0 to 3, and codes 4t + 16 to 4t + 19 in that of codes 16 to 19."""
     words: Several = ()
     for plane in tl.static_range(len(CODEC.planes)):
         pieces = _pieces(step, rows, groups, plane, CODEC)
@@ -121,11 +122,11 @@ def _pieces(
 
 @triton.jit
 def levels(words: Several, PAIR: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """Two of a group's levels, less CODEC.middle, as a word of two float16. They are exact.
-    Pair 2j + a has the values 4j + a and 4j + a + 2.
+    """Two of a group's levels, minus CODEC.middle, as a word of two float16. They are exact. Pair
+    2j + a has the values 4j + a and 4j + a + 2.
 
-    Under an exponent of 2^10, a float16's mantissa counts in ones from its lowest bit, and under
-    2^6 from its fifth, which saves the upper half of a byte its shift.
+    The codes are ORed into a float16's mantissa. With an exponent of 2^10, mantissa bit 0 is worth
+    1. With 2^6, bit 4 is, so a byte's upper nibble needs no shift.
     """
     VALUE: tl.constexpr = PAIR // 2 * 4 + PAIR % 2
     LOW: tl.constexpr = CODEC.low
@@ -159,8 +160,8 @@ def _field(
     others: Tile,
     PTX: tl.constexpr,
 ) -> Tile:
-    """The bits that MASK has of a pair's codes, from bit UP on, beside `others`. The plane has BITS
-    words, from word FIRST on."""
+    """Extract a pair's codes, masked by MASK and shifted up by UP, and OR them into `others`. The
+    plane is the BITS words from word FIRST on."""
     DOWN: tl.constexpr = VALUE % 2 * 8 + VALUE // (4 * BITS) * BITS - UP
     word = words[FIRST + VALUE // 4 % BITS]
     word = word >> DOWN if DOWN >= 0 else word << -DOWN
@@ -169,9 +170,9 @@ def _field(
 
 @triton.jit
 def level_bytes(words: Several, FOUR: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """A group's levels from 4 * FOUR on, as the int8 of a word."""
+    """Four of a group's levels, from 4 * FOUR on, packed as int8 in one word."""
     EACH: tl.constexpr = 0x01010101
-    if CODEC.tabled or CODEC.e2m1_codes:  # Around 1,536, a float16's low byte counts in ones.
+    if CODEC.tabled or CODEC.e2m1_codes:  # A float16 near 1,536 has an ulp of 1.
         even = pairs.add(levels(words, 2 * FOUR, CODEC, PTX), pairs.of_bits(0x6600), PTX)
         odd = pairs.add(levels(words, 2 * FOUR + 1, CODEC, PTX), pairs.of_bits(0x6600), PTX)
         return even & 0xFF00FF | (odd & 0xFF00FF) << 8
@@ -183,7 +184,7 @@ def level_bytes(words: Several, FOUR: tl.constexpr, CODEC: tl.constexpr, PTX: tl
             word |= (
                 words[LOW + FOUR % HIGH] >> FOUR // HIGH * HIGH & ((1 << HIGH) - 1) * EACH
             ) << LOW
-        if CODEC.bias != CODEC.middle:  # Counted from -128, no byte borrows from its neighbour.
+        if CODEC.bias != CODEC.middle:  # Biased by 128, no byte borrows from its neighbour.
             word = word + (128 - CODEC.bias + CODEC.middle) * EACH ^ 128 * EACH
         return word
 

@@ -1,9 +1,9 @@
-"""Quantised weights as a dot's operand, decoded in the lanes from which the matrix unit takes them.
+"""Dequantising weights in registers, directly into the matrix instruction's operand layout.
 
-Tensors here have one element for each thread, and a warp has a panel. With 32 LANES, a thread has
-rows r and r + 8 of it, and with 64 it has one row. `operand` only renames registers, as long as
-Triton lays out the dot as the hardware's manual does. Where it does not, it moves them, which costs
-time and changes no bit.
+Tensors here have one element per thread, and a warp takes one panel. With 32 LANES, a thread has
+the panel's rows r and r + 8; with 64, it has one row. `operand` only renames registers, as long as
+Triton gives the dot the layout in the hardware's manual. Otherwise Triton shuffles them between
+lanes, which is slower but gives the same bits.
 """
 
 import triton
@@ -17,7 +17,8 @@ from greta.kernels.triton.source.formats import PANEL, TURN
 @triton.jit
 def places(thread: Tile, LANES: tl.constexpr) -> tuple[Tile, Tile, Tile]:
     """Each thread's warp, its first row, and its group of a turn."""
-    # If Triton knew of neighbours, it would give their loads to one thread.
+    # `max_contiguous` hides that indices are consecutive, or Triton would give their loads to one
+    # thread.
     if LANES == 32:
         return thread // 32, thread % 32 // 4, tl.max_contiguous(thread % 4, 1)
     else:
@@ -28,11 +29,12 @@ def places(thread: Tile, LANES: tl.constexpr) -> tuple[Tile, Tile, Tile]:
 def own_rows(
     weights: Several, fits: Several, span: Several, warp: Tile, row: Tile, LANES: tl.constexpr
 ) -> Several:
-    """For each of a thread's rows of a tile: its panel, its place there, and its weight's fit.
-    `span` has the tile's first row of the weights, their last one, and their row stride.
+    """For each of a thread's weight rows: its panel, its row in the panel, and its weight's `fit`,
+    the power of two that brings it into float16's range. `span` is (the tile's first weight row,
+    the weight's last row, the row stride).
 
-    A gate and an up weight make one operand, in which they take turns every eight rows. So a warp
-    needs no more registers for the two than for one.
+    A gate and an up weight form one operand, interleaved every eight rows, so a warp needs no more
+    registers for two weights than for one.
     """
     SIDES: tl.constexpr = len(weights)
     own: Several = ()
@@ -49,7 +51,7 @@ def own_rows(
 
 @triton.jit
 def sides_of(sums: Tile, SIDES: tl.constexpr) -> Several:
-    """The sums of each weight, from those of an operand in which they take turns."""
+    """De-interleave the sums of a gate and an up weight."""
     if SIDES == 1:
         return (sums,)
     else:
@@ -60,7 +62,8 @@ def sides_of(sums: Tile, SIDES: tl.constexpr) -> Several:
 
 @triton.jit
 def row_scales(weight: Pointer, n: Tile, span: Several, CODEC: tl.constexpr) -> Tile:
-    """For the sums of undecoded weights. The MI300X's FP8 has the same bits for half the number."""
+    """The per-row scales for the sums of FP8 weights. The MI300X's FP8 (fnuz) reads the same bits
+    as half the value, so its scales are doubled."""
     n = tl.minimum(n, span[1])
     bits = formats.side(formats.panels(weight, n, span[2]), n % PANEL, n * 0, True, CODEC)
     return formats.scales(bits, 0, CODEC)[0] * (1 if CODEC.operand == "fp8e4nv" else 2)
@@ -70,8 +73,8 @@ def row_scales(weight: Pointer, n: Tile, span: Several, CODEC: tl.constexpr) -> 
 def fetch(
     own: Several, at: Scalar, group: Tile, wanted: Tile, CODEC: tl.constexpr, READ: tl.constexpr
 ) -> Several:
-    """A thread's share of a turn, in the step that is `at` so many words: for each of its rows, a
-    group's codes and side words, and the fit."""
+    """Load a thread's share of a turn, from the step at word offset `at`. For each of its rows,
+    return one group's codes and side words, and the fit."""
     shares: Several = ()
     for r in tl.static_range(len(own)):
         panel, row, fit = own[r]
@@ -85,7 +88,7 @@ def decoded(shares: Several, HALF: tl.constexpr, CODEC: tl.constexpr, PTX: tl.co
     """Words for `operand`: the codes of a turn, if the matrix units take those, or else half a
     turn's weights in float16, times their fit, which is a power of two.
 
-    Levels are centred, or rounding the offset would hurt.
+    Levels are centred on zero, which reduces the error from rounding the offset to float16.
     """
     words: Several = ()
     for r in tl.static_range(len(shares)):
@@ -109,7 +112,7 @@ def decoded(shares: Several, HALF: tl.constexpr, CODEC: tl.constexpr, PTX: tl.co
 def operand(words: Several, TYPE: tl.constexpr, LANES: tl.constexpr, MMA: tl.constexpr) -> Tile:
     """From eight words for each of a thread's rows to [warps, rows, 128 bytes].
 
-    MMA says that one of NVIDIA's instructions takes it from registers.
+    MMA says that the operand feeds an NVIDIA instruction that reads it from registers.
     """
     BITS: tl.constexpr = TYPE.primitive_bitwidth
     WARPS: tl.constexpr = words[0].shape[0] // LANES
@@ -126,15 +129,15 @@ def operand(words: Several, TYPE: tl.constexpr, LANES: tl.constexpr, MMA: tl.con
         x = tl.reshape(joined(values), (WARPS, 4, 16, OWN, 4, 2, 32 // BITS))
         x = tl.permute(x, (0, 3, 2, 4, 1, 5, 6))
     x = tl.reshape(x, (WARPS, OWN * LANES // 4, 1024 // BITS))
-    if MMA:  # If Triton saw the joins, it would deal the depth to the instructions in another way.
+    if MMA:  # This hides the joins, or Triton would assign K to the instructions differently.
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 32 // BITS)
     return x.to(TYPE, bitcast=True)
 
 
 @triton.jit
 def arranged(x: Tile, ORDER: tl.constexpr) -> Tile:
-    """A row's values as a product of such weights reads them: in the order of `operand` for that
-    many lanes, or with ORDER 1 so that a lane finds four of its words side by side."""
+    """Permute a row of x along K to match the weights. ORDER 32 or 64 gives the order of `operand`
+    for that many lanes. ORDER 1 makes four of a lane's words contiguous, for streaming.py."""
     TURNS: tl.constexpr = x.shape[0] // TURN
     # [turn, group, 16 bytes, instruction, word, value]
     if x.dtype.primitive_bitwidth == 16:  # `formats.levels` pairs every other value.

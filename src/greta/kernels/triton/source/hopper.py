@@ -1,4 +1,4 @@
-"""Products of many rows on Hopper, where the copy engine (TMA) fetches the tiles."""
+"""A persistent matmul of many rows on Hopper, with tiles loaded by TMA."""
 
 import triton
 import triton.language as tl
@@ -26,9 +26,9 @@ def persistent(
     EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`products.linear` of 16-bit weights, with its bits. Each block walks through many tiles.
+    """The same bits as `products.linear`, for 16-bit weights. Each thread block loops over tiles.
 
-    EARLY says that the epilogue's operands are small enough to load first, and wait in registers.
+    EARLY says that the epilogue's operands are small enough to be loaded before the main loop.
     """
     begin(OVERLAP)
     GATED: tl.constexpr = len(weights) > 1
@@ -59,7 +59,8 @@ def persistent(
             if GATED:
                 ups = tl.dot(operand, up.load([column * COLUMNS, done]).T, ups)
 
-        # In halves, which need half the registers and half the shared memory to turn round.
+        # The epilogue runs in two halves, which halves its registers and the shared memory for its
+        # layout conversion.
         sums = tl.split(tl.permute(tl.reshape(sums, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
         ups = tl.split(tl.permute(tl.reshape(ups, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
         for half in tl.static_range(2):

@@ -1,7 +1,7 @@
 """Prefill attention on Hopper, with the bits of `attention.attention`.
 
-One warp only fills a ring with keys and values. Two groups of four take 64 rows
-each, at their own pace, so one's softmax runs while the tensor cores work for the other.
+One producer warp fills a ring buffer with keys and values. Two consumer warpgroups take 64 rows
+each and run independently, so one's softmax overlaps the other's matmuls.
 """
 
 from triton.experimental import gluon
@@ -20,7 +20,7 @@ from greta.kernels.triton.source.common import (
 )
 from greta.kernels.triton.source.flash import finish, hidden, rounded, seen_by, softmax, tile_of
 
-ROWS = gl.constexpr(64)  # of one group
+ROWS = gl.constexpr(64)  # of one warpgroup
 
 
 @gluon.jit
@@ -48,10 +48,10 @@ def specialised(
     STAGES: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """Causal attention with no sliding window. k and v have the same strides, and are
-    taken as matrices of `pool_rows`, with a row for each step from key to key.
+    """Causal attention with no sliding window. k and v have the same strides, and TMA views each as
+    a matrix of `pool_rows` rows, whose row stride is the key stride.
 
-    A thread block walks through many tiles, so that the next one's keys come early.
+    The kernel is persistent, so the producer can prefetch the next tile's keys.
     """
     TYPE: gl.constexpr = k.dtype.element_ty
     held = (
@@ -86,13 +86,14 @@ def _rounds(tiles: Scalar) -> Scalar:
 
 @gluon.jit
 def _place(round: Scalar) -> Scalar:
-    """The longest tiles are dealt first, back and forth, which evens out the blocks' work."""
+    """This thread block's position in a round of tiles. The longest tiles come first, and the
+    direction alternates, which balances the work."""
     return gl.where(round % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
 
 
 @gluon.jit
 def _tile(round: Scalar, sizes: Several, lengths: Pointer, SHARING: gl.constexpr) -> Several:
-    """As `tile_of`. Then the sequence's keys, and the `high` and `stop` of `seen_by`."""
+    """The results of `tile_of`, then the sequence's length, and `high` and `stop` of `seen_by`."""
     tiles, kv_heads, tokens, keys, window = sizes
     index = tiles - 1 - round * gl.num_programs(0) - _place(round)
     batch, kv_head, top = tile_of(index, kv_heads, tokens * SHARING, 2 * ROWS)
@@ -153,7 +154,7 @@ def _attend(
     SHARING: gl.constexpr,
     PAGE: gl.constexpr,
 ) -> None:
-    """The ROWS of each tile from `offset` on."""
+    """A consumer warpgroup, which takes ROWS rows of each tile, from row `offset` on."""
     _, kv_heads, tokens, _, window = sizes
     q, strides, scale, out = given
     KEYS: gl.constexpr = held[0].shape[1]
@@ -177,7 +178,7 @@ def _attend(
             (queries,), gl.full([ROWS], scale, gl.float32, BY_ROW), held[0].dtype
         )
         queries = gl.convert_layout(slices[0], gl.DotOperandLayout(0, SCORES, 2))
-        # Blocks count through all tiles, so positions do too.
+        # Block indices run on across tiles, so positions are offset to match.
         view = queries, factor, done * KEYS + keys - tokens + token
         end, whole = done + gl.cdiv(gl.maximum(stop, 1), KEYS), done + gl.maximum(high // KEYS, 1)
 
@@ -212,8 +213,8 @@ def _attend(
 
 @gluon.jit
 def _clear(values: Tile, count: Scalar) -> None:
-    """Those after the first `count` may be NaN, which a weight of zero would not hide. Both groups
-    write the same, so neither waits for the other."""
+    """Zero the values after the first `count`: they may be NaN, which a zero weight would not
+    cancel. Both warpgroups write the same data, so they need no barrier."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     key = gl.arange(0, values.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     values.store(gl.where(key < count, values.load(LAYOUT), 0.0))
@@ -232,7 +233,7 @@ def _unmapped(table: Pointer, entries: Scalar, pages: Scalar) -> Scalar:
 
 @gluon.jit
 def _scores(held: Several, queries: Tile, block: Scalar) -> Tile:
-    """They are under way when this returns."""
+    """Start the asynchronous wgmma of a block's scores."""
     KEYS: gl.constexpr = held[0].shape[1]
     SCORES: gl.constexpr = queries.type.layout.parent
     room = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
@@ -256,7 +257,7 @@ def _operand(weights: Tile, sums: Tile, TYPE: gl.constexpr) -> Tile:
 def _block(
     state: Several, held: Several, view: Several, block: Scalar, end: Scalar, window: Scalar
 ) -> Several:
-    """This block's softmax runs while the values of the one before are summed."""
+    """This block's softmax overlaps the previous block's matmul with the values."""
     before, sums, peak, total = state
     coming = _scores(held, view[0], block)
     summing = hopper.warpgroup_mma(before, ring.at(held[1], block - 1), sums, is_async=True)
@@ -264,7 +265,7 @@ def _block(
     if window is not None:
         scores = _hidden(scores, view, block, window)
     weights, fade, peak, total = softmax(scores, view[1], peak, total)
-    # Its loop also keeps ptxas from moving the next wait up.
+    # This wait's spin loop also stops ptxas from hoisting the wgmma wait below.
     ring.wait(held[2], block + 1, block + 1 < end)
     sums, _ = hopper.warpgroup_mma_wait(0, (summing, before))
     ring.release(held[2], block - 1)

@@ -1,8 +1,8 @@
 """Products of many rows on Hopper, with the bits of `products.linear`.
 
-One warp only fills a ring. Each group of four others takes 64 rows of the weights, at its
-own pace, so one decodes while the tensor cores work for the other. A thread block walks through
-many tiles.
+The kernel is persistent and warp-specialised. One producer warp fills a ring buffer. Each consumer
+warpgroup takes 64 weight rows and runs independently, so one dequantises while the other's matmuls
+run.
 """
 
 from triton.experimental import gluon
@@ -24,9 +24,9 @@ from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.formats import PANEL, STEP, TURN, panels
 from greta.kernels.triton.source.products import keep, place
 
-HEIGHT = gl.constexpr(64)  # of a group's operand
+HEIGHT = gl.constexpr(64)  # weight rows of one warpgroup
 BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the groups
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumer warpgroups
 
 
 @gluon.jit
@@ -50,7 +50,7 @@ def specialised(
     STAGES: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """Only weights of 16 bits go through the ring."""
+    """x and 16-bit weights go through the ring. Quantised weights are loaded into registers."""
     gl.static_assert(GROUPS <= 2)
     TYPE: gl.constexpr = x.dtype.element_ty if CODEC is None else named(CODEC.operand)
     DEPTH: gl.constexpr = 1024 // TYPE.primitive_bitwidth
@@ -65,7 +65,7 @@ def specialised(
     gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
     x = x.to(gl.pointer_type(TYPE))
     sources = [ring.source(x, rows, depth, x_stride, part.shape[1]) for part in parts]
-    if CODEC is None:  # A gate and an up weight take turns, as in `fragments.own_rows`.
+    if CODEC is None:  # A gate and an up weight are interleaved, as in `fragments.own_rows`.
         RUN: gl.constexpr = HEIGHT if len(weights) == 1 else PANEL // 2
         sources += [ring.source(weight, columns, depth, row_stride, RUN) for weight in weights]
     COLUMNS: gl.constexpr = GROUPS * HEIGHT // len(weights)
@@ -90,7 +90,7 @@ def specialised(
 
 @gluon.jit
 def _tile(index: Scalar, sizes: Several, ROWS: gl.constexpr, SPLITS: gl.constexpr) -> Several:
-    """Its place down the rows and across the columns, its split, and that one's range of depth."""
+    """A tile's index along M and along N, its split-K index, and that split's range of K."""
     down, across, _, _, depth, _ = sizes
     row, column = place(index % (down * across), down, across, ROWS, 1)
     split, steps = index // (down * across), gl.cdiv(depth, STEP)
@@ -116,7 +116,7 @@ def _fetch(
     for index in range(gl.program_id(0), sizes[0] * sizes[1] * SPLITS, gl.num_programs(0)):
         row, column, _, first, last = _tile(index, sizes, ROWS, SPLITS)
         for done in range(first, last, parts[0].shape[2]):
-            if CODEC is not None:  # The groups are to find their weights in the L2 cache.
+            if CODEC is not None:  # Prefetch the consumers' weights into L2.
                 lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
                 n = column * COLUMNS + lane // SIDES * PANEL
                 weight = gl.where(lane % SIDES == 0, weights[0], weights[SIDES - 1])
@@ -203,7 +203,7 @@ def _places(sums: Tile) -> tuple[Tile, Tile]:
 
 @gluon.jit
 def _wait(begun: Several, OTHERS: gl.constexpr) -> Several:
-    """Until no more than so many products are under way."""
+    """Wait until at most OTHERS wgmmas are in flight."""
     if len(begun) == 1:
         return (hopper.warpgroup_mma_wait(OTHERS, begun),)
     else:
@@ -214,7 +214,7 @@ def _wait(begun: Several, OTHERS: gl.constexpr) -> Several:
 def _plain(
     state: Several, sums: Several, turn: Scalar, GROUP: gl.constexpr, count: Scalar
 ) -> Several:
-    """A stage's products begin before those of the one before have ended."""
+    """The main loop for 16-bit weights. A stage's wgmmas start before the previous stage's end."""
     barriers, parts, held = state
     begun = [hopper.warpgroup_mma_init(zeros) for zeros in sums]
     for done in range(count):
@@ -241,7 +241,8 @@ def _decoded(
     last: Scalar,
     CODEC: gl.constexpr,
 ) -> Several:
-    """Weights go straight to registers, two turns ahead. Each dot's are decoded during the last."""
+    """The main loop for weights that are dequantised. They are prefetched into registers two turns
+    ahead, and each dot's weights are dequantised while the previous dot runs."""
     barriers = state[0]
     held, coming = _share(own, first, last, CODEC), _share(own, first + 1, last, CODEC)
     words = fragments.decoded(held, 0, CODEC, True)
@@ -249,7 +250,8 @@ def _decoded(
     for done in range(first, last):
         for half in gl.static_range(2):
             begun = _dots(words, state, turn, sums)
-            # ptxas moves nothing past a wait's loop, so these two keep the decoding in its place.
+            # ptxas moves no code across a wait's spin loop, so these two waits pin the
+            # dequantisation between them.
             ring.wait(barriers, turn)
             if half:
                 held, coming = coming, _share(own, done + 2, last, CODEC)
@@ -271,7 +273,7 @@ def _undecoded(
     last: Scalar,
     CODEC: gl.constexpr,
 ) -> Several:
-    """Weights go straight to registers, a step ahead."""
+    """The main loop for FP8 weights, which are prefetched into registers one step ahead."""
     held = _share(own, first, last, CODEC), _share(own, first + 1, last, CODEC)
     for done in range(first, last, 2):
         coming = _share(own, done + 2, last, CODEC), _share(own, done + 3, last, CODEC)
@@ -286,7 +288,7 @@ def _undecoded(
 
 @gluon.jit
 def _dots(words: Several, state: Several, turn: Scalar, sums: Several) -> Several:
-    """Start on the products of those weights with each part of a stage's rows."""
+    """Start the wgmmas of those weights with each part of a stage's rows."""
     parts = state[1]
     tile = fragments.operand(words, parts[0].dtype, 32, True)
     tile = gl.reshape(tile, (HEIGHT, tile.shape[2]))
@@ -307,7 +309,7 @@ def _for(sums: Tile, tile: Tile) -> Tile:
 
 @gluon.jit
 def _share(own: Several, turn: Scalar, last: Scalar, CODEC: gl.constexpr) -> Several:
-    """`own` has a thread's rows and its group."""
+    """Load a thread's weights for one turn. `own` has the thread's rows and its group."""
     at, groups = (turn >> 1) * CODEC.panel_words, own[1] + (turn & 1) * 4
     return fragments.fetch(own[0], at, groups, turn < last, CODEC, _read)
 

@@ -1,9 +1,10 @@
 """Steering, drawing and scoring tokens, as their intents define them.
 
-A thread block takes a row. These are compiled without regard to alignment, which fixes tl.sum's
-order.
-A `row` is its logits, the vocabulary and PORTABLE, under which weights are integers. That is
-True or None, as only None stays a constant in a tuple.
+A thread block takes a row. These kernels are compiled without alignment hints, so that the order of
+tl.sum is fixed.
+
+A `row` is the tuple (logits, vocabulary, PORTABLE). In portable mode, weights are integers.
+PORTABLE is True or None, as only None stays a constant inside a tuple.
 """
 
 import triton
@@ -42,7 +43,7 @@ def _seen(row: Several, x: Tile) -> Tile:
 
 @triton.jit
 def _rank(x: Tile) -> Tile:
-    """Floats in their own order, as integers. Both zeros have one rank."""
+    """Map floats to integers (ranks) in the same order. +0 and -0 have the same rank."""
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
@@ -56,7 +57,8 @@ def _of_rank(rank: Scalar) -> Scalar:
 def _best(
     row: Several, ceiling: Scalar, after: Scalar, BLOCK: tl.constexpr
 ) -> tuple[Scalar, Scalar]:
-    """The largest logit that follows token `after`, whose own is `ceiling`, and its first token."""
+    """The next (logit, token) after (`ceiling`, `after`), by descending logit and then ascending
+    token id."""
     peaks = tl.full((BLOCK,), -INFINITY, tl.float32)
     firsts = tl.full((BLOCK,), NO_TOKEN, tl.int32)
     for done in range(0, row[1], BLOCK):
@@ -82,7 +84,8 @@ def _log_total(row: Several, peak: Scalar, BLOCK: tl.constexpr) -> Scalar:
 
 @triton.jit
 def _kept(x: Tile, rules: Several, least: Scalar, portable: Scalar) -> Tile:
-    """The weight of each logit of rank `least` or higher, or one each if there are no `rules`."""
+    """The weight of each logit of rank `least` or higher, or 1 for each if `rules` is None. `rules`
+    is (the largest logit, the inverse temperature, min_p)."""
     if rules is None:
         return tl.where(_rank(x) >= least, 1.0, 0.0)
     elif portable is not None:
@@ -96,7 +99,7 @@ def _kept(x: Tile, rules: Several, least: Scalar, portable: Scalar) -> Tile:
 
 @triton.jit
 def _zeros(row: Several, rules: Several, COUNT: tl.constexpr) -> Tile:
-    """Of the type of `_kept`."""
+    """Zeros of the type that `_kept` returns."""
     return tl.zeros((COUNT,), tl.int64 if row[2] is not None and rules is not None else tl.float32)
 
 
@@ -112,11 +115,12 @@ def _above(row: Several, rules: Several, least: Scalar, BLOCK: tl.constexpr) -> 
 def _threshold(
     row: Several, rules: Several, peak: Scalar, wanted: Scalar, BLOCK: tl.constexpr
 ) -> Scalar:
-    """The highest rank from which up there is that much.
+    """The highest rank such that the logits of at least that rank have a total weight of `wanted`
+    or more.
 
-    Each pass tries several ranks between `low` and `high`, and draws those two in to the logits
-    that lie between them. One trial halves the ranks, so 32 passes are the most. The others cut
-    the values evenly, from no further below the peak than weights matter.
+    Each pass tries eight ranks between `low` and `high`, and tightens those bounds to the logits
+    between them. One trial bisects the ranks, so there are at most 32 passes. The other seven
+    divide the logit values evenly, over the range in which weights are not negligible.
     """
     low, high = tl.full((), LOWEST_RANK, tl.int32), _rank(peak)
     reach = 24.0 if rules is None else 24 * arithmetic.reciprocal(rules[1])
@@ -139,10 +143,11 @@ def _threshold(
 def _survey(
     row: Several, rules: Several, trials: Several, low: Scalar, high: Scalar, BLOCK: tl.constexpr
 ) -> Several:
-    """How much there is from each trial up, and the two extreme ranks from `low` to `high`."""
+    """The total weight at or above each trial, and the lowest and highest ranks that occur within
+    [low, high]."""
     ABREAST: tl.constexpr = min(BLOCK // 8, 1024)
     sums = [_zeros(row, rules, ABREAST) for _ in trials]
-    # As distances from those two, ranks outside them wrap round to the largest.
+    # As unsigned distances from `low` and `high`, ranks outside the range wrap to large values.
     over = tl.full((ABREAST,), high - low, tl.int32).to(tl.uint32)
     under = over
     for done in range(0, row[1], 8 * ABREAST):
@@ -163,7 +168,7 @@ def _survey(
 def _draw(
     row: Several, rules: Several, least: Scalar, uniform: Scalar, BLOCK: tl.constexpr
 ) -> Scalar:
-    """Rounding may leave a sliver over at the end, which goes to the last token that has weight."""
+    """Draw a token. Any remainder from rounding goes to the last token with any weight."""
     left = _above(row, rules, least, BLOCK)
     left = arithmetic.part_of(left, uniform) if row[2] is not None else left * uniform
     chosen, within = 0, tl.zeros((), left.dtype)

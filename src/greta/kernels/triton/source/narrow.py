@@ -1,8 +1,8 @@
 """Float32 products with few outputs, such as a router's.
 
-Tiles of `products.linear` would be too few to fill the card, and each would walk the whole depth.
-Here the threads share out the depth instead: runs of four terms are dealt in turn to CHAINS chains,
-each of which adds its own in ascending order, and the chains are then added as a tree.
+The tiles of `products.linear` would be too few to fill the GPU. So this kernel uses split-K over
+threads: runs of four terms go round-robin to CHAINS partial sums (chains). Each chain adds its
+terms in ascending order, and the chains are then added as a tree.
 """
 
 import triton
@@ -40,14 +40,14 @@ def narrow(
     UNROLL: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The rows come as they are. `norm` is their gain and epsilon, if any."""
+    """x is not staged. `norm` is RMSNorm's weight and epsilon, or None."""
     begin(OVERLAP)
     across = tl.cdiv(columns, COLUMNS)
     m = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None]
     n = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     # Triton spreads its threads along the first axis, so the chains come first.
     k = (tl.arange(0, CHAINS)[:, None] * RUN + tl.arange(0, RUN)[None, :])[:, None, None, :]
-    # What lies past the end is not stored, so the last row and column will do for it.
+    # Results past the edges are not stored, so their loads are clamped to the last row and column.
     x += (wide(tl.minimum(m, rows - 1)) * x_stride)[None, :, :, None] + k
     weight += (wide(tl.minimum(n, columns - 1)) * row_stride)[None, :, :, None] + k
 

@@ -1,7 +1,8 @@
 """Arithmetic on words of two float16 or four bytes. All that differs between the vendors is here.
 
-NVIDIA's compiler would take one value at a time, so it gets PTX. AMD's pairs them by itself, and is
-given no assembly, as it could not then keep the distances that its matrix units need.
+NVIDIA's compiler would not pack these operations, so it gets inline PTX. AMD's packs them itself.
+It gets no inline instructions, as it could not then insert the wait states that the matrix units
+need.
 """
 
 import triton
@@ -46,7 +47,8 @@ def masked(word: Tile, mask: Scalar, others: Tile, PTX: tl.constexpr) -> Tile:
     if PTX:
         return _ptx("lop3.b32 $0, $1, $2, $3, 0xEA;", word, mask, others)
     else:
-        if len(others.shape) == 0:  # The instruction takes one constant, so this hides the other.
+        # AMD's instruction takes one literal, so force this one into a register.
+        if len(others.shape) == 0:
             others = tl.inline_asm_elementwise("", "=v,0", [others], tl.uint32, True, 1)
         return word & mask | others
 
@@ -97,12 +99,12 @@ def _byte_dot(x: Tile, y: Tile, sums: Tile, saturate: Tile, _semantic: object = 
 
 @triton.jit
 def look_up(codes: Tile, CODEC: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """From two codes to their entries of the table, as float16 under an exponent of 2^10.
+    """Look up two codes in the table. Each entry is returned as the float16 1,024 + entry.
 
     A permute picks among eight bytes, so the code's fourth bit picks between two permutes.
     """
     table = [tl.cast(CODEC.table_word(i), tl.uint32) for i in tl.tuple((0, 1, 2, 3))]
-    if PTX:  # Its selectors have four bits, and AMD's eight.
+    if PTX:  # prmt's selectors have four bits, and AMD's have eight.
         PERMUTE: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
         both = _ptx(PERMUTE, codes, codes, 0x1120)
         low = _ptx(PERMUTE, table[0], table[1], both & 0x707)

@@ -74,7 +74,8 @@ def _weigh(
     HEADS: tl.constexpr = queries[0].shape[0]
     CHAINS: tl.constexpr = queries[0].shape[3]
     WIDTH: tl.constexpr = RUN * CHAINS
-    # The first keys of all runs come first. So a thread gets eight dimensions of one whole run.
+    # Keys are ordered by their index within a run, so that a thread gets eight dimensions of one
+    # whole run.
     order = tl.arange(0, KEYS)
     slots = _locate(block * KEYS + order % RUNS * RUN + order // RUNS, sequence, PAGE)
     keys = places(flushed(_read(k, slots, DIM, WIDTH)))
@@ -118,11 +119,11 @@ def attention(
     PAGE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A thread block takes HEADS heads of one token that share their keys, and merges the blocks
-    of keys in ascending order. Where heads run out, the last is repeated.
+    """A thread block takes HEADS heads of one token that share their keys, and merges the blocks of
+    keys in ascending order. Spare head slots repeat the last head.
 
-    With no `out`, `splits` thread blocks share those out and leave them in `partials`. With no q,
-    they are found there.
+    With no `out`, `splits` thread blocks share the blocks of keys, and write each block's result to
+    `partials`. With no `q`, the launch merges those results.
     """
     begin(OVERLAP)
     heads, kv_heads, tokens, page_size, table_width, pages, window, splits = sizes

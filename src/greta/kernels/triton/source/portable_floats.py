@@ -9,7 +9,7 @@ from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, r
 from greta.kernels.triton.source.formats import PANEL, STEP
 from greta.kernels.triton.source.portable_rows import ROUND, SPAN
 
-# For two bfloat16 at a time, on Hopper. The constant is FLOOR twice.
+# `flushed` for two bfloat16 at a time, on Hopper. The constant is FLOOR in both halves.
 _FLUSHED_PAIR = tl.constexpr("""{
     .reg .b32 pair, kept, floor;
     mov.b32 floor, 0x26802680;
@@ -39,7 +39,7 @@ def _round(
     depth: Scalar,
     PTX: tl.constexpr,
 ) -> Tile:
-    """A run for each chain of each of the rows n."""
+    """Load one run of eight weights for each chain of each weight row in `n`."""
     if CODEC is None:
         runs = done // RUN + tl.arange(0, n.shape[0] * CHAINS) % CHAINS
         at = wide(repeated(n, CHAINS)) * stride + tl.minimum(runs, (depth - 1) // RUN) * RUN
@@ -68,13 +68,14 @@ def float_sums(
     PTX: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> Tile:
-    """Each 32 threads have a chain each, and columns of their own. Every thread loads its runs of
-    all rows of x for itself, so nothing passes between threads until the end."""
+    """Each set of 32 threads has its own columns, with one chain per thread. Every thread loads its
+    own runs of all rows of x, so threads exchange nothing until the final reduction."""
     ROWS: tl.constexpr = source.shape[0]
     EACH: tl.constexpr = n.shape[0] * CHAINS // THREADS
-    # x is shortened so that its product with 16 bits is exact, and fusing that changes no bit.
+    # x is shortened so that its product with a 16-bit weight is exact, so an FMA gives the same
+    # bits.
     EXACT: tl.constexpr = CODEC is None and weight.dtype.element_ty.primitive_bitwidth == 16
-    # Flat indices leave the compiler one way to deal the loads to threads.
+    # Flat indices leave the compiler only one way to assign the loads to threads.
     at = wide(repeated(source, THREADS)) * (tl.cdiv(depth, SPAN) * SPAN)
     at += tl.arange(0, ROWS * THREADS) % CHAINS * 4
     x = staged[0] + tl.multiple_of(at, 4)[:, None] + tl.arange(0, 4)[None, :]

@@ -38,7 +38,7 @@ def _term(
 
 @triton.jit
 def _dealt(n: Tile, LANES: tl.constexpr) -> Tile:
-    """The columns as `fragments.places` deals them to eight warps: first each thread's first one,
+    """The columns as `fragments.places` assigns them to eight warps: first each thread's first one,
     then its second, and so on."""
     OWN: tl.constexpr = n.shape[0] * 4 // LANES
     if LANES == 32:
@@ -83,9 +83,9 @@ def matrix_sums(
     LANES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> Tile:
-    """Each group is an integer product of its own. A step's eight groups go to eight neighbouring
-    chains, and so does every fourth step after it. So a quarter of the chains is finished before
-    the next begins."""
+    """Each group is a separate int8 dot. The eight groups of step s go to the eight chains of
+    quarter s % 4. The loop visits every fourth step, so it finishes one quarter of the chains
+    before it begins the next."""
     ROWS: tl.constexpr = source.shape[0]
     COLUMNS: tl.constexpr = n.shape[0]
     spans, groups, row = tl.cdiv(depth, SPAN), tl.arange(0, 8)[:, None, None], source[None, None, :]
@@ -141,9 +141,9 @@ def vector_sums(
     SPANS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> Tile:
-    """Each of 256 threads runs one chain of every eighth column, for all rows. 32 neighbouring
-    threads have four chains of eight columns, whose groups lie side by side in memory. A thread
-    loads its groups of several SPANS at once."""
+    """Each of 256 threads computes one chain of every eighth column, for all rows. A set of 32
+    consecutive threads covers four chains of eight columns, whose groups are contiguous in memory.
+    A thread loads its groups of SPANS spans at once."""
     ROWS: tl.constexpr = source.shape[0]
     EACH: tl.constexpr = n.shape[0] // 8
     OF_X: tl.constexpr = (ROWS, 1, 256)
@@ -188,6 +188,6 @@ def vector_sums(
 
 @triton.jit
 def _digits(digits: Tile, span: Scalar, SHAPE: tl.constexpr) -> Several:
-    """A group's eight words, in which its two halves take turns."""
+    """A group's eight words, in which its two halves are interleaved."""
     start = digits + span * (SPAN // 4)
     return [tl.reshape(word, SHAPE) for word in parted(tl.load(start)) + parted(tl.load(start + 4))]

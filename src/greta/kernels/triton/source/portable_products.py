@@ -1,7 +1,7 @@
 """Products, as intents/portable/ops.py defines them. x is staged as portable_rows.py describes.
 
-Past the depth, terms are 0. Where that is because x is, the weights repeat their last values, and
-one of those that is not finite has spoilt the sum already.
+Terms past the end of K are 0. Where only x is zero-padded, the weight loads repeat their last
+values. If one of those is not finite, the sum is already non-finite.
 """
 
 import triton
@@ -39,7 +39,7 @@ def linear(
 ) -> None:
     """A thread block takes ROWS x COLUMNS sums. A thread loads STEPS of its runs or groups at once.
 
-    With `routing`, the tiles down the rows are those of `experts.members_of`.
+    With `routing`, the tiles along M are those of `experts.members_of`.
     """
     begin(OVERLAP)
     down = tl.cdiv(rows, ROWS)

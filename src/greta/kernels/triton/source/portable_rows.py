@@ -2,14 +2,15 @@
 
 A staged row is padded with zeros to a multiple of SPAN values.
 
-For float weights it is shortened float32. Each 256 values are the first halves of their 32 runs and
-then the second halves, so that threads with neighbouring chains read neighbouring bytes.
+For float weights, a row is float32, rounded by `shorten`. Each 256 values are stored as the first
+halves of their 32 runs and then the second halves, so that neighbouring threads read neighbouring
+bytes.
 
 For quantised weights each integer is `256 * high + low + 128`, in two signed bytes, which could not
 reach 32,767 without the 128. A row is all its high digits and then all its low ones. In a group,
-the two halves take turns every four digits, as they do in the words of 4-bit weights. A row's
-`groups` are four float32 planes: each group's power of two, the sum of its integers, and that of
-either half.
+the two halves are interleaved every four digits, as they do in the words of 4-bit weights. A row's
+`groups` are four float32 planes: each group's power of two, the sum of its integers, and the sums
+of its two halves.
 """
 
 import triton
@@ -36,7 +37,7 @@ AT_ONCE = tl.constexpr(8)  # rounds of a norm whose loads are in flight together
 
 @triton.jit
 def _mean(x: Pointer, centre: Scalar, dim: Scalar, SQUARES: tl.constexpr) -> Scalar:
-    """Of the values less `centre`, if there is one, or of their squares."""
+    """The mean of x - `centre` (or of x, if that is None), or of its squares."""
     chains = tl.zeros((CHAINS,), tl.float32)
     for done in range(0, dim, AT_ONCE * ROUND):
         # All threads share the loads. Then each chain's terms go to one thread, round by round.
@@ -119,7 +120,7 @@ def stage(
 ) -> None:
     """A thread block takes SPAN values of a row. `rms` is a norm's weight and its epsilon.
 
-    WEIGHTS is the name of their float type, unless there are `groups`.
+    WEIGHTS names the weights' float format. For quantised weights there are `groups` instead.
     """
     begin(OVERLAP)
     spans = tl.cdiv(depth, SPAN)

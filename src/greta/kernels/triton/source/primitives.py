@@ -1,6 +1,6 @@
 """The primitives of expressions/language.py, for the code that ../expressions.py writes.
 
-Portable mode's own are in arithmetic.py.
+Portable mode's own primitives are in arithmetic.py.
 """
 
 import triton

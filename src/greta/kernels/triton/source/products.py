@@ -1,7 +1,8 @@
 """Matrix products.
 
-The weights are the first operand of every dot, where the matrix units want many rows, so sums are
-[columns, rows]. Each runs through the depth in ascending order, whatever the tile.
+The weights are the first operand of every dot, as the matrix units need that operand to be tall.
+Accumulators are therefore [columns, rows]. Each sum runs along K in ascending order, whatever the
+tile.
 """
 
 import triton
@@ -23,16 +24,17 @@ from greta.kernels.triton.source.experts import members_of
 from greta.kernels.triton.source.formats import PANEL, STEP, TURN, read
 from greta.kernels.triton.source.staging import rms_factor
 
-BAND = tl.constexpr(2048)  # rows that walk the columns together, to share the weights in cache
+# Tiles are ordered in bands of up to this many rows, which share weights in cache.
+BAND = tl.constexpr(2048)
 
 
 @triton.jit
 def place(
     tile: Scalar, down: Scalar, across: Scalar, ROWS: tl.constexpr, DIES: tl.constexpr
 ) -> tuple[Scalar, Scalar]:
-    """A tile's index down the rows and across the columns."""
+    """A tile's index along M and along N."""
     TILES: tl.constexpr = min(BAND // ROWS, 16)
-    # Thread blocks are dealt to the dies in turn, and each die has a cache of its own.
+    # Thread blocks go to the dies (XCDs) round-robin, and each die has its own cache.
     if DIES > 1:
         die, count = tile % DIES, down * across
         tile = die * (count // DIES) + tl.minimum(die, count % DIES) + tile // DIES
@@ -123,11 +125,12 @@ def linear(
 ) -> None:
     """Staged rows times one weight, or a gate and an up weight.
 
-    A tile's ROWS go through the dots in parts of up to PART, so they need not be a power of two.
-    With several SPLITS of the depth, each one's sums go to `partial`, and `finish` ends the job.
-    With `routing`, the tiles down the rows are those of `experts.members_of`.
-    A lone row may come as it is, to save a launch. LONE is then a power of two that holds it, and
-    `norm` its gain and epsilon, if any.
+    A tile's ROWS are multiplied in parts of up to PART, so ROWS need not be a power of two. With
+    several SPLITS (split-K), each split's sums go to `partial`, for `finish`. With `routing`, the
+    tiles along M are those of `experts.members_of`.
+
+    If LONE is set, x is a single unstaged row, which saves a launch. With `norm` (RMSNorm's weight
+    and epsilon), LONE is a power of two that is at least the row's length.
     """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     split, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
@@ -171,7 +174,7 @@ def linear(
         steps = [weight + first * CODEC.panel_words for weight in weights]
         span = column * COLUMNS, columns - 1, row_stride
         sums = _quantised(inputs, steps, fits, span, last - first, COLUMNS, CODEC, LANES, PTX, MMA)
-    if OVERLAP:  # Any sooner, and the next product's blocks would settle unevenly on the SMs.
+    if OVERLAP:  # Any earlier, and the next matmul's blocks would spread unevenly over the SMs.
         tl.extra.cuda.gdc_launch_dependents()
 
     for i in tl.static_range(len(parts)):
@@ -192,7 +195,7 @@ def linear(
 def keep(
     partial: Pointer, sides: Several, slot: Tile, n: Tile, inside: Tile, columns: Scalar
 ) -> None:
-    """One split's sums, for `finish`."""
+    """Store one split's sums, for `finish`."""
     for side in tl.static_range(len(sides)):
         at = (slot * len(sides) + side) * columns + n
         tl.store(partial + at, sides[side], inside & (n < columns))
@@ -247,7 +250,7 @@ def _plain(
 
 @triton.jit
 def _padded(count: Scalar) -> Scalar:
-    """A weight's rows end in zeros, and whole groups load faster."""
+    """Round up to whole groups, which load faster. A weight's rows are zero-padded to match."""
     return tl.cdiv(count, 32) * 32
 
 
@@ -264,7 +267,7 @@ def _quantised(
     PTX: tl.constexpr,
     MMA: tl.constexpr,
 ) -> Several:
-    """As `_plain`, for a `span` of `fragments.own_rows`."""
+    """Like `_plain`, for quantised weights. `span` is as in `fragments.own_rows`."""
     SIDES: tl.constexpr = len(weights)
     DEPTH: tl.constexpr = CODEC.dot_depth
     TYPE: tl.constexpr = named(CODEC.operand)
@@ -273,7 +276,7 @@ def _quantised(
     inputs = [(part[0].to(tl.pointer_type(TYPE)), part[1]) for part in inputs]
     k = tl.arange(0, DEPTH)[:, None]
     sums = _zeros(inputs, SIDES * COLUMNS)
-    tl.assume(steps > 0)  # With a way round the loop, the assembler makes each wgmma wait.
+    tl.assume(steps > 0)  # If the loop might be skipped, ptxas serialises the wgmmas.
     for turn in range(2 * steps):
         at = turn // 2 * CODEC.panel_words
         shares = fragments.fetch(own, at, group + turn % 2 * 4, True, CODEC, read)
@@ -304,7 +307,7 @@ def finish(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Add the splits of a `linear`, as a tree."""
+    """The split-K reduction of `linear`, as a tree sum, and then the epilogue."""
     begin(OVERLAP)
     across = tl.cdiv(columns, BLOCK)
     m = tl.program_id(0) // across

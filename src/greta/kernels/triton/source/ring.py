@@ -1,5 +1,5 @@
-"""A ring of stages in Hopper's shared memory, which one warp has the copy engine (TMA) fill,
-and groups of four warps read.
+"""A ring buffer of pipeline stages in Hopper's shared memory. One producer warp fills it through
+TMA, and consumer warpgroups read it.
 
 Kernels that use it are written in Gluon, Triton's lower-level dialect, as Triton cannot give warps
 different jobs. A `turn` counts the stages that have been used so far.
@@ -17,7 +17,7 @@ load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 @gluon.jit
 def barriers(STAGES: gl.constexpr, GROUPS: gl.constexpr) -> Several:
-    """For each stage, one that says it is full, and one that says it is free."""
+    """Two mbarriers for each stage: `full` and `free`."""
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -46,9 +46,11 @@ def _lap(ring: Several, turn: Scalar) -> Scalar:
 
 @gluon.jit
 def source(start: Pointer, rows: Scalar, width: Scalar, stride: Scalar, ROWS: gl.constexpr) -> Tile:
-    """A matrix, of which TMA takes 128 bytes of so many ROWS at a time. Past its ends are zeros.
+    """A TMA descriptor of a matrix, with a box of ROWS rows by 128 bytes. Out-of-bounds elements
+    read as zeros.
 
-    The descriptor is written to scratch memory, which is free only once the last kernel has ended.
+    The descriptor is written to scratch memory, which is free only once the previous kernel has
+    ended.
     """
     BITS: gl.constexpr = start.dtype.element_ty.primitive_bitwidth
     WIDTH: gl.constexpr = 1024 // BITS
@@ -58,7 +60,7 @@ def source(start: Pointer, rows: Scalar, width: Scalar, stride: Scalar, ROWS: gl
 
 @gluon.jit
 def claim(ring: Several, turn: Scalar, BYTES: gl.constexpr) -> Tile:
-    """Wait until the stage is free. The barrier that TMA is to be given waits for so many bytes."""
+    """Wait until the stage is free. Return its `full` barrier, set to expect BYTES from TMA."""
     mbarrier.wait(at(ring[1], turn), _lap(ring, turn) ^ 1)
     mbarrier.expect(at(ring[0], turn), BYTES)
     return at(ring[0], turn)

@@ -40,8 +40,8 @@ def rope(
     PORTABLE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A thread block takes HEADS heads of one token's q, or of its k and v. Each of those two
-    is an address, its stride and its pool. `norms` is the gains for q's heads and k's, and epsilon.
+    """A thread block takes HEADS heads of one token's q, or of its k and v. `k` and `v` are each
+    (pointer, stride, cache pool). `norms` is (q's norm weight, k's norm weight, epsilon).
 
     `turns` holds each pair's frequency in 2^-64 of a turn, so an integer product reduces the angle.
     """
@@ -133,7 +133,8 @@ def _kept(x: Tile, PORTABLE: tl.constexpr) -> Tile:
 
 @triton.jit
 def _unit_circle(turn: Tile) -> tuple[Tile, Tile]:
-    """The cosine and sine of a fraction of a turn in 2^-32, by their series over an eighth."""
+    """The cosine and sine of an angle in units of 2^-32 turns, by Taylor series within pi / 4 of an
+    axis."""
     quarter = ((turn >> 29) + 1) >> 1 & 3
     x = (turn << 2 >> 2).to(tl.float32) * (6.283185307179586 / 4294967296.0)
     s = x * x

@@ -74,7 +74,7 @@ def embedding(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The table is rows `start` to `stop` of a larger one. A thread block takes BLOCK values."""
+    """`table` holds rows `start` to `stop` of a larger one. A thread block takes BLOCK values."""
     begin(OVERLAP)
     across = tl.cdiv(dim, BLOCK)
     token, block = wide(tl.program_id(0) // across), tl.program_id(0) % across

@@ -1,7 +1,7 @@
-"""The sequences of an op that keeps a state.
+"""The sequences of an op with a recurrent state.
 
-`batch` holds positions, offsets, slots, and the counts of rows, of a row's tokens and of slots. A
-token's place is its index among all rows and columns.
+`batch` is (positions, offsets, slots, rows, tokens per row, slot count). A token's place is its
+flat index in [rows, tokens], padding included.
 """
 
 import triton
@@ -12,7 +12,7 @@ from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, b
 
 @triton.jit
 def rows_of(batch: Several, sequence: Tile) -> tuple[Tile, Tile]:
-    """Its first, and the one after its last."""
+    """A sequence's first row, and the row after its last."""
     offsets, rows = batch[1] + sequence, batch[3]
     first = tl.minimum(tl.maximum(tl.load(offsets), 0), rows)
     return first, tl.minimum(tl.maximum(tl.load(offsets + 1), first), rows)
@@ -20,7 +20,7 @@ def rows_of(batch: Several, sequence: Tile) -> tuple[Tile, Tile]:
 
 @triton.jit
 def slot_of(batch: Several, row: Scalar, WRITTEN: tl.constexpr) -> tuple[Scalar, Scalar]:
-    """Also whether it is in range."""
+    """The slot that a row reads (or, if WRITTEN, writes), and whether that slot is in range."""
     slot = tl.load(batch[2] + 2 * row + WRITTEN)
     return wide(slot), (slot >= 0) & (slot < batch[5])
 
@@ -38,8 +38,8 @@ def chunks_of_row(batch: Several, CHUNK: tl.constexpr) -> Scalar:
 
 @triton.jit
 def padding_of(batch: Several, chunk: Scalar, CHUNK: tl.constexpr) -> tuple[Tile, Tile]:
-    """A chunk also stands for a stretch of its row as it was given, and clears the padding's
-    results there. These are that stretch's places, and which of them are padding."""
+    """Chunk c also zeroes the padding's results in the c-th CHUNK-wide range of the unpacked rows.
+    Return that range's places, and which of them are padding."""
     across, tokens = chunks_of_row(batch, CHUNK), batch[4]
     columns = chunk % across * CHUNK + tl.arange(0, CHUNK)
     places = chunk // across * tokens + columns
@@ -55,11 +55,11 @@ def ordering(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each sequence's tokens without their padding, so that no chunk depends on the rows' width.
+    """List each sequence's tokens without padding, so that chunks do not depend on the row width.
 
-    A sequence lists its places from the start of its first row of `order`, and -1 after them.
-    `owners` has each row's sequence or -1, and that one's count of tokens. A thread block writes
-    one row of both, so all is written once whatever the offsets are.
+    A sequence's places start at its first row of `order`, and are followed by -1. For each row,
+    `owners` has its sequence (or -1) and that sequence's token count. A thread block writes one row
+    of both tables, so every entry is written exactly once, even if the offsets are invalid.
     """
     begin(OVERLAP)
     positions, rows, tokens = batch[0], batch[3], batch[4]

@@ -1,4 +1,4 @@
-"""Bringing rows into the form in which a product takes them."""
+"""Converting rows of x to the form that a matmul reads."""
 
 import triton
 import triton.language as tl
@@ -34,10 +34,11 @@ def stage(
     BLOCKS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Rows in a product's operand type, times `gain`, and a scale a row for the product's sums.
+    """Write x * `gain` in the matmul's operand type, and a per-row scale for the epilogue.
 
-    The scale completes RMSNorm. In float16 or FLOAT8, which real activations exceed, it also undoes
-    a power of two. With an ORDER, rows are `arranged` for quantised weights, and padded to `width`.
+    The scale holds RMSNorm's factor. Real activations exceed the range of float16 and FLOAT8, so
+    there a row is divided by a power of two, which the scale also undoes. With an ORDER, rows are
+    `arranged` for quantised weights, and padded to `width`.
     """
     if OVERLAP and gain is not None:
         prefetch(gain, tl.where(tl.program_id(0) == 0, depth // 4 * 16, 0))
@@ -56,7 +57,7 @@ def stage(
     if out.dtype.element_ty == tl.float16 or FLOAT8 is not None:
         peak = tl.max(peaks, 0)
         exponent = excess(peak) + (0 if FLOAT8 is None else 7 if FLOAT8 == "fp8e4nv" else 8)
-        # FP8 has no infinity, so the scale passes that on.
+        # FP8 has no infinity, so `0 * peak` makes the scale NaN if the row has one.
         scale, fit = power_of_two(exponent) + 0 * peak, power_of_two(-exponent)
 
     for done in tl.static_range(0, BLOCKS * BLOCK, BLOCK):

@@ -1,7 +1,7 @@
 """Quantised products of a few rows, with both operands going straight to registers.
 
-A thread block takes one panel, and each of its warps one split of the depth of the gate or the up
-weight. The arithmetic is that of `products.linear` and `finish`, bit for bit.
+A thread block takes one panel, and each of its warps one K split of the gate or the up weight. The
+result has the same bits as `products.linear` followed by `products.finish`.
 """
 
 import triton
@@ -46,11 +46,11 @@ def stream(
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """BESIDE says that the kernel before is a product of the same rows. That one lets others start
-    only after its own wait, so the rows are ready, and the two can run side by side.
+    """BESIDE says that the previous kernel is a matmul of the same x. That kernel releases its
+    dependents only after its own wait, so x is ready, and the two can run concurrently.
 
-    With `routing`, the tiles down the rows are those of `experts.members_of`. A warp asks for its
-    weights so many steps AHEAD.
+    With `routing`, the tiles along M are those of `experts.members_of`. A warp prefetches its
+    weights into L2, AHEAD steps early.
     """
     SIDES: tl.constexpr = len(weights)
     warp, row, group = fragments.places(tl.arange(0, SIDES * SPLITS * LANES), LANES)
@@ -62,7 +62,7 @@ def stream(
     panels = tl.cdiv(columns, PANEL)
     tile, panel = tl.program_id(0) // panels, tl.program_id(0) % panels
     step += wide(panel) * PANEL * row_stride + first * CODEC.panel_words
-    size = tl.where((row == 0) & (group == 0), 4 * CODEC.panel_words, 0)  # One lane asks.
+    size = tl.where((row == 0) & (group == 0), 4 * CODEC.panel_words, 0)  # One lane prefetches.
 
     m = tl.arange(0, ROWS)[:, None]
     n = panel * PANEL + tl.arange(0, PANEL)[None, :]
@@ -113,7 +113,8 @@ def stream(
     splits = parted(tl.permute(sums, (2, 1, 0)))
     sums, ups = tree_of(splits[:SPLITS]), tree_of(splits[len(splits) - SPLITS :])
     apply(sums, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)
-    if BESIDE:  # The next kernel waits for this one alone.
+    # The next kernel waits only for this one, so this one must outlast the previous one.
+    if BESIDE:
         tl.extra.cuda.gdc_wait()
 
 
@@ -127,7 +128,7 @@ def _fetch(
     CODEC: tl.constexpr,
     LANES: tl.constexpr,
 ) -> Several:
-    """The step's two turns."""
+    """Load a thread's weights for both turns of a step."""
     own: Several = ()
     for r in tl.static_range(0, PANEL, LANES // 4):
         own += ((step, row + r, fit),)
