@@ -22,9 +22,6 @@ Profile = Annotated[
     Option(metavar="FILE", help="Time every kernel: print a table, and write a Perfetto trace."),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
-Model = Annotated[
-    str, Option(help="A GGUF file, a folder, or a name on the Hugging Face hub, as in name:Q4_K_M.")
-]
 ModelUnlessLocked = Annotated[
     str | None,
     Option(

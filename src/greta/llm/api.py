@@ -8,10 +8,11 @@ from greta.dtypes import Array
 from greta.errors import Closed, InvalidArgument
 from greta.intents.base import Numerics, check_numerics
 from greta.kernels import tuning
+from greta.llm.checkpoints import Checkpoint, ModelName, open_checkpoint
 from greta.llm.client import Client
 from greta.llm.engine import Engine, Job, Update
 from greta.llm.engine.job import check_range
-from greta.llm.loading import Checkpoint, ModelName, load, open_checkpoint
+from greta.llm.loading import load
 from greta.llm.placement import DeviceName, Layers, Placement, Split
 from greta.llm.prompter import Prompter
 from greta.ops.planner import family

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
-from pathlib import Path
 
 from greta.errors import InvalidArgument, Unsupported
 from greta.intents import Numerics
@@ -20,13 +19,10 @@ from greta.llm.placement import Placement
 from greta.llm.tokenizer import Tokenizer
 from greta.llm.upload import Upload
 
-__all__ = ["Checkpoint", "Loaded", "ModelName", "load", "open_checkpoint"]
-
 
 @dataclass(frozen=True)
 class Loaded:
     name: str
-    files: tuple[Path, ...]
     model: Model
     tokenizer: Tokenizer | None
     stop_tokens: frozenset[int]
@@ -103,7 +99,6 @@ def load(
     loaded = Model(config.within(context), placement, outer, head, weights, keys, numerics)
     return Loaded(
         checkpoint.name,
-        checkpoint.files,
         loaded,
         tokenizer,
         checkpoint.stop_tokens,

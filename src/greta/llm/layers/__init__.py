@@ -1,7 +1,7 @@
 """The blocks that families are built from. Each owns its weights, its state and its ops."""
 
 from greta.llm.layers.attention import QueryScaling, SelfAttention
-from greta.llm.layers.base import Inputs, Sublayer
+from greta.llm.layers.base import Sublayer
 from greta.llm.layers.delta_net import DeltaNet
 from greta.llm.layers.experts import ClampedExperts, Experts, ExpertsBesideMLP
 from greta.llm.layers.feed_forward import MLP
@@ -17,7 +17,6 @@ __all__ = [
     "EmbeddingGate",
     "Experts",
     "ExpertsBesideMLP",
-    "Inputs",
     "LatentAttention",
     "LayerEmbeddings",
     "LayerNorm",

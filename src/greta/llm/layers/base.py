@@ -12,8 +12,6 @@ from greta.llm.layers.tensors import Vector, Wanted, Weights
 from greta.ops.elementwise import add, mul
 from greta.runtime.tensor import Tensor
 
-__all__ = ["Fused", "Inputs", "Sublayer"]
-
 MIXER_NORMS = ("attn_norm", "post_attention_norm", "attn_output_norm")
 FEED_FORWARD_NORMS = ("ffn_norm", "post_ffw_norm", "layer_output_norm")
 
