@@ -39,7 +39,7 @@ class Program:
         self._handle = handle
 
     def ready(self) -> None:
-        """Block until there is a handle, which a kernel that is still compiling lacks."""
+        """Block until the kernel has been compiled and loaded."""
 
     @property
     def handle(self) -> Any:
@@ -47,7 +47,7 @@ class Program:
 
 
 class Geometry(NamedTuple):
-    """How a user's kernel is launched. Ours need only a count of workgroups."""
+    """The launch configuration of a user's kernel. greta's own need only a workgroup count."""
 
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
@@ -67,7 +67,7 @@ class Launch:
     nbytes: int
     geometry: Geometry | None = None  # If given, the launch is never cut into several.
     bounded: bool = False  # whether its cost is only an upper bound
-    pointers: tuple[int, ...] = ()  # where `arguments` has the start of each read, then each write
+    pointers: tuple[int, ...] = ()  # offsets in `arguments` of the pointers: reads, then writes
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +107,7 @@ Stages: TypeAlias = Sequence[Sequence[Command]]
 
 
 class Pointer(NamedTuple):
-    """An address among a command's arguments, which lies `offset` bytes from that of a slot."""
+    """A relocation: the pointer at byte `at` of the arguments is a slot's address plus `offset`."""
 
     at: int
     slot: int
@@ -115,10 +115,10 @@ class Pointer(NamedTuple):
 
 
 class Relocatable:
-    """Commands that can run on other memory, as long as its parts overlap in the same way.
+    """Commands that can be patched to run on other allocations, if those alias in the same way.
 
-    A slot is an allocation, and the address in it to which the commands' own are relative.
-    Memory that is in no slot stays where it is.
+    A slot is an allocation with a base address, to which the commands' pointers are relative.
+    Pointers into other allocations are left unchanged.
     """
 
     def __init__(
@@ -161,7 +161,7 @@ class Relocatable:
 
 
 def into_stages(commands: Iterable[Command]) -> Stages:
-    """Cut commands into runs that may execute side by side. A barrier belongs between runs.
+    """Cut commands into runs that may execute concurrently. A barrier belongs between runs.
 
     A run ends only when the next command writes bytes that the run touches, or reads bytes that
     it writes.

@@ -11,12 +11,12 @@ from greta.errors import DeviceUnavailable
 MemoryKind: TypeAlias = Literal["device", "pinned", "unified"]
 ALIGNMENT = 256  # of every allocation's address and size
 
-# Handles that only the driver that made them looks into.
+# Opaque handles, each specific to the driver that made it.
 Queue: TypeAlias = Any
 Recording: TypeAlias = Any
 
-# Submits prepared commands to a queue, given their slots' addresses and a ticket. It says whether
-# they have run already.
+# Submits prepared commands to a queue, given their slots' addresses and a ticket. It returns True
+# if they have finished already.
 Replay: TypeAlias = Callable[[Queue, Sequence[int], int], bool]
 
 
@@ -30,19 +30,17 @@ class DeviceInfo:
     memory_bytes: int
     max_allocation: int
     shares_host_memory: bool
-    threads: int  # the most that work together: the CPU's pool, or a GPU's largest workgroup
+    threads: int  # the size of the CPU's pool, or of a GPU's largest workgroup
     software: bool = False  # a GPU driver that computes on the CPU
     subgroup_size: int = 1  # the width that matrix kernels are pinned to
     matrix_size: int | None = None  # the side of the matrix unit's fp16 tile, if there is one
     byte_matrix_depth: int | None = None  # K of its int8 tile of that side, if it has one
-    subgroups: int = 1  # the most of that width in a workgroup
+    subgroups: int = 1  # the most subgroups of `subgroup_size` in a workgroup
     integer_dots: bool = False  # whether one instruction sums four products of signed bytes
-    sms: int = 1  # streaming multiprocessors, or AMD's compute units, where the driver tells
+    sms: int = 1  # streaming multiprocessors, or AMD's compute units, if the driver reports them
     graph_fault: str | None = None  # what is known to be wrong with the driver's own graphs
     max_grid: int = 2**31 - 1  # the most workgroups along the first axis of a user's launch
-    shared_memory: int = (
-        0  # the bytes of it that one workgroup may use, where kernels adapt to that
-    )
+    shared_memory: int = 0  # the bytes that one workgroup may use; 0 on the CPU
 
 
 @dataclass(frozen=True)
@@ -51,13 +49,13 @@ class Binary:
 
     name: str
     code: bytes  # SPIR-V, a cubin, an hsaco, or the path of a shared library that exports `name`
-    subgroup_size: int | None = None  # set if the code is right at this width alone
-    machine_code: bytes = b""  # what `Driver.machine_code` gave for it before, to load faster
-    # CUDA and HIP are told these at each launch.
+    subgroup_size: int | None = None  # set if the code requires this subgroup size
+    machine_code: bytes = b""  # a cached result of `Driver.machine_code`, to load faster
+    # Launch parameters, for CUDA and HIP.
     threads: int = 1
     shared_bytes: int = 0
     scratch_bytes: int = 0  # of device memory for each workgroup, which Triton's code is passed
-    overlaps: bool = False  # It may start early, as it waits for the kernel before it by itself.
+    overlaps: bool = False  # It supports programmatic dependent launch.
 
 
 def refuse_after_fork(library: str, started_in: int) -> None:
@@ -105,10 +103,13 @@ class Driver(Protocol):
         the driver may make a graph of its own."""
 
     def record_clock(self, commands: Sequence[Command] = ()) -> Recording:
-        """Note the time, then run the commands one by one and note it after each. Used once."""
+        """Record a timestamp, then the commands one by one with a timestamp after each.
+
+        The recording is submitted only once.
+        """
 
     def elapsed(self, start: Recording, end: Recording) -> list[float]:
-        """The milliseconds from the first time that `start` noted to each that `end` did."""
+        """The milliseconds from the first timestamp of `start` to each timestamp of `end`."""
 
     def release(self, recording: Recording) -> None: ...
 
@@ -127,7 +128,7 @@ class Driver(Protocol):
         """Block until the queue reaches the ticket. False if the time ran out first."""
 
     def abandon(self) -> None:
-        """Nobody will read what the queued work writes, so a driver that can skips it."""
+        """Nobody will read what the queued work writes, so the driver may skip that work."""
 
     def close(self) -> None:
         """Finish or abandon what is queued, and free everything."""
@@ -137,18 +138,21 @@ class HostDriver(Driver, Protocol):
     """The CPU, where the thread that submits work can also do it."""
 
     def run(self, queue: Queue, recording: Recording, ticket: int) -> None:
-        """`submit`, for a caller that will wait for the work at once. It may run in the call."""
+        """`submit`, for a caller that will wait for the work at once.
+
+        The work may run on the caller's thread.
+        """
 
 
 class SharingDriver(Driver, Protocol):
     """CUDA and HIP, whose memory and streams other libraries in the process can use.
 
-    A `stream` is a native handle. So is a queue's attribute of that name. A submission may wait
-    for a submission to another device of the same library.
+    A `stream` argument is a native handle, as is a queue's `stream` attribute. A submission may
+    wait for a submission to another device of the same library.
     """
 
     def create_queue(self, stream: int | None = None) -> Queue:
-        """On another library's stream if one is given, which stays that library's."""
+        """Wraps another library's stream if one is given. That library still owns the stream."""
 
     def idle(self, stream: int) -> bool: ...
 

@@ -9,11 +9,11 @@ from greta.runtime.stream import Stream
 
 
 class Bridge:
-    """The source device writes `entry`, and the destination reads `exit`.
+    """A transfer buffer: the source device writes `entry`, and the destination reads `exit`.
 
     The two are the same bytes wherever both devices can address them: the destination's own memory
-    if the source is its peer, and otherwise pinned memory. Two GPUs without a library in common
-    have a pinned buffer each, and the host copies one to the other.
+    if the source has peer access to it, and otherwise pinned memory. Two GPUs that are not both
+    CUDA or both HIP have a pinned buffer each, and the host copies one to the other.
     """
 
     def __init__(self, source: Device, destination: Device, nbytes: int) -> None:
@@ -37,19 +37,25 @@ class Bridge:
             self._buffers = [end.view(nbytes, "uint8").numpy() for end in (self.entry, self.exit)]
 
     def deliver(self) -> None:
-        """Call it once the destination's stream has been made to wait for the source's."""
+        """Do the host's copy, if one is needed.
+
+        The destination's stream must already have been made to wait for the source's.
+        """
         if self._buffers:
             self._buffers[1][:] = self._buffers[0]
 
     def cross(self, source: Stream, destination: Stream) -> None:
-        """The destination's later work reads what the source's queued work writes."""
+        """Make the source's queued writes visible to the destination's later work."""
         if source is not destination:
             destination.wait(source)
             self.deliver()
 
 
 def _borrowed(device: Device, memory: Memory) -> Memory:
-    """Another device's memory as this one addresses it. Queued work keeps its owner open."""
+    """An alias of `memory` in `device`'s address space.
+
+    Work queued on the alias keeps the owning device open.
+    """
     block = memory._block()
     own = block.allocation
     address = own.host if device.kind == "cpu" else own.address

@@ -12,9 +12,9 @@ from greta.runtime.pool import fits
 class Capture:
     """Commands in the order of their capture, from every stream that takes part.
 
-    An event is recorded before anything waits on it, so that order honours every fork and join,
-    and the commands' ranges say which of them may overlap. All that events still decide is
-    whether the capture is well formed, for which each stream has a vector clock.
+    An event is always recorded before it is waited on, so capture order satisfies every fork and
+    join, and the commands' address ranges say which may run concurrently. Events are needed only to
+    check that every fork is joined, for which each stream has a vector clock.
     """
 
     def __init__(self, origin: Hashable) -> None:
@@ -44,9 +44,9 @@ class Capture:
         )
 
     def spare(self, nbytes: int) -> Block | None:
-        """A temporary of this capture that nobody can name any more.
+        """A temporary of this capture that no tensor refers to any more.
 
-        Later commands may use it again, as barriers follow from addresses. That way a model's
+        Later commands may reuse it, as barriers are derived from address ranges. That way a model's
         layers share one set of activations.
         """
         unowned = (block for block, owner in self._temporaries.items() if owner() is None)

@@ -97,7 +97,7 @@ class Device(Closing):
         *,
         stream: Stream | None = None,
     ) -> Tensor:
-        """By default of the value's own kind: float32, int64 or bool."""
+        """The default dtype follows the value's Python type: float32, int64 or bool."""
         return ops().full(self, shape, fill_value, dtype, stream=stream)  # type: ignore[no-any-return]
 
     def zeros(
@@ -128,7 +128,10 @@ class Device(Closing):
         *,
         stream: Stream | None = None,
     ) -> Tensor:
-        """From `start` up to `stop`, or from 0 up to `start`. By default int64, or float32."""
+        """From `start` up to `stop`, or from 0 up to `start`.
+
+        The default dtype is int64, or float32 if an argument is a float.
+        """
         return ops().arange(self, start, stop, step, dtype, stream=stream)  # type: ignore[no-any-return]
 
     def stream(self, foreign: object = None) -> Stream:
@@ -155,11 +158,11 @@ class Device(Closing):
         return f"Device({self.id}, {self.name})"
 
     def _shared_bytes_left(self) -> int | None:
-        """What the system could still give a device that shares the host's memory."""
+        """The memory still available to a device that shares the host's RAM."""
         return opening.shared_bytes_left(self._info, self._index)
 
     def _stream(self, stream: Stream | None) -> Stream:
-        """The stream that was named, else that of the innermost `with`, else the device's own."""
+        """`stream` if given, else that of the innermost `with`, else the default stream."""
         if stream is None:
             for stream in entered.get():
                 if stream.device is self:

@@ -1,4 +1,4 @@
-"""The one path from commands to a driver."""
+"""Submits commands to a driver, and keeps their memory alive until they finish."""
 
 import os
 import threading
@@ -16,11 +16,12 @@ from greta.drivers.protocol import Driver, HostDriver, Queue, Recording, Replay,
 from greta.errors import Closed, DeviceLost, Error, Unsupported
 from greta.runtime.reaper import Reaper
 
-# A host that runs further ahead than this waits, which bounds the memory of queued temporaries.
+# With this many submissions in flight on a stream, the host waits. That bounds the memory of queued
+# temporaries.
 _MAX_IN_FLIGHT = 256
-# Waits come in slices, because Python sees Ctrl-C only between native calls.
+# A wait is a loop of short timeouts, because Python sees Ctrl-C only between native calls.
 _WAIT_SECONDS = 0.05
-# An allocation collects by itself, so replays need not all do it too.
+# Every allocation calls `collect_locked`, so only one replay in this many needs to.
 _REPLAYS_A_COLLECTION = 16
 
 
@@ -32,7 +33,7 @@ class Block:
     """
 
     allocation: Allocation
-    owner: object = None  # of another library's memory, which lasts as long as this does
+    owner: object = None  # for imported memory: the object that keeps it alive
     read_only: bool = False
 
     def overlaps(self, other: "Block") -> bool:
@@ -49,10 +50,10 @@ class CommandList:
     commands: Sequence[Command] = ()
     launches: int = 0
     reusable: bool = False
-    finished: Callable[[], None] | None = None  # called once it is known to have run
+    finished: Callable[[], None] | None = None  # called once the commands have run
 
     def touches(self, block: Block) -> bool:
-        """Memory that came from another library may be known under several blocks."""
+        """Imported memory can alias other blocks, so its address range is compared too."""
         aliases = self._foreign if block.owner is None else self.blocks
         return block in self.blocks or any(map(block.overlaps, aliases))
 
@@ -71,13 +72,13 @@ class Timeline:
 
 
 class Point(NamedTuple):
-    """The moment at which a timeline reaches a ticket."""
+    """A sync point: a timeline and a ticket, which is a submission's sequence number."""
 
     timeline: Timeline
     ticket: int
 
 
-# The profile that is being taken, if any. It gives a timed batch to submit in each one's place.
+# The active profiler's hook, if any. It returns a timed copy of each batch, to submit instead.
 observers: list[Callable[["Dispatcher", Timeline, CommandList], CommandList]] = []
 
 
@@ -93,10 +94,11 @@ class Dispatcher:
         self.programs: dict[Hashable, Program] = {}
         self.lease: Lease | None = Lease()
         self.shares = driver.info.backend in ("cuda", "rocm")
-        self.loans: weakref.WeakSet[object] = weakref.WeakSet()  # Each holds the lease.
+        # The arrays that were exported to other libraries. Each holds the lease.
+        self.loans: weakref.WeakSet[object] = weakref.WeakSet()
         self._driver = driver
         self._busy: set[Timeline] = set()
-        self._inherited = False  # by a forked child, which has none of the driver's threads
+        self._inherited = False  # True in a forked child, which lacks the driver's threads.
         _dispatchers.add(self)
         weakref.finalize(self.lease, _ShutDown(self))
 
@@ -148,7 +150,7 @@ class Dispatcher:
         reusable: bool = False,
         native: bool = True,
     ) -> CommandList:
-        """Unless `native`, a reusable list is launched command by command."""
+        """A `reusable` list may become a driver graph, unless `native` is False."""
         stages, launches = into_stages(commands), _ready(commands)
         telemetry.count("runtime.barriers", max(0, len(stages) - 1))
         with self.lock:
@@ -162,7 +164,7 @@ class Dispatcher:
             return self._owned(CommandList(self.driver.record_clock(commands)))
 
     def issue(self, commands: Sequence[Command], stream: int) -> None:
-        """Queue commands on another library's stream. Their memory is that library's to keep."""
+        """Queue commands on another library's stream. That library must keep their memory alive."""
         launches = _ready(commands)
         with self.lock:
             self.sharing.issue(commands, stream)
@@ -179,7 +181,7 @@ class Dispatcher:
         after: Sequence[Point] = (),
         awaited: bool = False,
     ) -> Point:
-        """`awaited` says that the caller has nothing to do until the work is done."""
+        """`awaited` means that the caller waits next, so the CPU driver may use its thread."""
         if len(timeline.in_flight) >= _MAX_IN_FLIGHT:
             self.wait(Point(timeline, timeline.last - _MAX_IN_FLIGHT // 2))
         with self.lock:
@@ -189,8 +191,8 @@ class Dispatcher:
             try:
                 point = self._submit(timeline, batch, after, awaited)
             except BaseException:
-                # Ctrl-C may have struck before or after the driver took the ticket. A later
-                # ticket settles it either way, so that nobody waits for it in vain.
+                # Ctrl-C may have come before or after the driver took the ticket. Submitting an
+                # empty batch with a later ticket ensures that a wait for it ends either way.
                 if self.usable:
                     self._submit(timeline, self.record(()), after)
                 raise
@@ -201,7 +203,7 @@ class Dispatcher:
     def replay(
         self, timeline: Timeline, submit: Replay, addresses: Sequence[int], blocks: list[Block]
     ) -> None:
-        """`submit`, for commands that the driver has prepared."""
+        """Like `submit`, for commands that `Driver.prepare` has made replayable."""
         if len(timeline.in_flight) >= _MAX_IN_FLIGHT:
             self.wait(Point(timeline, timeline.last - _MAX_IN_FLIGHT // 2))
         with self.lock:
@@ -244,7 +246,7 @@ class Dispatcher:
         del lease
 
     def pending(self, touching: Block | None = None) -> list[Point]:
-        """Where all submitted work ends, or that which touches one block."""
+        """Each timeline's last pending submission, or its last that touches the given block."""
         with self.lock:
             ends = {
                 timeline: ticket
@@ -260,12 +262,12 @@ class Dispatcher:
         self.collect()
 
     def collect(self) -> None:
-        """Let go of finished submissions, then clean up after whatever has died."""
+        """Release finished submissions, then run the clean-ups of garbage-collected objects."""
         with self.lock:
             self.collect_locked()
 
     def collect_locked(self) -> None:
-        """The same, for a caller that holds the lock."""
+        """`collect`, for a caller that holds the lock."""
         self.check()
         for timeline in list(self._busy) if self._busy else ():
             reached, in_flight = self._driver.completed(timeline.queue), timeline.in_flight
@@ -292,14 +294,14 @@ def _ready(commands: Sequence[Command]) -> int:
 
 
 class _ShutDown:
-    """Runs when the lease dies, or else when the interpreter exits."""
+    """Closes the driver when the lease is garbage-collected, or else at interpreter exit."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._process = os.getpid()
         self._dispatcher, self._lease = weakref.ref(dispatcher), weakref.ref(dispatcher.lease)
         self._driver, self._busy = dispatcher._driver, dispatcher._busy
         self._loans = dispatcher.loans
-        self._recordings = dispatcher.reaper  # Work that is still running reads them.
+        self._recordings = dispatcher.reaper  # Keeps the recordings of running work alive.
 
     def __call__(self) -> None:
         if os.getpid() != self._process:
@@ -310,7 +312,7 @@ class _ShutDown:
         if not self._lease():
             self._driver.close()
             return
-        # An array or a waiting thread still needs the memory, so that is left to the system.
+        # An array or a waiting thread still needs the memory, so the OS frees it at exit.
         if not self._loans:
             self._driver.abandon()
         with suppress(Error):

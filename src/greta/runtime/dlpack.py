@@ -1,8 +1,8 @@
 """DLPack's structs, and the capsules that hold them.
 
-A capsule's deleter may run on any thread and at any time up to the end of the process, which a
-callback into Python would not survive. So NumPy makes ours, and we never take another's apart: the
-capsule is kept whole for as long as its memory is needed.
+A capsule's deleter may run on any thread, even during interpreter shutdown, when a callback into
+Python would crash. So NumPy creates the capsules that greta exports, and an imported capsule is
+never consumed: it is kept alive for as long as its memory is needed.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from greta.runtime.layout import Shape, dense_strides
 VERSION = (1, 0)
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 HOST = (CPU, 0)
-UNORDERED = -1  # the stream of a consumer that orders the work itself
+UNORDERED = -1  # the `stream` value of a consumer that synchronises by itself
 DEFAULT_STREAMS = {"cuda": 1, "rocm": 0}
 FORBIDDEN_STREAMS = {"cuda": (0,), "rocm": (1, 2)}
 _READ_ONLY, _COPIED = 1, 2
@@ -72,7 +72,7 @@ class Description(NamedTuple):
 def make(
     array: Array, place: tuple[int, int], max_version: tuple[int, int] | None, copied: bool = False
 ) -> Any:
-    """A capsule that keeps the array alive, and says that its address is one of `place`."""
+    """A capsule that keeps the array alive, labelled with the DLPack device `place`."""
     plain = array.view("uint16") if array.dtype == dtypes.bfloat16 else array
     capsule = plain.__dlpack__(max_version=max_version)
     tensor, managed = _open(capsule)

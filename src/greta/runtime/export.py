@@ -1,6 +1,7 @@
-"""Lending a tensor to another library, by DLPack or by an array interface.
+"""Exporting a tensor to another library, by DLPack or by an array interface.
 
-Every loan is a NumPy view, whose owner keeps the memory out of the pool and the driver open.
+Every export (a loan) is a NumPy view, whose base object keeps the memory out of the pool and the
+driver open.
 """
 
 from __future__ import annotations
@@ -26,7 +27,10 @@ class _CannotLend(InvalidArgument, BufferError):
 
 
 def place(tensor: Tensor) -> tuple[int, int]:
-    """No library imports Vulkan memory, so such a tensor appears to be on the host."""
+    """The tensor's DLPack device.
+
+    No library imports Vulkan memory, so such a tensor is reported as being on the host.
+    """
     device = tensor.device
     if device.kind not in _DEVICE_TYPES or _on_host(tensor):
         return dlpack.HOST
@@ -43,7 +47,7 @@ def array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
 
 
 def array_interface(tensor: Tensor) -> dict[str, Any]:
-    if not _on_host(tensor) or tensor.dtype == dtypes.bfloat16:  # which has no type string
+    if not _on_host(tensor) or tensor.dtype == dtypes.bfloat16:  # bfloat16 has no typestr.
         raise AttributeError(f"{tensor!r} has no __array_interface__; use numpy.asarray")
     transfer.settle(tensor)
     view = _lend(tensor)
@@ -103,7 +107,7 @@ def capsule(
         if stream != dlpack.UNORDERED:
             dispatcher.sharing.hold(stream, [(at.timeline.queue, at.ticket) for at in points])
     if copy and stream == dlpack.UNORDERED:
-        dispatcher.wait(*points)  # The consumer knows nothing of the stream that copies.
+        dispatcher.wait(*points)  # The consumer cannot wait for the copy's stream.
     return dlpack.make(_lend(tensor), here, max_version, bool(copy))
 
 

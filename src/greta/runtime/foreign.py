@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def adopt(device: Device, array: Description, owner: object) -> Tensor:
-    """A tensor over memory that lasts as long as `owner`, which work and graphs then keep."""
+    """A tensor over external memory. Queued work and graphs keep `owner` alive."""
     nbytes = layout.extent(array.shape, array.strides) * array.dtype.itemsize
     allocation = Allocation(array.address, nbytes, array.address if device.kind == "cpu" else None)
     memory = Memory(device, Block(allocation, owner, array.read_only), nbytes, "device")
@@ -28,13 +28,13 @@ def adopt(device: Device, array: Description, owner: object) -> Tensor:
 
 
 class ForeignStream(Stream):
-    """A stream of ours on the native stream of another library, whose work it sees too."""
+    """Wraps another library's native stream. Queries and waits cover that library's work too."""
 
     _own = False
 
     def __init__(self, device: Device, source: object) -> None:
         self.device = device
-        self._source = source  # which may destroy the stream when it dies
+        self._source = source  # Kept alive, as its finaliser may destroy the stream.
         self._handle = _handle_of(source)
         self._refuse_foreign_capture()
         self._open = device._dispatcher.timeline(self._handle)
@@ -68,12 +68,12 @@ class ForeignStream(Stream):
 
 @lru_cache(maxsize=64)
 def kept_stream(device: Device, handle: int) -> Stream:
-    """For a library that calls again and again with the same handle."""
+    """A cached wrapper, for a library that passes the same handle on every call."""
     return ForeignStream(device, handle)
 
 
 class GuestStream(Stream):
-    """Only for ops, on the stream and with the allocator of a library that orders memory by stream.
+    """Runs ops on another library's stream, with that library's stream-ordered allocator.
 
     It records no event and waits for nothing, so that library may be capturing a graph.
     `allocate` gives an address, and an object that owns it.
@@ -95,7 +95,7 @@ class GuestStream(Stream):
 
 
 def _handle_of(source: Any) -> int:
-    """From `__cuda_stream__`, from the attribute of an older PyTorch or CuPy, or as it is."""
+    """From `__cuda_stream__`, from an older PyTorch's or CuPy's attribute, or a bare integer."""
     handle = source
     if protocol := getattr(source, "__cuda_stream__", None):
         _, handle = protocol() if callable(protocol) else protocol

@@ -26,7 +26,7 @@ class Graph:
         self._last_launch: Point | None = None
 
     def launch(self, stream: Stream | None = None) -> None:
-        """Queue the work, on the present contents of the tensors that it was captured with.
+        """Queue the work. It reads the current contents of the captured tensors.
 
         Launches of one graph never overlap, even on different streams.
         """

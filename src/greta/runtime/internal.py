@@ -16,7 +16,7 @@ def info(device: Device) -> DeviceInfo:
 
 
 def stream_for(device: Device, stream: Stream | None) -> Stream:
-    """The stream that was named, else that of the innermost `with`, else the device's own."""
+    """`stream` if given, else that of the innermost `with`, else the default stream."""
     return device._stream(stream)
 
 
@@ -26,7 +26,7 @@ def empty(stream: Stream, shape: Shape, dtype: DType) -> Tensor:
 
 
 def span(x: Tensor) -> Span:
-    """The addresses from its first element to its last."""
+    """The address range from the tensor's first element to its last."""
     return x._span()
 
 
@@ -40,7 +40,7 @@ def restrided(x: Tensor, shape: Shape, strides: Shape, skip: int = 0) -> Tensor:
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor | None:
-    """None if no view has that shape."""
+    """A view of that shape, or None if it would need a copy."""
     return x._reshaped(shape)
 
 

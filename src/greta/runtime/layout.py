@@ -33,20 +33,23 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def extent(shape: Shape, strides: Shape) -> int:
-    """The elements from the first to the last, gaps included."""
+    """The number of elements from the first to the last, gaps included."""
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def repeats(shape: Shape, strides: Shape) -> bool:
-    """Whether some elements surely share their memory."""
+    """Whether the strides make some elements overlap. It may miss some overlaps."""
     stuck = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
     return 0 not in shape and (stuck or extent(shape, strides) < math.prod(shape))
 
 
 def coalesce(shape: Shape, *strides: Shape) -> list[tuple[int, Shape]]:
-    """The fewest axes that walk several tensors in the same order, as (size, a stride each)."""
+    """Merge the axes that are contiguous in every tensor.
+
+    Each that remains is (size, its stride in each tensor).
+    """
     axes: list[tuple[int, Shape]] = []
     for size, *steps in zip(shape, *strides, strict=True):
         if size == 1:

@@ -28,7 +28,7 @@ class Memory(Closing):
         self.nbytes = nbytes
         self.kind = kind
         self._held: Block | None = block
-        self._loan: object = None  # for a library that holds a tensor and knows only its address
+        self._loan: object = None  # the view exported by `__cuda_array_interface__`
 
     @property
     def address(self) -> int:
@@ -56,7 +56,7 @@ class Memory(Closing):
         return Tensor(self, shape, layout.dense_strides(shape), dtype, offset)
 
     def close(self) -> None:
-        """Give it up. Queued work, graphs and NumPy views keep it while they need it."""
+        """Release the memory. Queued work, graphs and NumPy views keep it while they need it."""
         self._held = None
 
     def __repr__(self) -> str:

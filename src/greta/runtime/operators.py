@@ -1,4 +1,4 @@
-"""Python's operators, for tensors and for what stands in for them while a function is traced."""
+"""Python's operators, for tensors and for the proxies that `greta.fuse` traces with."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,12 +12,15 @@ T = TypeVar("T")
 
 @cache
 def ops() -> Any:
-    """The ops behind the methods of tensors and devices. They lie in a layer above this one."""
+    """The ops behind the methods of tensors and devices.
+
+    The import is lazy, as they are in a higher layer.
+    """
     return import_module("greta.ops.methods")
 
 
 def picks(key: Any) -> bool:
-    """Whether an index picks elements that no view could hold."""
+    """Whether `key` uses advanced indexing (a tensor, an array or a list), and so needs a copy."""
     return any(
         isinstance(item, Operators | list) or (isinstance(item, np.ndarray) and item.ndim > 0)
         for item in (key if isinstance(key, tuple) else (key,))

@@ -1,4 +1,4 @@
-"""Graphs on several streams, each of which goes on from the one before it."""
+"""Graphs on several streams, each of which consumes the output of the one before it."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,14 +10,17 @@ from greta.runtime.stream import Stream
 
 
 class Leg(NamedTuple):
+    """One graph of a pipeline, with its stream."""
+
     stream: Stream
     graph: Graph
-    bridge: Bridge | None  # from which it reads what the leg before it has sent
+    bridge: Bridge | None  # holds the previous leg's output
 
 
 class Pipeline:
-    """A launch is `start` and then `finish`. Only the second may have to wait for a leg of the same
-    launch, so the caller can do other work in between.
+    """A sequence of legs, launched by `start` and then `finish`.
+
+    Only `finish` may block on a leg of the same launch, so the caller can do other work in between.
 
     Launches of two pipelines overlap: an early leg of one runs beside a late leg of the other.
     """
@@ -42,7 +45,7 @@ class Pipeline:
             self._launch(index, awaited=False)
 
     def finish(self) -> None:
-        """Queue the others."""
+        """Queue the remaining legs."""
         for index in range(self._unblocked, len(self.legs)):
             self._launch(index, self._awaited[index])
 

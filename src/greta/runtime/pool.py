@@ -44,9 +44,10 @@ class Pool:
         self._resting: list[tuple[Allocation, MemoryKind]] = []
 
     def lend(self, block: Block) -> None:
-        """Another library will use the block, and may drop it with work still queued on it.
+        """Mark a block as exported: another library may drop it with work still queued on it.
 
-        So once it is free it rests, until one wait for the whole GPU clears many such blocks.
+        When such a block is freed it is quarantined in `_resting`, until one device-wide
+        synchronisation makes many of them reusable.
         """
         if block.owner is None:
             self._lent.add(block.allocation)
@@ -127,7 +128,7 @@ class Pool:
             self._dispatcher.driver.free(allocation)
         else:
             self._cached += allocation.size
-            insort_left(self._cache[kind], allocation, key=_size)  # It is the next to be taken.
+            insort_left(self._cache[kind], allocation, key=_size)  # LIFO among equal sizes
 
     def empty_cache(self) -> None:
         with self._dispatcher.lock:

@@ -17,7 +17,7 @@ _lock = threading.Lock()
 
 
 class Interval(NamedTuple):
-    """One run of a command."""
+    """One timed run of a command."""
 
     name: str
     start: float  # in seconds since the profile began
@@ -29,14 +29,14 @@ class Interval(NamedTuple):
 
 class Submission(NamedTuple):
     device: str
-    stream: int  # counted by first use
+    stream: int  # numbered in order of first use
     graph: bool
     intervals: list[Interval]
 
 
 @dataclass
 class _Clock:
-    """A device's clock, and the host's time when it was first read."""
+    """A device's first timestamp, and the host's time when it was taken."""
 
     origin: CommandList
     seconds: float
@@ -47,7 +47,7 @@ class _Clock:
 
 
 class Profiler:
-    """Between `start` and `stop`, each submission runs with a clock between its commands."""
+    """Between `start` and `stop`, each submission runs with timestamps between its commands."""
 
     def __init__(self) -> None:
         self.submissions: list[Submission] = []
@@ -71,7 +71,8 @@ class Profiler:
         if (clock := self._clocks.get(dispatcher)) is None:
             origin = dispatcher.record_clock()
             dispatcher.wait(dispatcher.submit(dispatcher.timeline(), origin))
-            dispatcher.driver.elapsed(origin.recording, origin.recording)  # if it has no clock
+            # Raise early if the device has no timestamps.
+            dispatcher.driver.elapsed(origin.recording, origin.recording)
             clock = self._clocks[dispatcher] = _Clock(origin, time.perf_counter() - self._began)
         if timeline not in clock.streams:
             clock.streams[timeline] = next(clock.numbers)

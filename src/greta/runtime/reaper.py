@@ -1,4 +1,4 @@
-"""Clean-up that follows an object's death, but runs at a moment of our choosing."""
+"""Deferred finalisers: clean-up that runs at a safe point after an object is garbage-collected."""
 
 import weakref
 from collections import deque
@@ -7,9 +7,11 @@ from typing import Any
 
 
 class Reaper:
-    """A finaliser can fire on any thread, in the midst of any call, and swallows Ctrl-C.
+    """A queue of deferred finalisers.
 
-    So a death only appends to a queue, with no Python code involved, and `collect` does the rest.
+    A finaliser can fire on any thread, in the midst of any call, and swallows Ctrl-C. So the
+    weakref callback only appends to a queue, without running Python code, and `collect` does the
+    clean-up.
     """
 
     def __init__(self) -> None:

@@ -10,11 +10,11 @@ from greta.runtime.device import Device
 from greta.runtime.dispatcher import Block
 from greta.runtime.stream import Stream
 
-_nowhere = count(1 << 80, 1 << 64)  # addresses that overlap nothing
+_nowhere = count(1 << 80, 1 << 64)  # fake addresses that overlap nothing
 
 
 class Recorder(Stream):
-    """It gathers the commands of any number of ops, which share their temporaries."""
+    """A stream that collects the commands of several ops, which share their temporaries."""
 
     def __init__(self, stream: Stream) -> None:
         self.device = stream.device
@@ -36,7 +36,7 @@ class Recorder(Stream):
 
 
 class Outline(Stream):
-    """An op that is given it only checks its operands. The result has no memory behind it."""
+    """A dry-run stream: an op only checks its operands, and returns a tensor without memory."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -1,4 +1,4 @@
-"""Work that passes from one stream to the next, on any devices, and takes its tensors along."""
+"""Running one forward pass over several streams and devices, copying tensors between them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,11 +21,13 @@ from greta.runtime.work import Work
 
 
 class Relay:
-    """Ops go to one of its streams at a time, at first to the first. They run as they are called,
-    and tensors cross through the host."""
+    """Sends ops to one of several streams at a time, starting with the first.
+
+    Ops run eagerly, and tensors move between devices through the host.
+    """
 
     def __init__(self, streams: Sequence[Stream]) -> None:
-        self.place = 0  # the index of the stream that has the work
+        self.place = 0  # the index of the current stream
         self._streams = streams
         self._copies: WeakKeyDictionary[Memory, Memory] = WeakKeyDictionary()
 
@@ -35,9 +37,9 @@ class Relay:
             yield
 
     def carry(self, place: int, *tensors: Tensor) -> list[Tensor]:
-        """Go on with that stream, and give copies of the tensors on its device.
+        """Switch to stream `place`, and return copies of the tensors on its device.
 
-        The whole of a tensor's memory crosses, so views of one buffer take a single copy, and keep
+        A tensor's whole `Memory` is copied, so views of one buffer take a single copy, and keep
         their strides and their alignment.
         """
         memories, stream = list(dict.fromkeys(x.memory for x in tensors)), self._streams[place]
@@ -47,7 +49,7 @@ class Relay:
         return list(map(self.latest, tensors))
 
     def latest(self, x: Tensor) -> Tensor:
-        """The same view of the last copy of its memory, or of the memory itself if it has none."""
+        """The same view as x, of the latest copy of its memory if there is one."""
         memory = x.memory
         while memory in self._copies:
             memory = self._copies[memory]
@@ -58,7 +60,10 @@ class Relay:
 
 
 class _Parcel(NamedTuple):
-    """One memory that crosses. It names no tensor, so the capture can use both ends again."""
+    """One `Memory` to copy between streams.
+
+    It holds addresses and no tensor, so that the capture can reuse both buffers.
+    """
 
     source: Span
     destination: Span
@@ -67,7 +72,7 @@ class _Parcel(NamedTuple):
 
 @dataclass
 class _Section:
-    """What one stream does between two crossings."""
+    """The commands of one stream between two calls of `carry`."""
 
     stream: Stream
     incoming: list[_Parcel] = field(default_factory=list)
@@ -76,8 +81,10 @@ class _Section:
 
 
 class CapturingRelay(Relay):
-    """It runs nothing, and makes pipelines of the work. A stream has one capture throughout, so all
-    of its sections share their temporaries."""
+    """A relay that captures the work instead of running it, and builds pipelines from it.
+
+    Each stream has one capture throughout, so all of its sections share their temporaries.
+    """
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         super().__init__(streams)
@@ -97,11 +104,12 @@ class CapturingRelay(Relay):
             self._end_section()
 
     def pipeline(self, before: Callable[[], None], after: Callable[[], None]) -> Pipeline:
-        """The captured work between two more pieces, which join its first and its last graph.
+        """A pipeline of the captured work, with `before` captured at the start of its first graph
+        and `after` at the end of its last.
 
         The pipelines of one relay share their activations, and each has bridges of its own. One
-        bridge serves every crossing from a stream to another, as the work has to come back before
-        it can cross again.
+        bridge serves all transfers from stream A to stream B, as execution must return to A before
+        the next one.
         """
         bridges = {
             (source, destination): Bridge(source.device, destination.device, nbytes)

@@ -34,7 +34,7 @@ class Stream:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._native_graphs = device._native_graphs  # whether its captures become the driver's
+        self._native_graphs = device._native_graphs  # whether captures become driver graphs
         self._open = device._dispatcher.timeline()
 
     @property
@@ -133,8 +133,10 @@ class Stream:
         return Point(timeline, timeline.last)
 
     def _behind(self, device: Device, point: Point) -> list[Point]:
-        """What a submission must wait for, to follow a point of any device. If the two devices
-        share no events, that is nothing, because the host waits here."""
+        """The points that a submission must wait for, to run after `point` of any device.
+
+        If the two devices cannot share events, the host waits here, and the list is empty.
+        """
         if self.device._dispatcher.shares_events_with(device._dispatcher):
             device._dispatcher.check()
             return [point]

@@ -110,7 +110,7 @@ class Tensor(Operators):
         ops().assign(self, key, value)
 
     def __bool__(self) -> bool:
-        """A mask of one element, or a tensor of no axes, is read. Others are true unless empty."""
+        """A bool tensor or a 0-d tensor gives its one value. Others are true unless empty."""
         return bool(self._only() if self.dtype == dtypes.bool_ or not self.shape else len(self))
 
     def __float__(self) -> float:
@@ -173,7 +173,7 @@ class Tensor(Operators):
         return self.numpy().item()
 
     def _sign(self) -> Hashable:
-        """All that a kernel's launch may depend on, apart from the address itself."""
+        """Compute the replay cache's key: all that a launch may depend on, except the address."""
         memory, block = self.memory, self.memory._block()
         place = (block.allocation.address + self.offset) % _ALIGNED, self.offset % _ALIGNED
         facts = memory.kind, block.read_only, id(memory.device)

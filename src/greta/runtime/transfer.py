@@ -19,7 +19,7 @@ _STAGING_BYTES = 32 << 20
 
 
 class Mapping:
-    """The owner of a NumPy view. It keeps the block out of the pool and the driver open.
+    """The base object of a NumPy view. It keeps the block out of the pool and the driver open.
 
     If the host cannot map the memory, the view has the device's address and must never be read.
     """

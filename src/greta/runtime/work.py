@@ -25,8 +25,8 @@ class Out:
     tensor: Tensor
 
 
-# In a kernel's argument struct, a tensor or None is a pointer, an int is a uint32, a NumPy
-# scalar is itself, as are the bytes of any other scalar, and a tuple is an array or a nested
+# In a kernel's argument struct, a tensor or None is a pointer, an int is a uint32, a NumPy scalar
+# keeps its type, `bytes` is the raw value of any other scalar, and a tuple is an array or a nested
 # struct. Each has C's alignment.
 Scalar: TypeAlias = int | np.uint64 | np.float32 | bytes
 Argument: TypeAlias = "Tensor | Out | Scalar | tuple[Argument, ...] | None"
@@ -34,7 +34,10 @@ Arguments: TypeAlias = Mapping[str, Argument]
 
 
 class Work:
-    """The commands of one op. They reach the stream together, or not at all if the op raises."""
+    """A builder for one op's commands.
+
+    They reach the stream together, or not at all if the op raises.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self.device = stream.device
@@ -91,12 +94,12 @@ class Work:
             self._commands.append(Launch(program, workgroups, packed, reads, writes, *rest))
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
-        """Between contiguous tensors of one size that do not overlap."""
+        """Copy between contiguous tensors of one size that do not overlap."""
         if destination.size:
             self._commands.append(Copy(self._use(destination, writing=True), self._use(source)))
 
     def fill(self, destination: Tensor, word: int) -> None:
-        """Of a contiguous tensor that starts and ends on a multiple of four bytes."""
+        """Repeat a 32-bit word over a contiguous tensor whose ends are 4-byte aligned."""
         if destination.size:
             self._commands.append(Fill(self._use(destination, writing=True), word))
 
@@ -118,7 +121,7 @@ class _Packer:
     def __init__(self, work: Work) -> None:
         self._work = work
         self.packed = bytearray()
-        self.reads: dict[int, Span] = {}  # by where their addresses lie
+        self.reads: dict[int, Span] = {}  # keyed by the pointer's offset in `packed`
         self.writes: dict[int, Span] = {}
         self.nbytes = 0
 

@@ -25,16 +25,16 @@ from greta.drivers.protocol import Binary, DeviceInfo, MemoryKind, Replay
 from greta.errors import OutOfMemory
 
 _PIECE = 1 << 18  # the bytes that one task of a copy or fill takes
-_BRIEF = 20_000  # nanoseconds. A replay of less runs on the caller's thread.
-_PROMPT = 50_000_000  # nanoseconds for which a caller that waits may be deaf to Ctrl-C
+_BRIEF = 20_000  # nanoseconds. A shorter replay runs on the caller's thread.
+_PROMPT = 50_000_000  # nanoseconds of work that a waiting caller may run, blocking Ctrl-C
 
 
 @dataclass(frozen=True)
 class _Recording:
     commands: ctypes.Array[native.Command]
     words: ctypes.Array[ctypes.c_uint64]  # the arguments that the commands point to
-    starts: list[int]  # the word at which each command's begin
-    nanoseconds: float  # a guess for one core, if it is reusable
+    starts: list[int]  # the index in `words` of each command's arguments
+    nanoseconds: float  # the estimated time on one core; infinite unless reusable
 
 
 class CpuDriver:
@@ -63,7 +63,7 @@ class CpuDriver:
         return self.info.memory_bytes - self._used
 
     def allocate(self, size: int, kind: MemoryKind) -> Allocation:
-        # The system promises more than it has and kills on first touch, so count for ourselves.
+        # The OS overcommits, and kills the process on first touch, so count the bytes here.
         if size > (free := self.free_bytes()):
             raise OutOfMemory(f"{free:,} of the host's {self.info.memory_bytes:,} bytes are left")
         address = self._heap.allocate(size)
@@ -178,7 +178,8 @@ class CpuDriver:
 
     def close(self) -> None:
         self.abandon()
-        for queue in self._queues:  # All stop before any goes, as they may wait on each other.
+        # Stop all before destroying any, as they may wait on each other.
+        for queue in self._queues:
             self._native.greta_queue_stop(queue)
         for queue in list(self._queues):
             self.destroy_queue(queue)

@@ -1,7 +1,7 @@
 """Host memory. Large allocations lie side by side, in regions of huge pages.
 
-Weights are streamed once a token, and small pages would miss the TLB all the way; each would also
-take a fault to load. A matrix with a mapping of its own would have small pages at both ends.
+Weights are streamed once per token, so small pages would cause constant TLB misses, and a page
+fault each while loading. A matrix with a mapping of its own would have small pages at both ends.
 """
 
 import ctypes
@@ -16,14 +16,18 @@ _REGION_BYTES = 64 << 20
 
 
 class Heap:
-    """A piece's pages go back when it is freed, and a region's addresses with its last piece."""
+    """The CPU's allocator.
+
+    Freeing a large allocation returns its pages to the OS, and a region is unmapped with its last
+    allocation.
+    """
 
     def __init__(self) -> None:
         self._native = native.library()
         self._small: set[int] = set()
         self._pieces: dict[int, tuple[mmap.mmap, int, int]] = {}  # the region, start and size
         self._region: mmap.mmap | None = None
-        self._used = 0  # of the region
+        self._used = 0  # bytes of the current region
 
     def allocate(self, size: int) -> int | None:
         """None if the system refuses."""

@@ -71,7 +71,7 @@ def library_path(name: str) -> Path:
 
 
 def kernels_path(instruction_set: str) -> Path:
-    """An extension, as in avx512_bf16, has its kernels in the library of its base."""
+    """The kernel library of an instruction set. avx512_bf16, for example, is in avx512's."""
     return library_path(f"kernels_{instruction_set.partition('_')[0]}")
 
 
@@ -102,5 +102,5 @@ def library() -> ctypes.CDLL:
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this processor can run, the default first."""
+    """The instruction sets that this processor can run, the default first."""
     return tuple(library().greta_instruction_sets().decode().split())

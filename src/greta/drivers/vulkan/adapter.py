@@ -48,7 +48,7 @@ class Adapter:
     extensions: frozenset[str]
     extras: frozenset[str] = frozenset()  # features that only some kernels need
     float_modes: tuple[float_controls.Mode, ...] = ()
-    missing: tuple[str, ...]  # what it lacks of greta's needs
+    missing: tuple[str, ...]  # the requirements that it does not meet
     queue_family: int
     timestamp_bits: int
     timestamp_nanoseconds: float
@@ -62,7 +62,7 @@ class Adapter:
     matrix_size: int | None
     byte_matrix_depth: int | None = None
     max_subgroups: int = _MATRIX_SUBGROUPS  # in a workgroup that pins their size
-    integer_dots: bool = False  # whether packed ones are accelerated
+    integer_dots: bool = False  # whether packed int8 dot products are accelerated
 
 
 def adapters() -> list[Adapter]:
@@ -168,7 +168,8 @@ def _describe(handle: int) -> Adapter:
         and max_threads >= _MATRIX_SUBGROUPS * about_1_1.subgroupSize
         # With AVX-512, lavapipe 26 crashes on any shader that has a matrix, even one only stored.
         and not (basic.deviceType == vk.PHYSICAL_DEVICE_TYPE_CPU and about_1_1.subgroupSize > 8)
-        # AMD's own drivers offer matrices before RDNA 3 too, which lacks them and this dot product.
+        # AMD's own drivers offer cooperative matrices on GPUs before RDNA 3 too. Those have neither
+        # matrix units nor this accelerated dot product.
         and (
             about_1_2.driverID not in (vk.DRIVER_ID_AMD_PROPRIETARY, vk.DRIVER_ID_AMD_OPEN_SOURCE)
             or about_1_3.integerDotProduct4x8BitPackedMixedSignednessAccelerated
@@ -263,8 +264,8 @@ def _memory(handle: int) -> tuple[tuple[int, ...], tuple[MemoryType, ...]]:
 
 
 def _matrices(handle: int) -> tuple[int | None, int | None]:
-    """The side of the largest square product of fp16 tiles that a subgroup sums in fp32, and the
-    least depth at which it multiplies int8 tiles of that side."""
+    """The size of the largest square fp16 cooperative matrix with fp32 accumulators, and the
+    smallest K of an int8 one with the same M and N."""
     api, where = instance().api, vk.PhysicalDeviceCooperativeMatrixPropertiesKHR()
     api.vkGetPhysicalDeviceProperties2(handle, byref(vk.PhysicalDeviceProperties2(pNext=where)))
     if not where.cooperativeMatrixSupportedStages & vk.SHADER_STAGE_COMPUTE_BIT:

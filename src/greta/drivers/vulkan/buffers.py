@@ -31,7 +31,7 @@ class Buffers:
     def create(self, size: int, memory_type: MemoryType) -> Allocation:
         context, api, device = self._context, self._context.api, self._context.device
         with ExitStack() as undo:
-            # The spare bytes let us align a buffer that the driver did not.
+            # The extra bytes allow aligning the address, which the driver may not do.
             buffer = context.create(
                 api.vkCreateBuffer, vk.BufferCreateInfo(size=size + ALIGNMENT, usage=_USAGE)
             )

@@ -147,7 +147,7 @@ class VulkanDriver:
         return outcome == vk.SUCCESS
 
     def abandon(self) -> None:
-        """A GPU finishes what it has been given."""
+        """Work that is queued on a GPU cannot be cancelled."""
 
     def close(self) -> None:
         api, device = self._context.api, self._context.device

@@ -1,4 +1,4 @@
-"""Features that only some kernels need, mostly users'. Each is on where the device has it."""
+"""Optional features, mostly for users' kernels. Each is enabled if the device has it."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from greta.drivers.protocol import Binary
 from greta.errors import Unsupported
 
-# By SPIR-V's number for the capability. Those of extensions are never on.
+# Keyed by SPIR-V capability. The two extensions are never enabled.
 _FEATURES = {
     9: "shaderFloat16",
     10: "shaderFloat64",
@@ -32,7 +32,7 @@ def within(structure: type, enabled: Collection[str]) -> dict[str, bool]:
 
 
 def check(binary: Binary, enabled: Collection[str]) -> None:
-    """A driver need not notice what is missing, and may crash instead."""
+    """Refuse a shader that needs a disabled feature, as a driver may crash on it."""
     words = memoryview(binary.code).cast("I")[_HEADER_WORDS:]
     for opcode, capability in zip(words[::2], words[1::2], strict=False):
         if opcode != _OP_CAPABILITY:

@@ -15,7 +15,7 @@ _CONTROLS = frozenset({4464, 4465, 4466, 4467, 4468, 6029})  # SPIR-V's capabili
 
 
 class Mode(NamedTuple):
-    """In SPIR-V's numbers."""
+    """A SPIR-V execution mode: its capability, its number, and the float width that it sets."""
 
     capability: int
     number: int
@@ -24,9 +24,9 @@ class Mode(NamedTuple):
 
 def offered(about: vk.PhysicalDeviceVulkan12Properties) -> tuple[Mode, ...]:
     if about.driverID == vk.DRIVER_ID_NVIDIA_PROPRIETARY:
-        return ()  # It passes the op table unasked, and its speed was measured so.
+        return ()  # It passes the op tests without these modes, and was benchmarked without them.
     alone = vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL
-    # Widths that a device cannot set apart take a mode together, or not at all.
+    # Float widths that a device cannot control independently get a mode together, or not at all.
     tied = {
         alone: [{16}, {32}, {64}],
         vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY: [{16, 64}, {32}],
@@ -47,7 +47,7 @@ def offered(about: vk.PhysicalDeviceVulkan12Properties) -> tuple[Mode, ...]:
 
 
 def apply(code: bytes, modes: Sequence[Mode]) -> bytes:
-    """A module that has float controls of its own stays as it is."""
+    """Add the modes to a SPIR-V module, unless it has float controls of its own."""
     words, at, entry = array("I", code), _HEADER_WORDS, None
     while modes and at < len(words) and entry is None:
         opcode = words[at] & 0xFFFF

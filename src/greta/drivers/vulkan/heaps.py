@@ -32,7 +32,7 @@ def candidates(
     if not discrete:
         # An APU's heaps are all the same RAM. Any will do, and mapped ones need no staging.
         return sorted(types, key=lambda t: (not t.mapped, not t.local, t.cached))
-    # Host memory is too slow for weights, and the small mapped window is not a second heap.
+    # Host memory is too slow for weights, and the small BAR heap is only a window on the same VRAM.
     local = [t for t in types if t.local]
     main = max((t.heap for t in local), key=heap_sizes.__getitem__)
     return sorted((t for t in local if t.heap == main), key=lambda t: t.mapped)

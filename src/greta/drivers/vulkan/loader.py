@@ -92,7 +92,7 @@ class Instance:
     def __init__(self) -> None:
         self.process = os.getpid()
         find = _entry_point()
-        # In a forked child, NVIDIA's handlers crash, and take the parent's memory with them.
+        # In a forked child, NVIDIA's exit handlers crash, and destroy the parent's GPU memory.
         forking.in_child(forking.skip_native_exit_handlers)
         find.restype, find.argtypes = ctypes.c_void_p, (ctypes.c_void_p, ctypes.c_char_p)
         self.handle = ctypes.c_void_p()

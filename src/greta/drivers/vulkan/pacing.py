@@ -29,7 +29,7 @@ INTEGRATED = Pace(0.2e12, 20e9)
 
 
 class Piece(NamedTuple):
-    """Of a command, the workgroups from `first` on."""
+    """A range of a command's workgroups, starting at `first`."""
 
     command: Command
     first: int

@@ -1,4 +1,4 @@
-"""Commands to reusable command buffers."""
+"""Recording commands into reusable command buffers."""
 
 import ctypes
 import itertools
@@ -31,10 +31,10 @@ _CONSTANTS = struct.Struct(f"<{PUSHED}sI")
 
 
 class Recording(NamedTuple):
-    buffers: list[ctypes.c_void_p]  # one a submission
+    buffers: list[ctypes.c_void_p]  # one for each vkQueueSubmit
     clock: int = 0  # a query pool
-    notes: int = 0  # the times that it holds
-    upload: Copy | None = None  # of the arguments that are not pushed
+    notes: int = 0  # the number of timestamps in the pool
+    upload: Copy | None = None  # copies the arguments that exceed the push constants
 
 
 class Recorder:

@@ -1,6 +1,7 @@
 """Arguments that do not fit in the push constants.
 
-Such a launch pushes only its first `KEPT` bytes, and then the address of all of them.
+Such a launch pushes only its first `KEPT` bytes, and then the address of a buffer that holds all of
+its arguments.
 """
 
 import ctypes
@@ -16,7 +17,9 @@ KEPT = 112
 
 
 def spilled(stages: Stages, allocator: SubAllocator) -> tuple[Stages, Copy | None]:
-    """Also the copy that must run before them, if any. Its two allocations are the caller's.
+    """The stages with long arguments moved to a buffer, and the copy that must fill it first.
+
+    The copy is None if no launch needs it; otherwise the caller must free its two allocations.
 
     Every thread reads the arguments, so they lie in the device's own memory.
     """
