@@ -1,6 +1,6 @@
 """The usual functions, defined once for every device and both numerics.
 
-Receipts depend on each step and constant of `logistic` and `normal_cdf`.
+Changing an operation or a constant of `logistic` or `normal_cdf` breaks existing receipts.
 """
 
 import math
@@ -27,12 +27,12 @@ from greta.expressions.language import (
 )
 
 LOG2_E = math.log2(math.e)
-_NEAR_ZERO = 0.25  # Below it, odd functions take their series, as their other form would cancel.
+_NEAR_ZERO = 0.25  # Below this, erf and tanh use a series, to avoid cancellation.
 _erfc = np.vectorize(math.erfc, otypes=[float])
 
 
 def _defines(exact: Callable[..., Any]) -> Callable[[Callable[[Expr], Expr]], Primitive]:
-    """The reference computes `exact`, and devices compute the function below."""
+    """Define a primitive: the reference computes `exact`, and devices the decorated function."""
     return lambda definition: Primitive(definition.__name__, exact, definition=definition)
 
 
@@ -57,7 +57,7 @@ def minimum(x: Expr, y: Value) -> Expr:
 
 
 def floor_divide(x: Expr, y: Expr) -> Expr:
-    """Of integers. As in NumPy, a divisor of 0 gives 0."""
+    """Floor division of integers. As in NumPy, a divisor of 0 gives 0."""
     odd = equal(y, 0) | equal(y, -1)
     whole = quotient(x, divisor := where(odd, 1, y))
     rest = x - whole * divisor
@@ -70,7 +70,7 @@ def remainder(x: Expr, y: Expr) -> Expr:
 
 
 def whole_power(x: Expr, exponent: int) -> Expr:
-    """By squaring, for an exponent from 0."""
+    """By squaring, for a non-negative exponent."""
     if exponent < 2:
         return x if exponent else where(equal(x, x), *(1.0, 1.0) if x.kind == "float" else (1, 1))
     squared = whole_power(x * x, exponent // 2)

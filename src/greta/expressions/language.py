@@ -24,12 +24,15 @@ def kind_of(dtype: DType) -> Kind:
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """Unless it has a `definition`, each kernel family has a function of its name."""
+    """An operation of the language.
+
+    Each kernel family implements those that have no `definition`.
+    """
 
     name: str
     exact: Callable[..., Any]  # in NumPy, on float64, int64 and bool
     takes: tuple[Kind, ...] = ("float",)  # the kinds that its arguments may share
-    gives: Kind | None = None  # by default, theirs
+    gives: Kind | None = None  # the result's kind; by default, the arguments'
     portable: bool = True  # whether portable mode covers it
     definition: Callable[..., Expr] | None = None  # how devices compute it from other primitives
     reduces: bool = False  # It gives one value for a whole row.
@@ -41,7 +44,7 @@ class Primitive:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
-    """Expressions that are built alike are one object, so comparing and hashing cost nothing."""
+    """A node of an expression. Nodes are interned, so comparing and hashing go by identity."""
 
     primitive: Primitive | None  # None for a variable or a constant
     args: tuple[Expr, ...]
@@ -110,9 +113,9 @@ class Expr:
         return f"{self.primitive.name}({', '.join(map(repr, self.args))})"
 
     def nodes(self, into: Callable[[Expr], bool] = lambda node: True) -> Iterator[Expr]:
-        """Each once, after its arguments. Those are passed over unless `into` says so.
+        """Each node once, in post-order. A node's arguments are visited only if `into(node)`.
 
-        The deepest argument comes first, so that few values wait at a time.
+        The deepest argument comes first, so that few values are live at a time.
         """
         seen: set[Expr] = set()
 
@@ -126,7 +129,7 @@ class Expr:
         return visit(self)
 
     def of(self, *args: Expr) -> Expr:
-        """The same primitive, of other arguments of the same kinds."""
+        """The same primitive, applied to other arguments of the same kinds."""
         return _node(self.primitive, args, self.kind)
 
     def replace(self, by: Mapping[Expr, Expr]) -> Expr:
@@ -173,7 +176,7 @@ class Function:
 
 
 def function(body: Callable[..., Expr], kind: Kind = "float") -> Function:
-    """Of a Python function's parameters, which are all read as that kind."""
+    """Trace a Python function, whose parameters all become variables of that kind."""
     inputs = tuple(variable(name, kind) for name in inspect.signature(body).parameters)
     return Function(inputs, body(*inputs))
 
@@ -258,7 +261,7 @@ sqrt = Primitive("sqrt", np.sqrt, portable=False)
 # Portable mode has versions of its own of these three.
 decay = Primitive("decay", lambda x: np.exp2(-abs(x)))
 reciprocal = Primitive("reciprocal", np.reciprocal)  # only from 2^-50 to 2^120
-tidy = Primitive("tidy", lambda x: x)  # See intents/portable. In the default mode it does nothing.
+tidy = Primitive("tidy", lambda x: x)  # portable mode's flush; a no-op in the default mode
 
 row_sum, row_max = (  # A NaN is the largest.
     Primitive(name, partial(fold, axis=-1, keepdims=True), _NUMBERS, portable=False, reduces=True)
@@ -270,7 +273,7 @@ _absolute = Primitive("absolute", np.abs)
 _WHERE = Primitive("where", np.where, ("float", "int", "bool"))
 _ROUNDINGS = {dtype: _rounding(dtype) for dtype in (dtypes.float16, dtypes.bfloat16)}
 
-# Those that a kernel family computes for each element.
+# The primitives that a kernel family computes for each element.
 NATIVE = (
     *(add, subtract, multiply, divide, quotient, less, equal, _WHERE, _absolute),
     *(to_float, to_int, *_ROUNDINGS.values(), exp, log, sqrt, decay, reciprocal, tidy),

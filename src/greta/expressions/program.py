@@ -34,8 +34,8 @@ class Operation(NamedTuple):
 class Sweep(NamedTuple):
     """One pass over the elements. Its last step gives its value.
 
-    A sweep with a reduction folds those values along the row. After the function's own inputs comes
-    the element's column, and then the outcome of each earlier sweep.
+    A sweep with a reduction folds those values along the row. A sweep's inputs are the function's
+    own, then the element's column index, then each earlier sweep's result.
     """
 
     steps: tuple[Operation, ...]
@@ -44,7 +44,7 @@ class Sweep(NamedTuple):
 
 @cache
 def sweeps(function: Function, portable: bool = False) -> tuple[Sweep, ...]:
-    """One for each reduction, and then the one that gives the result."""
+    """One sweep for each reduction, and then the sweep that gives the result."""
     result = _native(function.result, portable)
     reductions = [node for node in result.nodes() if node.reduces]
     inputs = {node: index for index, node in enumerate((*function.inputs, column, *reductions))}
@@ -67,7 +67,7 @@ def integers(function: Function) -> int:
 
 
 def bits(value: float, kind: Kind) -> int:
-    """A number as a device holds that kind. Integers wrap around, and floats overflow."""
+    """A number's bit pattern on a device. Integers wrap around, and floats overflow."""
     if kind != "float":
         return int(value) % 2**64
     with np.errstate(over="ignore"):
@@ -84,7 +84,7 @@ def _step(node: Expr, places: Mapping[Expr, int], inputs: Mapping[Expr, int]) ->
 
 
 def _native(root: Expr, portable: bool) -> Expr:
-    """With every definition written out."""
+    """The expression with every `definition` inlined, so that only native primitives remain."""
     done: dict[Expr, Expr] = {}
     for node in root.nodes():
         primitive, args = node.primitive, [done[arg] for arg in node.args]

@@ -1,6 +1,6 @@
 """Activation functions. A line here is all that a new one needs, on every device and in both modes.
 
-Receipts depend on the order of each one's steps.
+Reordering a function's operations changes its bits, and so breaks existing receipts.
 """
 
 import math

@@ -20,12 +20,12 @@ HIDDEN = -1e30  # A mask that adds this or less hides the key.
 
 
 class Sequence(NamedTuple):
-    """The operands of one sequence, with a head of k and v for each of q's."""
+    """The operands of one sequence, with k and v repeated for each query head."""
 
     q: Array
     k: Array
     v: Array
-    mask: Any  # to be added
+    mask: Any  # additive
     sinks: Any
 
 
@@ -33,12 +33,12 @@ class Sequence(NamedTuple):
 class Attention(Phased):
     """`softmax(scale * q @ k.T) @ v`, each [batch, heads, tokens, head_dim].
 
-    The last query stands at the last key. With `causal`, a query sees no later key, and with
+    The last query is aligned with the last key. With `causal`, a query sees no later key, and with
     `window` only that many keys, its own included. A query that sees none gives zeros.
 
-    A scaled score s becomes `softcap * tanh(s / softcap)`, and then meets the `mask`: one of bools
-    hides the keys where it is false, and one of floats is added. Sequence b has only its first
-    `lengths[b]` keys. Each head's value in `sinks` is one more score, whose value is zero.
+    A scaled score s becomes `softcap * tanh(s / softcap)`, and then `mask` is applied: a bool mask
+    hides the keys where it is false, and a float mask is added. Sequence b has only its first
+    `lengths[b]` keys. `sinks` adds one score to each head's softmax, with a value vector of zero.
     """
 
     heads: int
@@ -51,7 +51,7 @@ class Attention(Phased):
     out_dtype: Any = None  # likewise
     v_head_dim: Any = None  # by default, `head_dim`
     softcap: float | None = None
-    return_lse: bool = False  # whether a second result has the logarithm of each softmax's divisor
+    return_lse: bool = False  # whether a second result has the scores' log-sum-exp
 
     operands = ("q", "k", "v", "mask", "lengths", "sinks")
     required = 3
@@ -155,7 +155,7 @@ class Attention(Phased):
         return x[b] if lengths is None else x[b, :, : max(lengths[b], 0)]
 
     def weights(self, x: Sequence) -> tuple[Array, Array]:
-        """Of each key for each query, and the logarithm of what they were divided by."""
+        """The softmax weight of each key for each query, and each query's log-sum-exp."""
         tokens, keys = x.q.shape[-2], x.k.shape[-2]
         age = np.arange(keys - tokens, keys)[:, None] - np.arange(keys)
         visible = (age >= 0) & (age < (self.window or keys)) if self.causal else True
@@ -177,9 +177,9 @@ class PagedAttention(Attention):
     `kv_dtype` of int8, the pools are as cache_codes.py describes.
 
     A page that lies before a query's window may hold anything, even if earlier queries look into
-    it. A tile of queries would multiply a NaN there by a weight of zero, so kernels first screen
-    the values that lie before its last query's window, and start after the last that is not finite.
-    The queries whose window starts earlier than that give NaN.
+    it. A tile of queries would multiply a NaN there by a weight of zero, so kernels first scan the
+    values before the window of the tile's last query, and start after the last non-finite one. A
+    query whose window includes that value gives NaN.
     """
 
     operands = ("q", "k", "v", "page_table", "lengths", "sinks", "k_scales", "v_scales")  # type: ignore[assignment]

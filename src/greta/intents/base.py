@@ -19,25 +19,26 @@ Numerics: TypeAlias = Literal["invariant", "portable"]
 class Result(NamedTuple):
     shape: Shape | None  # None: that of `out`, which must be given
     dtype: DType  # the default
-    allowed: Collection[DType] = dtypes.FLOATS  # what `out` may be instead
+    allowed: Collection[DType] = dtypes.FLOATS  # the dtypes that `out` may have
 
 
 @dataclass(frozen=True, kw_only=True)
 class Intent:
-    """A computation, described by all that decides the order of its sums.
+    """An op descriptor: every size, type and option that affects the order of the op's sums.
 
-    The number of rows is never part of that, so one plan serves any number with the same bits.
+    The number of rows is never part of it, so one plan serves any number of rows with the same
+    bits.
     """
 
     dtype: Any = "float32"  # of the first operand
 
     operands: ClassVar[tuple[str, ...]]  # in the order in which a plan takes them
-    required: ClassVar[int]  # how many of them must be given
-    written: ClassVar[tuple[str, ...]] = ()  # those that it writes, beside `out`
-    uniform: ClassVar[bool] = False  # Its `out` gets one value, so elements may share memory.
-    in_place: ClassVar[tuple[str, ...]] = ()  # those that `out` may be at no cost
+    required: ClassVar[int]  # how many leading operands must be given
+    written: ClassVar[tuple[str, ...]] = ()  # operands that the op writes, besides `out`
+    uniform: ClassVar[bool] = False  # All of `out` gets one value, so its elements may alias.
+    in_place: ClassVar[tuple[str, ...]] = ()  # operands that `out` may alias without a copy
     out_order: ClassVar[tuple[int, ...] | None] = None  # the result's axes in memory order
-    any_strides: ClassVar[bool] = False  # whether kernels write an `out` in any order
+    any_strides: ClassVar[bool] = False  # whether kernels can write an `out` of any strides
     element_types: ClassVar[tuple[DType, ...]] = dtypes.FLOATS
 
     # `result(**operands)` checks tensors. `reference(**operands)` takes float64 or integer arrays.
@@ -58,7 +59,7 @@ class Intent:
         return (found,) if isinstance(found, Result) else found
 
     def order_of(self, rank: int) -> list[int]:
-        """The axes of a result in memory order. One of lower rank lacks the last of them."""
+        """The axes of a result in memory order. Axes from `rank` on are left out."""
         return [axis for axis in self.out_order or range(rank) if axis < rank]
 
     def reads_out(self, **operands: Any) -> bool:
@@ -123,7 +124,7 @@ class Intent:
 
 @dataclass(frozen=True, kw_only=True)
 class Summing(Intent):
-    """An intent whose bits depend on how a kernel goes about it."""
+    """An intent with a `numerics` option, as its bits depend on the kernel's algorithm."""
 
     numerics: Numerics = "invariant"
 

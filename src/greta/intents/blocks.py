@@ -14,7 +14,7 @@ from greta.intents import formats, grids
 from greta.intents.formats import GROUP, Encoded, Format
 from greta.runtime import layout
 
-_GROUPS = 4000  # that are quantised at a time, so that the passes stay in the cache
+_GROUPS = 4000  # groups quantised at a time, so that the passes stay in the CPU's cache
 
 
 class Blocks:
@@ -170,7 +170,7 @@ def _fp8(format: Format, matrix: Array) -> Array:
         rows, out = _narrow(matrix[some], dtypes.float32, format), blocks[some]
         scales = np.maximum(rows.max(axis=1), -rows.min(axis=1))[:, None] / np.float32(448)
         bits = np.ascontiguousarray(rows * _inverse(scales)).view(np.uint32)
-        bits |= (bits & 0xFFFF) + 0xFFFF  # Whatever is cut off still breaks a tie.
+        bits |= (bits & 0xFFFF) + 0xFFFF  # a sticky bit, against double rounding
         out[..., :4].view(np.float32)[..., 0] = scales
         out[..., 4:] = _fp8_of_bfloat16().take(bits >> 16).reshape(len(rows), -1, format.block)
     return blocks.reshape(len(matrix), -1)
@@ -210,8 +210,10 @@ def _narrow(values: Array, dtype: DType, format: Format) -> Array:
 
 
 def join(format: Format, codes: Array, scales: Array, **fields: Array) -> Array:
-    """The bytes of rows of a format with one plane, from their codes, one in a byte, and the bytes
-    of the blocks' other fields. Each is [rows, n]."""
+    """Assemble the stored rows of a format that has one bit plane.
+
+    `codes` has one code per byte, and the other fields are their stored bytes. Each is [rows, n].
+    """
     fields |= dict(scales=scales, low=_gather(codes, format.planes[0], format.spans[0]))
     rows = len(codes)
     parts = [fields[name].reshape(rows, -1, size) for name, size in format.stored.items()]
@@ -219,8 +221,10 @@ def join(format: Format, codes: Array, scales: Array, **fields: Array) -> Array:
 
 
 def _gather(codes: Array, bits: int, span: int) -> Array:
-    """Codes, one in a byte, as runs of `span` bytes that each hold several which lie that far
-    apart. Bytes move up to eight at a time."""
+    """Pack codes, given one per byte, into runs of `span` bytes.
+
+    Codes that share a byte are `span` apart in the input. Up to eight bytes are moved at a time.
+    """
     unit = np.dtype(f"u{min(span, 8)}")
     runs = np.ascontiguousarray(codes).view(unit).reshape(-1, 8 // bits, span // unit.itemsize)
     packed = np.zeros((len(runs), runs.shape[2]), unit)
@@ -230,7 +234,7 @@ def _gather(codes: Array, bits: int, span: int) -> Array:
 
 
 def split(format: Format, data: Array) -> Encoded:
-    """The fields of uint8 rows of whole blocks. Where GGUF's order is ours, a field is a view."""
+    """Split uint8 rows of whole blocks into fields, as views where no reordering is needed."""
     blocks = data.reshape(len(data), -1, format.block_bytes)
     if format.dtype is not None:
         return Encoded(format, (blocks.view(format.dtype),))
@@ -255,10 +259,10 @@ def split(format: Format, data: Array) -> Encoded:
         scales = (scales.view(np.uint32) >> 4 << 4 | stored["zero"] & 15).view(np.float32)
     if not format.factor_bits:
         return Encoded(format, planes, None, scales)
-    if format.e4m3_factors:  # As in GGUF, they have no sign, and the code of NaN stands for 0.
+    if format.e4m3_factors:  # As in GGUF, the factors are unsigned, and NaN's code means 0.
         factors = stored.get("factors", stored["scales"])
         return Encoded(format, planes, (factors * (factors != 127) & 127).view(np.uint16), scales)
-    if format.offsets:  # The K formats subtract theirs.
+    if format.offsets:  # The K-quants subtract their offset, so negate it.
         scales = (scales.view(np.uint32) ^ 1 << 31).view(np.float16)
     return Encoded(format, planes, _factors(format, stored["factors"]), scales)
 
@@ -280,7 +284,7 @@ def _blocks_last(field: Array) -> Array:
 
 
 def _spread(units: Array, bits: int, span: int) -> Array:
-    """One code a byte, in order, from runs of `span` units whose bytes each hold several."""
+    """Unpack runs of `span` units, with several codes in each byte, to one code per byte."""
     runs = units.reshape(-1, 1, span, *units.shape[1:])
     codes: Array = runs >> np.arange(0, 8, bits, dtype=units.dtype).reshape(-1, 1, 1, 1)
     codes &= np.full(units.itemsize, (1 << bits) - 1, np.uint8).view(units.dtype)
@@ -288,7 +292,10 @@ def _spread(units: Array, bits: int, span: int) -> Array:
 
 
 def _regroup(plane: Array, bits: int, span: int) -> Array:
-    """A plane as `Encoded` has it. Bytes move four at a time where the span allows."""
+    """Reorder a bit plane into `Encoded`'s layout.
+
+    Bytes move four at a time where the span allows.
+    """
     if span == 4 * bits:
         return plane.view(np.uint32)
     size = math.gcd(span, 4)
@@ -300,11 +307,11 @@ def _regroup(plane: Array, bits: int, span: int) -> Array:
 
 
 def _factors(format: Format, stored: Array) -> Array:
-    """GGUF's three ways to store factors of six bits are undone. The others are ours already."""
+    """Sub-block scales in `Encoded`'s layout. Only GGUF's three 6-bit packings need unpacking."""
     if format.factor_bits != 6:
         return stored.view(np.uint16)
     b = _blocks_last(stored)
-    if format.offsets:  # Four scales and four offsets, whose spare bits top the other eight.
+    if format.offsets:  # Bytes 0-7 hold four scales, four offsets, and the other eight's top bits.
         first = np.concatenate([b[:4] & 63, b[8:] & 15 | b[:4] >> 6 << 4])
         second = np.concatenate([b[4:8] & 63, b[8:] >> 4 | b[4:8] >> 6 << 4])
     elif format.share == 16:

@@ -19,7 +19,7 @@ _LARGEST = 127
 
 
 def quantise(x: Array) -> tuple[Array, Array]:
-    """The codes and the scales. A code is the nearest for its scale as that is stored."""
+    """The codes and the scales. Codes are computed from the scale after its rounding to float16."""
     groups = x.reshape(*x.shape[:-1], -1, GROUP)
     scales = (abs(groups).max(-1, keepdims=True) / _LARGEST).astype(SCALE)
     codes = np.rint(groups / np.where(scales > 0, scales, np.inf)).clip(-_LARGEST, _LARGEST)

@@ -21,14 +21,14 @@ _BATCH = ("state", "positions", "offsets", "slots")
 
 class Sequence(NamedTuple):
     initial: Array  # its state before its tokens
-    # For each row: the row and the column of its tokens, and where the state goes after them.
+    # For each row: its tokens' (row, column) indices, and the slot that gets the state after them.
     rows: list[tuple[list[tuple[int, int]], Array]]
 
 
 def sequences(
     phase: Phase, state: Array, positions: Array, offsets: Array, slots: Array
 ) -> Iterator[Sequence]:
-    """Those that have rows."""
+    """The batch's non-empty sequences."""
 
     def slot(index: int) -> Any:
         return state[index] if 0 <= index < len(state) else np.zeros(state.shape[1:])
@@ -52,10 +52,10 @@ class _Recurrent(Phased):
     A token whose position is negative is padding: it is skipped, and its results are zeros. All
     rows outside the sequences must be padding. In decode, a row has one token.
 
-    A sequence starts from `state[slots[r, 0]]` for its first row r, and ends in
-    `state[slots[r, 1]]` for its last. In decode the state after every row r is written there, so
-    that a caller can go back to any token. A slot that is out of range reads as zeros, and is not
-    written. No sequence may use a slot that another writes.
+    A sequence reads its initial state from `state[slots[r, 0]]` of its first row r, and writes its
+    final state to `state[slots[r, 1]]` of its last. In decode the state after every row r is
+    written there, so that a caller can go back to any token. A slot that is out of range reads as
+    zeros, and is not written. No sequence may use a slot that another writes.
     """
 
     written = ("state",)
@@ -78,9 +78,9 @@ class _Recurrent(Phased):
 
 @dataclass(frozen=True, kw_only=True)
 class ShortConvolution(_Recurrent):
-    """SiLU of a causal convolution of each channel of x [rows, tokens, channels] by itself.
+    """SiLU of a causal depthwise convolution of x [rows, tokens, channels].
 
-    The last of a channel's weights meets the token's own input. The state is the `width - 1` latest
+    A channel's last weight multiplies the current token. The state is the `width - 1` latest
     inputs, the oldest first.
     """
 
@@ -117,7 +117,7 @@ class ShortConvolution(_Recurrent):
 
 
 class Step(NamedTuple):
-    """What one token brings to each value head."""
+    """One token's inputs to the recurrence, for each value head."""
 
     q: Array  # normalised and scaled
     k: Array  # normalised
@@ -145,7 +145,7 @@ class GatedDelta(_Recurrent):
     value_heads: int
     key_dim: int
     value_dim: int
-    tiled: bool = False  # Value heads take the key heads in turn. Otherwise neighbours share one.
+    tiled: bool = False  # Value head h reads key head h % key_heads; else neighbours share one.
 
     operands = ("q", "k", "v", "a", "b", "decay", "dt_bias", *_BATCH)
     required = 11

@@ -73,7 +73,7 @@ class Elementwise(Intent):
 
 
 def named(value: object) -> str:
-    """For a message. Python refuses to print a very long integer."""
+    """`repr` for an error message. Python refuses to print a very long integer."""
     long = isinstance(value, int) and value.bit_length() > 128
     return (
         f"a number of {value.bit_length()} bits" if isinstance(value, int) and long else repr(value)
@@ -100,7 +100,7 @@ class Fill(Intent):
         return Result(None, self.dtype, [self.dtype])
 
     def bits(self, value: Any) -> int:
-        """The value as an element stores it."""
+        """The value's bit pattern in this dtype."""
         fits = isinstance(value, Real)
         if fits and self.dtype == dtypes.bool_:
             fits = value in (0, 1)

@@ -14,7 +14,7 @@ from greta.runtime.tensor import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Summing):
-    """`table[ids]`. The ids are on the device, so one out of range gives NaN, not an error."""
+    """`table[ids]`. The ids are on the device, so an id out of range gives NaN, not an error."""
 
     dtype: Any = "int32"
 

@@ -1,4 +1,4 @@
-"""From a product's sums to its result."""
+"""A matmul's epilogue: the function from its accumulators to its result."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -10,7 +10,10 @@ from greta.intents.activations import ACTIVATIONS
 
 
 class Epilogue(NamedTuple):
-    """The function's first inputs are the sums of the weight and of `up`, if there is one.
+    """An elementwise function and its extra operands.
+
+    The function's first two inputs are the accumulators of `weight` and of `up`; the second is
+    unused if there is no `up`.
 
     Each further operand is a number, or a tensor of floats that broadcasts to the result.
     """
@@ -19,7 +22,7 @@ class Epilogue(NamedTuple):
     operands: tuple[Any, ...]
 
     def then(self, after: Function | None, operands: Mapping[str, Any]) -> "Epilogue":
-        """Followed by a function whose first input is this one's result."""
+        """This epilogue followed by `after`, whose first input is this one's result."""
         if after is None:
             return self
         more = (operands[name] for name in after.names[1:])

@@ -16,13 +16,13 @@ from greta.intents.rows import Norm, Softmax
 from greta.runtime.tensor import Tensor
 
 MAX_EXPERTS = 1024
-LEAST_TOTAL = 1e-20  # It is added to a sum of sigmoids, all of which may have vanished.
+LEAST_TOTAL = 1e-20  # added to a sum of sigmoids, which may all have underflowed to 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Choosing(Summing):
     experts: int
-    top_k: int  # how many of them a row takes
+    top_k: int  # experts per row
 
     def _validate(self) -> None:
         super()._validate()
@@ -37,12 +37,13 @@ class _Choosing(Summing):
 class Route(_Choosing):
     """The `top_k` experts of each row of logits [rows, experts], best first, as int32.
 
-    They are ranked by the logit, or by its sigmoid, plus `bias`. Of equals the lower expert comes
-    first, and NaN counts as +inf, so a row's choices are always distinct experts. With `groups`,
-    they come from the `top_groups` whose two best experts have the highest sum.
+    Experts are ranked by the logit, or by its sigmoid, plus `bias`. A tie goes to the lower index,
+    and NaN counts as +inf, so a row's choices are always distinct. With `groups`, only the best
+    `top_groups` groups are eligible, ranked by the sum of their two best experts.
 
-    The second result is their shares, in which the bias has no part: the softmax among all, or the
-    sigmoid. `renormalize` makes a row's sum to 1, and then `scales` has a factor for each expert.
+    The second result is the routing weights (shares), computed without the bias: the softmax over
+    all experts, or the sigmoid. `renormalize` rescales a row's shares to sum to 1. Each is then
+    multiplied by its expert's entry in `scales`.
     """
 
     renormalize: bool = True
@@ -118,11 +119,11 @@ def _order(keys: Array) -> Array:
 class ExpertLinear(_Choosing, FusedProduct):
     """`activation(x @ weight[e].T) * (x @ up[e].T)` for each e of `choices` [rows, top_k].
 
-    x is [rows, top_k, in], or [rows, 1, in] for all of a row's choices alike. The choices are
-    `Route`'s, and so in range.
+    x is [rows, top_k, in], or [rows, 1, in] if a row's experts share one input. The choices come
+    from `Route`, so they are in range.
 
-    `combine` takes the place of the activation and the gating. Its inputs are the two sums, and
-    then further operands of the result's shape.
+    `combine` takes the place of the activation and the gating. Its inputs are the two accumulators,
+    and then further operands of the result's shape.
     """
 
     out_features: int
@@ -266,7 +267,7 @@ class MixtureOfExperts(_Choosing, FusedProduct):
         return Result(x.shape, self.dtype)
 
     def steps(self) -> tuple[Linear, Route, ExpertLinear, ExpertLinear, Mix]:
-        """What follows the norm. All that passes between them is float32."""
+        """The intents that run after the norm. All tensors of floats between them are float32."""
         hidden, width = self.hidden_features, self.in_features
         choosing: dict[str, Any] = dict(
             experts=self.experts, top_k=self.top_k, numerics=self.numerics

@@ -22,13 +22,13 @@ E4M3[[0x7F, 0xFF]] = 480, -480
 
 
 class ScaleType(NamedTuple):
-    """How a file stores scales, and the float that holds each exactly on a device."""
+    """How a file stores block scales, and the float type that holds them exactly on a device."""
 
     name: str
     held: DType
-    read: Callable[[Array], Array]  # from their bytes
-    write: Callable[[Array], Array]  # the bytes of the nearest ones
-    portable: bool = True  # No sum of products with them can be denormal.
+    read: Callable[[Array], Array]  # stored bytes to scales
+    write: Callable[[Array], Array]  # scales, rounded, to stored bytes
+    portable: bool = True  # whether sums of products with these scales are never denormal
 
 
 def _fraction_of_float16(divisor: int) -> ScaleType:
@@ -42,7 +42,7 @@ def _fraction_of_float16(divisor: int) -> ScaleType:
 
 
 def _read_float32(data: Array) -> Array:
-    """Rounded to multiples of 2^-52, as portable mode needs. That changes none from 2^-29 on."""
+    """Rounded to multiples of 2^-52, as portable mode needs. Scales from 2^-29 up are unchanged."""
     scales = data.view(np.float32).astype(np.float64)
     return np.asarray(np.rint(scales * 2**52) / 2**52, np.float32)
 
@@ -71,7 +71,7 @@ FLOAT32 = ScaleType(
     _read_float32,
     lambda scales: scales.astype(np.float32).view(np.uint8),
 )
-# GGUF's NVFP4 has only factors, so a block's scale is the half that undoes the doubling.
+# GGUF's NVFP4 has only sub-block scales. The block scale is 0.5, to undo the doubling of FP4.
 ONLY_FACTORS = ScaleType(
     "e4m3",
     dtypes.float32,
@@ -85,14 +85,15 @@ class Format:
     """A float type, or codes that stand for `scale * level + offset`.
 
     A code's level is `table[code]`, or `code - zero`; codes of eight bits are signed as they are.
-    Each block has a scale of `scale_type`, and with `offsets` an offset. With `factor_bits`, every
-    `share` values multiply those by small integers of their own. The products are exact in float32,
-    except those of FP8 numbers with a float32 scale, which are rounded once each.
+    Each block has a scale of `scale_type`, and with `offsets` an offset. With `factor_bits`, each
+    sub-block of `share` values multiplies the scale and the offset by its own small integers
+    (factors). The products are exact in float32, except those of FP8 numbers with a float32 scale,
+    which are rounded once each.
     """
 
     name: str
     dtype: DType | None = None  # if it is a plain float type
-    planes: tuple[int, ...] = ()  # how many low bits of a code, and high ones, are stored together
+    planes: tuple[int, ...] = ()  # the widths of a code's bit planes, the low bits first
     zero: int = 0
     table: tuple[int, ...] = ()
     scale_type: ScaleType = FLOAT16
@@ -103,8 +104,8 @@ class Format:
     e4m3_codes: bool = False  # Levels are FP8 numbers, and not integers.
     e4m3_factors: bool = False
     by_row: bool = False  # All blocks of a row have one scale, so it can be applied after the sum.
-    # The block in `Blocks`: its fields with their bytes, and for each plane how far apart the codes
-    # are that share a byte. A format with no spans has a grid (grids.py).
+    # The stored block: each field's size in bytes, and for each plane the distance between codes
+    # that share a byte. A format with no spans uses a codebook (grids.py).
     stored: Mapping[str, int] = field(default_factory=dict, compare=False)
     spans: tuple[int, ...] = ()
 
@@ -115,8 +116,10 @@ class Format:
 
     @property
     def zero_points(self) -> bool:
-        """A float32 scale leaves no room for an offset, so its lowest four bits hold a zero point
-        instead. The offset is minus their product."""
+        """Whether the offset is stored as a zero point, and equals `-scale * zero_point`.
+
+        A float32 scale leaves no room for an offset, so its lowest four bits hold the zero point.
+        """
         return self.offsets and self.scale_type.held == dtypes.float32
 
     @property
@@ -126,16 +129,16 @@ class Format:
 
     @property
     def block_bytes(self) -> int:
-        """In `Blocks`."""
+        """The size of a block as stored in `Blocks`."""
         return sum(self.stored.values()) if self.dtype is None else GROUP * self.dtype.itemsize
 
     def nbytes(self, values: int) -> int:
-        """Of a row that long, in `Blocks`."""
+        """The size of a row of that many values, as stored in `Blocks`."""
         return values * self.block_bytes // self.block
 
     @property
     def bits(self) -> float:
-        """A weight, in `Blocks`."""
+        """Bits per weight, as stored in `Blocks`."""
         return 8 * self.block_bytes / self.block
 
     @property
@@ -254,8 +257,8 @@ class Encoded(NamedTuple):
 
     Each field is [rows, blocks, n], with any strides.
 
-    `planes` is the values of a float format. Otherwise it is uint32 words, of which a plane of b
-    bits has b for each group. The group's code i is in byte `i % (4 * b)`, from bit
+    For a float format, `planes` holds the values. Otherwise a plane of b bits per code has b uint32
+    words for each group of 32 values. The group's code i is in byte `i % (4 * b)`, from bit
     `b * (i // (4 * b))` on, so that a shift and a mask give four neighbours as a word's bytes.
 
     `factors` is a uint16 for each group, cut into fields of `factor_width` bits. From the lowest,
@@ -293,7 +296,7 @@ class Encoded(NamedTuple):
         return (values + scales[..., 1:] if format.offsets else values).reshape(rows, -1)
 
     def share_scales(self) -> Array:
-        """Float32 [rows, blocks, shares, n]: each share's scale, then its offset if it has one."""
+        """Float32 [rows, blocks, shares, n]: each sub-block's scale, then any offset."""
         assert self.scales is not None
         format, scales = self.format, self.scales.astype(np.float32)[:, :, None]
         if format.zero_points:
@@ -321,7 +324,8 @@ class Encoded(NamedTuple):
 
 
 def _largest(values: Array) -> float:
-    """Floats order as their bits do, and NumPy compares integers far faster than 16-bit floats."""
+    """The largest magnitude, found on the bit patterns: NumPy compares integers far faster than
+    16-bit floats."""
     size = values.itemsize
     positive = int(values.view(f"i{size}").max(initial=0))
     negative = int(values.view(f"u{size}").max(initial=0)) - (1 << 8 * size - 1)
@@ -343,19 +347,19 @@ class Packed:
 
     device: Device
     shape: Shape  # [out, in], or [experts, out, in]
-    formats: tuple[str, ...]  # those that occur, in order
+    formats: tuple[str, ...]  # the format of each run of rows, in order
     _segments: tuple[Segment, ...]
 
     @cached_property
     def _contents(self) -> tuple[str, list[Tensor]]:
-        """All that a product's commands depend on, and the tensors that hold the values."""
+        """The weight's part of the replay cache's key, and the tensors that hold its values."""
         parts = [segment.data for segment in self._segments]
         facts = [(x.format, x.rows, x.peak, x.data._sign()) for x in self._segments]
         return f"Weight{self.shape}{facts}", parts
 
 
 def segments(weight: Packed, up: Packed | None = None) -> Iterator[tuple[slice, list[Segment]]]:
-    """Each segment's rows, and the segment, with that of an up weight that is cut alike."""
+    """Each segment's row range, with that segment of `weight` and, if given, of `up`."""
     first = 0
     for sides in zip(*(x._segments for x in (weight, up) if x is not None), strict=True):
         yield slice(first, first + sides[0].rows), list(sides)

@@ -1,4 +1,4 @@
-"""The forms in which products take their rows, and the op that writes any of them."""
+"""The forms in which matmuls read their input, and the op that converts to any of them."""
 
 import math
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ from greta.runtime.tensor import Tensor
 class Form:
     """How rows of activations are stored for a product."""
 
-    dtype: DType  # in which a value is multiplied
-    # A scale for a row lies apart from it, and multiplies its sums. That of a group lies within.
+    dtype: DType  # the type in which values are multiplied
+    # Row scales are a separate tensor, and multiply the row's sums. Group scales are stored inline.
     scales: Literal["row", "group"] | None = None
-    layout: str | None = None  # the kernel family's name for an order of its own
+    layout: str | None = None  # the name of a layout specific to a kernel family
     unit: int = 1  # Rows are padded with zeros to a multiple of this many values,
-    spare: int = 0  # and each of those units takes the room of this many more.
+    spare: int = 0  # and each unit is followed by this many elements' worth of extra space.
 
     @property
     def plain(self) -> bool:
@@ -33,7 +33,7 @@ class Form:
         return self.dtype if self.dtype in dtypes.CODES else dtypes.uint8
 
     def width(self, depth: int) -> int:
-        """Of a stored row, in elements of `dtype`."""
+        """The length of a stored row, in elements of `dtype`."""
         return -(-depth // self.unit) * (self.unit + self.spare)
 
     def __str__(self) -> str:
@@ -42,7 +42,7 @@ class Form:
 
 
 class Staged(NamedTuple):
-    """Rows in a form. They stand for a float32 tensor of `shape`."""
+    """Activations converted to a form. They represent a float32 tensor of `shape`."""
 
     form: Form
     shape: Shape
@@ -54,13 +54,13 @@ class Staged(NamedTuple):
         return (self.data,) if self.scales is None else (self.data, self.scales)
 
     def columns(self, span: slice) -> Tensor:
-        """The data of those columns, of which the first begins a unit."""
+        """The data of those columns. `span` must start at a multiple of the form's unit."""
         return self.data[:, self.form.width(span.start) : self.form.width(span.stop)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Intent):
-    """x [..., depth] in a form, through RMSNorm if there is a weight `norm`.
+    """Convert x [..., depth] to a form, after RMSNorm if the weight `norm` is given.
 
     Its results are the tensors of `Staged`.
     """

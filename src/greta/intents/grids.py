@@ -1,8 +1,9 @@
-"""GGUF's IQ2 and IQ3 blocks, whose codes are entries of a grid, as one code for each value.
+"""Expanding GGUF's IQ2 and IQ3 blocks, which index a codebook (grid), to one code per value.
 
 An entry is the magnitudes of four or eight values, and a grid has only three or eight distinct
-ones. So a value's code is its magnitude's rank with its sign on top, and a table gives its level.
-That takes more bits than the file does, but is exact, and no kernel has to gather from a grid.
+magnitudes. So a value's code is its magnitude's rank with the sign as the top bit, and a table
+gives its level. That takes more bits than the file does, but is exact, and no kernel has to gather
+from a grid.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from greta.dtypes import Array
 from greta.intents.formats import Format
 
 _Fields: TypeAlias = Mapping[str, Array]
-# The entries, a byte of signs for each eight values, and each share's factor in four bits.
+# The entries, a byte of signs for each eight values, and each sub-block's 4-bit scale.
 _Parts: TypeAlias = tuple[Array, Array, Array]
 
 _BYTES = np.arange(256, dtype=np.uint8)
@@ -51,7 +52,7 @@ def _cut(units: Array, bits: int, count: int) -> Array:
 
 
 def _signs_and_factors(words: Array) -> tuple[Array, Array]:
-    """A group's word has seven signs for each eight values, and then its factor."""
+    """A group's word has seven sign bits for each eight values, and then its factor."""
     return _EIGHT_SIGNS.take(_cut(words, 7, 4)), words >> 28
 
 

@@ -15,12 +15,12 @@ MAX_VOCABULARY = 2**24  # Kernels count tokens in floats.
 
 @dataclass(frozen=True, kw_only=True)
 class Steer(Summing):
-    """Penalties, a bias and a mask for logits [rows, vocabulary].
+    """A logits processor: penalties, a bias and a mask for logits [rows, vocabulary].
 
-    Row r follows entry `slots[r]` of each table, or is copied if that is out of range. A `seen`
-    token's logit is multiplied by `factors[0]` if positive, else by `factors[1]`. Then `bias` is
-    added, and a token that is not `allowed` gets -inf. In `seen` and `allowed`, token t is bit
-    t % 32 of word t // 32.
+    Row r uses entry `slots[r]` of each table, or is copied unchanged if that is out of range. A
+    `seen` token's logit is multiplied by `factors[0]` if positive, else by `factors[1]`. Then
+    `bias` is added, and a token that is not `allowed` gets -inf. In `seen` and `allowed`, token t
+    is bit t % 32 of word t // 32.
     """
 
     vocabulary: int
@@ -56,10 +56,10 @@ class Steer(Summing):
 class Score(Summing):
     """Log probabilities under logits [rows, vocabulary], as [rows, 1 + alternatives].
 
-    Column 0 is that of `tokens[r]`. Then come those of the row's `counts[r]` likeliest tokens,
-    the likeliest first and equals by id, and their ids are the second result. A negative count
-    skips the row. Whatever is skipped, out of range or impossible among the alternatives is NaN,
-    with id -1.
+    Column 0 is for `tokens[r]`. The next columns are for the row's `counts[r]` likeliest tokens, in
+    descending order with ties by id, and their ids are the second result. A negative count skips
+    the row. Skipped entries, a token out of range and alternatives of probability 0 are NaN, with
+    id -1.
     """
 
     vocabulary: int

@@ -24,7 +24,10 @@ _ACCUMULATE = function(lambda y, beta, old: y + beta * old)
 
 @dataclass(frozen=True, kw_only=True)
 class Product(Phased):
-    """An `epilogue` is applied last. Its first input is the result, and the rest are operands."""
+    """A matmul with an optional `epilogue`, which is applied last.
+
+    The epilogue's first input is the result, and its other inputs are extra operands.
+    """
 
     epilogue: Function | None = None
 
@@ -88,7 +91,7 @@ class GEMM(Product):
 
 @dataclass(frozen=True, kw_only=True)
 class FusedProduct(Phased):
-    """The fields of the fused layers. A format is a name, or a tuple for a weight that mixes."""
+    """The fields of the fused layers. A format is a name, or a tuple if a weight has several."""
 
     in_features: int
     format: Any = "bf16"
@@ -116,7 +119,7 @@ class FusedProduct(Phased):
                 )
 
     def _input(self, x: Tensor | Staged, norm: Tensor | None) -> None:
-        if not isinstance(x, Staged):  # which only the planner makes, for this very product
+        if not isinstance(x, Staged):  # The planner made a Staged x for this matmul.
             self._tensor("x", x, (..., self.in_features), [self.dtype])
         if (norm is None) != (self.norm_eps is None):
             raise self._fail("the weight `norm` and norm_eps go together; give both or neither")
@@ -239,7 +242,7 @@ class GatedMLP(FusedProduct):
         return Result(x.shape, self.dtype)
 
     def halves(self) -> tuple[Linear, Linear]:
-        """The two products. What passes between them is float32, unless `down` is a Tensor."""
+        """The two matmuls. The tensor between them is float32, unless `down` is a Tensor."""
         widen = Linear(
             in_features=self.in_features,
             out_features=self.hidden_features,

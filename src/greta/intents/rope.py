@@ -22,10 +22,10 @@ _KEYS, _VALUES = ("k", "keys", "key_scales"), ("v", "values", "value_scales")
 
 @dataclass(frozen=True, kw_only=True)
 class RoPE(Summing):
-    """Turn the first `rotary_dim` values of each head of q [batch, heads, tokens, head_dim].
+    """Rotate the first `rotary_dim` values of each head of q [batch, heads, tokens, head_dim].
 
     Pair i is (i, i + rotary_dim / 2), or (2i, 2i + 1) if `interleaved`. It is multiplied by `scale`
-    and turned by the token's position times `frequencies[i]`, by default
+    and rotated by the token's position times `frequencies[i]`, by default
     `base ** (-2i / rotary_dim)`. The other values pass unchanged. `positions` is [batch, tokens],
     or [tokens] for every sequence alike.
     """
@@ -68,12 +68,12 @@ class RoPE(Summing):
         self._set("frequencies", tuple(frequencies.tolist()))
 
     def pairs(self) -> Array:
-        """The places of each turned pair's first value, and then of its second."""
+        """The indices of the rotated pairs' first values, and of their second values."""
         places = np.arange(self.rotary_dim)
         return places.reshape(-1, 2).T if self.interleaved else places.reshape(2, -1)
 
     def turns(self) -> Array:
-        """Each frequency in 2^-64 of a turn, so that an integer product reduces the angle."""
+        """Frequencies in units of 2^-64 turns, so that integer overflow reduces the angle."""
         fractions = (math.ldexp(frequency / math.tau, 64) for frequency in self.frequencies)
         return np.array([round(fraction) % 2**64 for fraction in fractions], np.uint64)
 
@@ -95,7 +95,7 @@ class RoPE(Summing):
 
 @dataclass(frozen=True, kw_only=True)
 class RoPECache(RoPE):
-    """RoPE of q, while the turned k and the plain v go to the page slots of their positions.
+    """RoPE of q, which also writes the rotated k and the plain v to the paged KV cache.
 
     A token whose position or page is out of range, such as -1, is not stored. With `norm_eps`, each
     head of q and k first goes through RMSNorm, with the weights `q_norm` and `k_norm`. A latent
@@ -117,7 +117,7 @@ class RoPECache(RoPE):
             raise Unsupported('numerics="portable" does not cover a q8_0 cache')
 
     def apart(self) -> tuple[Norm, "RoPECache"]:
-        """The norm of a head, and the rest."""
+        """This op as two intents: the per-head norm, and the same op without it."""
         assert self.norm_eps is not None
         alike: dict[str, Any] = dict(dtype=self.dtype, numerics=self.numerics)
         return Norm(dim=self.head_dim, eps=self.norm_eps, **alike), replace(self, norm_eps=None)

@@ -36,10 +36,10 @@ SETTINGS = {
 class Sample(Summing):
     """A token id for each row of logits [..., vocabulary].
 
-    Temperature 0 takes the first of the largest. Otherwise top-k, top-p and min-p narrow the
-    field in that order, ties staying in, and one random number picks from the rest in id order.
+    Temperature 0 takes the first of the largest. Otherwise top-k, top-p and min-p filter the tokens
+    in that order, keeping ties, and one random number samples the rest by inverse CDF in id order.
     A row with a NaN, with +inf or with no finite logit gives -1. `logprobs` receives each token's
-    log probability under the logits as they came.
+    log probability under the unfiltered logits.
     """
 
     vocabulary: int

@@ -16,8 +16,8 @@ from greta.runtime.tensor import Tensor
 class Take(Intent):
     """`x[ids0, ids1, ...]`, with one tensor of indices for each of the first `axes` axes.
 
-    They broadcast, and a negative one counts from the end. They are on the device, so one that is
-    out of range cannot raise. It gives NaN, or 0 where the type has none.
+    The index tensors broadcast, and a negative index counts from the end. They are on the device,
+    so an index out of range cannot raise: it gives NaN, or 0 if the type is not a float.
     """
 
     axes: int = 1

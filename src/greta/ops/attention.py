@@ -42,11 +42,12 @@ def attention(
 ) -> Any:
     """`softmax(scale * q @ k.T) @ v`. Groups of heads may share a head of k and v.
 
-    With `causal`, the last query sees the last key, and `window` limits how many each sees.
-    Sequence b has only its first `lengths[b]` keys. Scores s become `softcap * tanh(s / softcap)`.
-    `mask` broadcasts to [batch, heads, tokens, keys]: bools are true where a key is seen, and
-    floats are added. `sinks` has one more score for each head, whose value is zero. With
-    `return_lse`, a second result [batch, heads, tokens] has the log-sum-exp of the scores.
+    With `causal`, the last query sees the last key, and `window` limits how many keys each query
+    sees. Sequence b has only its first `lengths[b]` keys. Scores s become
+    `softcap * tanh(s / softcap)`. `mask` broadcasts to [batch, heads, tokens, keys]: bools are true
+    where a key is seen, and floats are added. `sinks` has one more score for each head, whose value
+    is zero. With `return_lse`, a second result [batch, heads, tokens] has the log-sum-exp of the
+    scores.
     """
     _, heads, _, dim = shape_of("attention", "q", q, _HEADS)
     intent = Attention(
@@ -127,11 +128,11 @@ def rope(
     out: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
-    """Turn each pair (i, i + dim / 2) by its token's position times `frequencies[i]`.
+    """Rotate each pair (i, i + dim / 2) by its token's position times `frequencies[i]`.
 
     `positions` is [batch, tokens] or [tokens]. The default frequencies are `base ** (-2i / dim)`.
     `rotary_dim` takes the place of dim, and leaves the rest of a head as it is. `interleaved` pairs
-    (2i, 2i + 1). `scale` multiplies what is turned, as YaRN's attention factor does.
+    (2i, 2i + 1). `scale` multiplies the rotated values, as YaRN's attention factor does.
     """
     dim = shape_of("rope", "x", x, _HEADS)[-1]
     intent = RoPE(
@@ -169,11 +170,11 @@ def rope_cache(
     out: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
-    """Give `rope(q)`, and in the same pass store `rope(k)` and v in the cache at `positions`.
+    """Return `rope(q)`, and in the same pass store `rope(k)` and v in the cache at `positions`.
 
     With `rotary_dim=0` it only stores them. `q_norm` and `k_norm` are the weights of an RMSNorm
-    that each head goes through first. A latent cache takes None for v, and one in q8_0 quantises
-    what it is given.
+    that each head goes through first. A latent cache takes None for v, and a q8_0 cache quantises k
+    and v.
     """
     dim = shape_of("rope_cache", "q", q, _HEADS)[-1]
     keys, values, key_scales, value_scales = pools(cache, layer)

@@ -1,8 +1,9 @@
 """The ops of a gated delta net. All their floats are float32.
 
 `positions` [rows, tokens] is negative for padding, which is skipped and gives zeros. Sequence s has
-the rows from `offsets[s]` up to `offsets[s + 1]`. Its state is in slot `slots[r, 0]` of its first
-row, or is zeros for -1. It goes to `slots[r, 1]` of its last row, and in decode of every row.
+the rows from `offsets[s]` up to `offsets[s + 1]`. Its initial state is read from slot `slots[r, 0]`
+of its first row r, or is zeros for -1. The state is written to `slots[r, 1]` after its last row,
+and in decode after every row.
 """
 
 from greta.intents import GatedDelta, Phase, ShortConvolution

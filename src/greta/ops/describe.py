@@ -13,7 +13,7 @@ from greta.runtime.tensor import Tensor
 
 
 def shape_of(op: str, name: str, x: object, axes: str = "") -> Shape:
-    """`axes` is such as "..., m, k". By default any shape will do."""
+    """x's shape, checked against `axes`, such as "..., m, k". By default any shape will do."""
     if not isinstance(x, Tensor):
         library = f"{type(x).__module__}." * (type(x).__name__ == "Tensor")  # PyTorch's, say
         raise InvalidArgument(
@@ -27,7 +27,7 @@ def shape_of(op: str, name: str, x: object, axes: str = "") -> Shape:
 
 
 def axes_of(op: str, axes: Any, shape: Shape) -> list[int]:
-    """One axis or several, counted from the front."""
+    """One axis or several, checked and made non-negative."""
     given = layout.as_integers(axes)
     for axis in given:
         if not -len(shape) <= axis < len(shape):

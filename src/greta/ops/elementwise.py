@@ -98,5 +98,5 @@ def mul(
 
 
 def _counting_bools(*operands: Tensor | float) -> list[Tensor | float]:
-    """These two take a Python bool as 0 or 1, where the operators refuse it."""
+    """`add` and `mul` take a Python bool as 0 or 1, though the operators refuse one."""
     return [int(x) if isinstance(x, bool) else x for x in operands]

@@ -13,7 +13,7 @@ from greta.runtime.tensor import Tensor
 def route(
     intent: Route, logits: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The choices and their shares, each [rows, top_k]."""
+    """The chosen experts and their routing weights, each [rows, top_k]."""
     choices, shares = plan(intent, logits.device)(logits, bias, scales)
     return choices, shares
 

@@ -24,7 +24,7 @@ class Explanation:
     kernel: Kernel
     operands: Mapping[str, Operands]  # by the format of the weights
     settings: Mapping[str, int]
-    variants: tuple[Variant, ...]  # those that are offered
+    variants: tuple[Variant, ...]  # those available on this device
     passed_over: tuple[Objection, ...]
     steps: tuple["Explanation", ...]
 

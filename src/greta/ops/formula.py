@@ -1,8 +1,8 @@
 """Elementwise work that has not been launched yet.
 
-An eager op builds a formula and stores it at once. In a fused function, ops hand formulas on, so
-that one launch does the work of many. Where a formula has to be cut, floats pass between the two
-launches as float32, so a cut changes no bit.
+An eager op builds a formula and stores it at once. In a fused function, ops pass formulas to each
+other, so that one launch does the work of many. Where a formula must be split into two launches
+(`cut`), floats pass between them as float32, so the split changes no bit.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _MOST_OPERANDS, _MOST_NODES, _MOST_REDUCTIONS = 12, 256, 8  # of one launch
 _LITERAL = "="  # starts the name of a number that may be compiled into a kernel
 
-# The ops that take formulas, and then give one.
+# The ops that accept formulas as operands, and then return a formula.
 FUSABLE: set[Callable[..., Any]] = set()
 
 
@@ -45,7 +45,7 @@ def fusable(function: F) -> F:
 
 
 class Stage(NamedTuple):
-    """For people: what runs together, and why no more does."""
+    """One entry of `Fused.explain`: what is fused together, and why the fusion ends there."""
 
     work: str
     why: str
@@ -53,22 +53,22 @@ class Stage(NamedTuple):
 
 @dataclass
 class Site:
-    """Where formulas are launched."""
+    """The context of a call's formulas: the stream, and a log of the launches."""
 
     stream: Stream
-    fixed_numbers: bool = False  # whether every call has the same ones
+    fixed_numbers: bool = False  # whether Python numbers are the same in every call
     stages: list[Stage] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Product:
-    """A product that waits to see whether it gets an epilogue."""
+    """A deferred matmul, which may still get an epilogue fused into it."""
 
     name: str
     plan: Plan
     operands: dict[str, Any]
     shape: Shape
-    objection: str | None  # to any epilogue
+    objection: str | None  # why it cannot take an epilogue, if it cannot
     _sums: Tensor | None = None
 
     def alone(self, site: Site, why: str) -> Tensor:
@@ -82,13 +82,15 @@ class Product:
 
 @dataclass(frozen=True, eq=False)
 class Formula:
+    """A lazy tensor: an expression bound to its operands, not yet launched."""
+
     site: Site
     term: Term
     shape: Shape
     leaves: dict[str, Any]  # tensors, numbers and products, by the names of the term's variables
     ops: dict[object, str] = field(default_factory=dict)  # the name of each op that it holds
     width: int | None = None  # of the rows that it reduces
-    dropped: bool = False  # whether `shape` lacks their axis
+    dropped: bool = False  # whether the reduced axis is left out of `shape`
 
     @staticmethod
     def of(site: Site, x: Tensor | Product, dtype: DType) -> Formula:
@@ -108,7 +110,7 @@ class Formula:
         return self.term.dtype
 
     def tensor(self, why: str) -> Tensor:
-        """Its values, floats in float32, unless it is a tensor already."""
+        """Materialise the formula, with floats as float32. A bare tensor is returned as it is."""
         (leaf, *more) = self.leaves.values()
         if not (self.ops or more):
             return leaf.alone(self.site, why) if isinstance(leaf, Product) else leaf
@@ -158,7 +160,7 @@ class Formula:
         return out
 
     def _objection(self, product: Product, given: dict[Expr, Any], out: Tensor) -> str | None:
-        """To running as that product's epilogue."""
+        """Why this formula cannot run as that matmul's epilogue, or None if it can."""
         types = [x.dtype for x in (out, *given.values()) if isinstance(x, Tensor)]
         if self.width is not None:
             return "an epilogue sees no whole row, so it cannot reduce"
@@ -176,7 +178,7 @@ def _constant(value: float, like: Expr) -> Expr:
 def _as_epilogue(
     product: Product, function: Function, operands: list[Any], out: Tensor, stream: Stream
 ) -> None:
-    names = {x: variable(f"term_{x.name}") for x in function.inputs}  # apart from the product's own
+    names = {x: variable(f"term_{x.name}") for x in function.inputs}  # to avoid name clashes
     epilogue = Function(tuple(names.values()), function.result.replace(names))
     intent = replace(product.plan.intent, epilogue=epilogue)  # type: ignore[call-arg]
     terms = dict(zip(epilogue.names[1:], operands, strict=True))
@@ -256,9 +258,10 @@ def _too_large(value: Expr) -> bool:
 
 
 def _on_one_grid(operands: Sequence[Formula], shape: Shape) -> tuple[list[Formula], Formula | None]:
-    """A launch that reduces has one width, and takes each row of the result once.
+    """Make the operands fit one launch, which reduces rows of one width, and each row only once.
 
-    Operands whose reductions do not suit that are cut. Also gives one of those that are left.
+    An operand whose reduction does not fit is materialised first. Also returns one operand that
+    still reduces, if any does.
     """
     each: list[Formula] = []
     kept: Formula | None = None
@@ -280,7 +283,7 @@ def _on_one_grid(operands: Sequence[Formula], shape: Shape) -> tuple[list[Formul
 
 
 def _with_an_axis(x: Formula) -> Formula:
-    """Its tensors get a last axis of one element."""
+    """The formula, with a trailing axis of size 1 added to each of its tensors."""
     if any(isinstance(leaf, Product) for leaf in x.leaves.values()):
         x = x.cut("it meets the result of a reduction")
     tensors = {name: leaf for name, leaf in x.leaves.items() if isinstance(leaf, Tensor)}
@@ -291,7 +294,7 @@ def _with_an_axis(x: Formula) -> Formula:
 
 
 def reduce_rows(op: str, rule: Rule, x: Formula, keep: bool) -> Formula:
-    """The rule reduces along the last axis, which stays as one element if `keep`."""
+    """Reduce along the last axis with `rule`. That axis stays, with size 1, if `keep`."""
     if x.width is not None and (x.dropped or x.width != x.shape[-1]):
         x = x.cut("it is reduced along rows of another width")
     if _too_large((term := rule(x.term)).expr):

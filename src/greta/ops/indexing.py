@@ -32,7 +32,10 @@ def take(
     out: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
-    """The slices at those indices along an axis. One out of range gives NaN, or 0 for no float."""
+    """The slices at those indices along an axis.
+
+    An index out of range gives NaN, or 0 if the type is not a float.
+    """
     shape_of("take", "indices", indices)
     if len(shape_of("take", "x", x)) > 1 and axis is None:
         raise InvalidArgument(f"take: x has shape {x.shape}, so it needs an axis")
@@ -51,7 +54,7 @@ def index(x: Tensor, key: Any, *, stream: Stream | None = None) -> Tensor:
 
 
 def _indices(x: Tensor, axis: int, given: Any) -> Tensor:
-    """Those that are on the host can be checked."""
+    """The indices as a tensor. Only those given on the host are checked against the bounds."""
     size = x.shape[axis]
     ids = (
         given
@@ -72,7 +75,7 @@ def _indices(x: Tensor, axis: int, given: Any) -> Tensor:
 def _taken(
     name: str, x: Tensor, chosen: dict[int, Tensor], out: Tensor | None, stream: Stream | None
 ) -> Tensor:
-    """The indices' axes stand in the place of the chosen ones, or first if those lie apart."""
+    """The indices' axes replace the indexed axes, or come first if those are not adjacent."""
     intent, stream = Take(axes=len(chosen), dtype=x.dtype), internal.stream_for(x.device, stream)
     source = x.permute([*chosen, *(axis for axis in range(x.ndim) if axis not in chosen)])
     operands: dict[str, Any] = dict(zip(intent.operands, (source, *chosen.values()), strict=True))

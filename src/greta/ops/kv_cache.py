@@ -22,13 +22,14 @@ class KVCache(Closing):
     """For each layer, `keys[layer]` and `values[layer]`: [pages, kv_heads, page_size, head_dim].
 
     They are of a float `dtype`, by default bfloat16, or else of a `format`. With "q8_0" they hold
-    int8 codes, and `key_scales[layer]` and `value_scales[layer]` have a float16 for each 32.
+    int8 codes, and `key_scales[layer]` and `value_scales[layer]` have a float16 scale for each 32
+    codes.
 
     A latent cache stores no values: a token's values are its keys from index `values_from` on, and
     `values[layer]` is that view. `pools` lists the allocations, whose first axis is the page.
 
-    Which page belongs to which sequence is the caller's business, and stands in a page table.
-    The pools start uninitialised; a slot is only read once a length covers it.
+    The caller assigns pages to sequences, in a page table. The pools start uninitialised; an entry
+    is read only once a sequence's length includes it.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class KVCache(Closing):
         self.pools: tuple[Tensor, ...] = ()
 
         def allocate(dtype: DType, group: int) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-            """For the keys and for the values, with an element for each `group` of a head."""
+            """The key pools and the value pools, with one element for each `group` values."""
             shape = (pages, kv_heads, page_size, head_dim // group)
             count = layers * _stored_heads(values_from)
             made = tuple(self.device.empty(shape, dtype) for _ in range(count))
@@ -79,7 +80,7 @@ class KVCache(Closing):
         format: str | None = None,
         values_from: int | None = None,
     ) -> int:
-        """What each token would take of such a cache. It refuses what the constructor would."""
+        """The bytes per token of such a cache. It refuses what the constructor would."""
         _check_counts(layers=layers, kv_heads=kv_heads, head_dim=head_dim)
         chosen = _format(dtype, format)
         _check_head(chosen, head_dim, values_from)
@@ -95,7 +96,7 @@ class KVCache(Closing):
 
 
 def _stored_heads(values_from: int | None) -> int:
-    """For each key head: a key and a value, or the key alone."""
+    """The vectors stored per KV head and token: a key and a value, or the key alone."""
     return 2 if values_from is None else 1
 
 

@@ -29,7 +29,7 @@ __all__ = ["OPERATORS", "arange", "assign", "cast", "full", "index"]
 
 
 def _matmul(a: Any, b: Any) -> Any:
-    """It only calls other ops, so that a fused function sees the product."""
+    """`a @ b`, written in terms of other ops so that `fuse` sees the matmul."""
     if isinstance(b, Transposed):
         return linear(a, b.weight)
     if not isinstance(b, Operators):

@@ -33,13 +33,13 @@ def family(on: Device) -> KernelFamily:
 
 @cache
 def _family(name: str) -> KernelFamily:
-    """A process imports only those that it uses."""
+    """Imported lazily, so that a process loads only the kernel families that it uses."""
     found: KernelFamily = import_module(f"greta.kernels.{name}").FAMILY
     return found
 
 
 def plan(intent: Intent, on: Device | str = "auto") -> "Plan":
-    """The first kernel of the device's table that has no objection to the intent."""
+    """A plan with the first kernel in the device's table that supports the intent."""
     if not isinstance(intent, Intent):
         raise InvalidArgument(f"plan() takes an intent such as greta.GEMM(...), not {intent!r}")
     on = device(on)
@@ -78,7 +78,10 @@ def explanation(intent: Intent, on: Device) -> Explanation:
 
 
 def input_form(product: Intent, on: Device) -> Form:
-    """The form that all of a product's launches read, or else the plain one of its own type."""
+    """The input form that all of a matmul's launches read.
+
+    If they differ, the plain form of the matmul's dtype.
+    """
     operands = plan(product, on)._kernel.operands(product, internal.info(on))
     wanted = {each.input for each in operands.values()}
     return wanted.pop() if len(wanted) == 1 else Form(product.dtype)
@@ -228,7 +231,7 @@ class Plan:
         return stored.permute([order.index(axis) for axis in range(len(order))])
 
     def _writable(self, out: Tensor, operands: dict[str, Any]) -> bool:
-        """Whether the kernel can write `out` directly, and would not spoil an input by it."""
+        """Whether the kernel can write `out` directly, without clobbering an input."""
         intent, span = self.intent, internal.span(out)
         if not (intent.any_strides or out.permute(intent.order_of(out.ndim)).is_contiguous()):
             return False

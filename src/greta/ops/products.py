@@ -119,10 +119,10 @@ def mixture_of_experts(
     out: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Tensor:
-    """`gated_mlp` with weights [experts, out, in], of which each row takes its `top_k` best.
+    """`gated_mlp` with weights [experts, out, in], and each row routed to `top_k` experts.
 
-    Their results are weighted by `softmax(x @ router.T)`, which `renormalize` makes sum to 1 over
-    those taken. Routing stays on the device, so a graph can hold it.
+    The experts' results are weighted by `softmax(x @ router.T)`. With `renormalize`, the chosen
+    experts' weights are rescaled to sum to 1. Routing stays on the device, so a graph can hold it.
     """
     shape_of("mixture_of_experts", "x", x)
     experts, hidden, width = weight_shape("mixture_of_experts", "gate", gate, "experts, out, in")

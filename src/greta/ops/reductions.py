@@ -31,7 +31,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 _LONGEST_ROW, _PIECE = 1 << 18, 1 << 13  # A longer row is shared out among workgroups, in pieces.
 _RADIX = 8  # the terms that a pass of a running sum adds
-# Of the exponent and of the fraction.
+# The number of exponent bits and of mantissa bits.
 _FLOAT_BITS = {dtypes.float32: (8, 23), dtypes.float16: (5, 10), dtypes.bfloat16: (8, 7)}
 
 
@@ -60,7 +60,7 @@ def _argmax(x: Term) -> Term:
 def _reduced(
     name: str, rule: Rule, x: Formula, axis: Axes, keepdims: bool, in_pieces: bool = True
 ) -> tuple[Formula, int]:
-    """Also how many elements go into each result."""
+    """The reduction's formula, and the number of elements that go into each result."""
     rank, stream = len(x.shape), x.site.stream
     axes = sorted(axes_of(name, range(rank) if axis is None else axis, x.shape))
     kept = [i for i in range(rank) if i not in axes]
@@ -88,7 +88,7 @@ def _reduced(
 
 
 def _pieces(name: str, rule: Rule, x: Formula) -> Formula:
-    """Each piece of a row, reduced."""
+    """The first pass over long rows: one partial result for each piece of a row."""
     why, dtype = "its rows are too long for one workgroup", rule(x.term).dtype
     (*rows, width), whole = x.shape, x.tensor(why)
     count, rest = divmod(width, _PIECE)
@@ -215,7 +215,8 @@ def cumulative_sum(
     wanted = _sum_type(x.dtype) if dtype is None else dtypes.resolve(dtype)
     *rows, width = (x := x.transpose(along, -1)).shape
 
-    # Each pass adds shifted copies of the last one's sums, which have zeros before them.
+    # A Hillis-Steele scan: each pass adds shifted copies of the previous pass's sums, which are
+    # padded with zeros on the left.
     held, start = dtypes.float32 if wanted in dtypes.FLOATS else dtypes.int64, width + 1
     both = internal.empty(stream, (2, *rows, start + width), held)
     fill(both[..., :start], 0, stream=stream)
@@ -254,7 +255,8 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     """The k best values along an axis, the best first, and their int64 indices.
 
-    NaN counts as the largest, and a tie goes to the lower index. It takes a launch for each of k.
+    NaN counts as the largest, and a tie goes to the lower index. Each of the k results takes one
+    launch.
     """
     (along,) = axes_of("top_k", [axis], shape_of("top_k", "x", x))
     if not isinstance(k, int | np.integer) or not 0 <= k <= x.shape[along]:

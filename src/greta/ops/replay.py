@@ -1,7 +1,8 @@
 """Repeating an eager call without checking and encoding it again.
 
-A call's commands depend on its operands' shapes, types, alignment and overlaps, and on nothing else
-about where they lie. So they are kept by those, and moved to the memory of each later call.
+A call's commands depend on its operands' shapes, types, alignment and overlaps, but not otherwise
+on their addresses. So the commands are cached under that key, and patched with the addresses of
+each later call.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -29,9 +30,9 @@ T = TypeVar("T")
 _CALLS_KEPT = 4096  # on a device
 _LONGEST_LIST = 64
 
-# Each is shown a call's plan, operands and result, once the call is queued.
+# Hooks that are called with a call's plan, operands and result, once the call is queued.
 observers: list[Callable[[Any, dict[str, Any], Tensor], None]] = []
-# While `greta.fuse` traces a function, this takes the function's ops in the place of a device.
+# While `greta.fuse` traces a function, each op calls this hook instead of running.
 tracer: ContextVar[Callable[..., Any] | None] = ContextVar("greta_tracer", default=None)
 
 
@@ -76,7 +77,7 @@ def run(function: Callable[..., T], positional: tuple[Any, ...], named: dict[str
 def describe(
     function: Callable[..., Any], positional: tuple[Any, ...], named: dict[str, Any]
 ) -> tuple[Hashable, list[Tensor], list[Block], list[int]] | None:
-    """All that the commands depend on, the tensors, and where they lie. None if it is unknown."""
+    """A call's cache key, tensors, blocks and addresses. None if the call cannot be cached."""
     key: list[Hashable] = [function]
     tensors: list[Tensor] = []
     if named:
@@ -124,7 +125,7 @@ def _gather(values: Iterable[Any], key: list[Hashable], tensors: list[Tensor]) -
 
 
 def _overlaps(blocks: list[Block], addresses: list[int]) -> Hashable:
-    """Another library's memory may be known under several blocks."""
+    """Which operands alias, and at what offsets. Imported memory may have several blocks."""
     places = enumerate(zip(blocks, addresses, strict=True))
     return tuple(
         (i, j, a is b, second - first)
@@ -143,20 +144,23 @@ class _Made(NamedTuple):
 
 
 def _returns(result: Any, tensors: list[Tensor], recorder: Recorder) -> Any:
-    """An operand's index, a `_Made`, or a list of those. None for anything else."""
+    """How to rebuild the result on a replay: an operand's index, a `_Made`, or a list of those.
+
+    None if it cannot be rebuilt.
+    """
     if type(result) is tuple:
         each = [_returns(x, tensors, recorder) for x in result]
         return None if None in each else each
     given = [i for i, x in enumerate(tensors) if x is result]
     if given or not isinstance(result, Tensor) or result.memory._held not in recorder.allocated:
-        return given[-1] if given else None  # `out` stands last.
+        return given[-1] if given else None  # `out` is the last operand.
     slot = len(tensors) + recorder.allocated.index(result.memory._block())
     view = result.shape, result.strides, result.dtype, result.offset
     return _Made(slot, result.memory.nbytes, view, result._sign())
 
 
 class _Script:
-    """A call's commands. It holds neither the operands nor what the call allocated."""
+    """A call's cached commands. It keeps neither the operands nor the call's allocations alive."""
 
     def __init__(
         self, recorder: Recorder, blocks: list[Block], addresses: list[int], returns: Any
@@ -164,7 +168,8 @@ class _Script:
         fresh, commands = recorder.allocated, recorder.gathered.commands
         addresses = addresses + [block.allocation.address for block in fresh]
         self._commands = Relocatable(commands, [b.allocation for b in blocks + fresh], addresses)
-        self._sizes = [block.allocation.size for block in fresh]  # Later temporaries may fill them.
+        # Later temporaries may use it all.
+        self._sizes = [block.allocation.size for block in fresh]
         self._constants = list(recorder.gathered.blocks.difference(blocks, fresh))
         self._launches = sum(isinstance(command, Launch) for command in commands)
         self._returns = returns

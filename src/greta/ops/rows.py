@@ -93,7 +93,7 @@ def sample(
 ) -> Tensor:
     """An int32 token for each row of logits [..., vocabulary]; -1 for a row with NaN or +inf.
 
-    A setting is one number, or a tensor with one a row. Temperature 0 is greedy. The random
+    A setting is one number, or a tensor with one for each row. Temperature 0 is greedy. The random
     number depends on `seed`, `choice` and `position` alone. `logprobs`, a float32 tensor, receives
     each token's log probability under the unfiltered logits.
     """

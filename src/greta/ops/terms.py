@@ -1,4 +1,4 @@
-"""Expressions that have an element type, and what each op makes of them.
+"""Expressions that have an element type, and each op's rule for its expression and result type.
 
 Types follow PyTorch's rules. Whatever its type, a float is computed in float32.
 """
@@ -24,7 +24,7 @@ LEAST = -(2**63)
 class Term(NamedTuple):
     expr: Expr
     dtype: DType
-    number: float | None = None  # if it is a Python number, whose type gives way to a tensor's
+    number: float | None = None  # set for a Python number, which is weakly typed
 
     @staticmethod
     def operand(name: str, dtype: DType) -> "Term":
@@ -62,7 +62,7 @@ class Term(NamedTuple):
         return self.as_float() if dtype in dtypes.FLOATS else self.as_int()
 
     def stored(self, dtype: DType) -> Expr:
-        """What a kernel writes to a tensor of that type, which rounds or wraps by itself."""
+        """The expression to store as `dtype`, without a final cast that the store does anyway."""
         done_by_storing = f"to_{self.dtype if self.dtype in WRAPS else dtype}"
         if self.expr.primitive and self.expr.primitive.name == done_by_storing:
             return self.expr.args[0]
@@ -81,7 +81,10 @@ def promoted(a: DType, b: DType) -> DType:
 
 
 def common(*terms: Term) -> DType:
-    """A number's type counts only if it is of a higher kind than the tensors'."""
+    """The promoted type.
+
+    A Python number counts only if its kind (bool, integer, float) is higher than the tensors'.
+    """
     dtype = reduce(promoted, (x.dtype for x in terms if x.number is None), dtypes.bool_)
     for x in terms:
         if dtype == dtypes.bool_ or (x.is_float and dtype not in dtypes.FLOATS):
@@ -90,7 +93,7 @@ def common(*terms: Term) -> DType:
 
 
 def typed(value: Expr, dtype: DType) -> Term:
-    """From float32 or int64. A narrow integer wraps around."""
+    """A term of `dtype` from a float32 or int64 value. A narrow integer wraps around."""
     if dtype == dtypes.bool_:
         return Term(~language.equal(value, 0), dtype)
     return Term(WRAPS[dtype](value) if dtype in WRAPS else value, dtype)
@@ -112,7 +115,7 @@ def arithmetic(function: Callable[..., Expr], on_masks: bool = True) -> Rule:
 
 
 def of_floats(function: Callable[..., Expr]) -> Rule:
-    """Integers give float32."""
+    """The rule of a float function. Integer operands give float32."""
 
     def rule(*terms: Term) -> Term:
         dtype = common(*terms)
@@ -137,7 +140,7 @@ def of_masks(function: Callable[..., Expr]) -> Rule:
 
 
 def _beyond_int64(x: Term) -> Expr:
-    """Such a value reads as negative."""
+    """Where a uint64 is 2^63 or more, and so reads as a negative int64."""
     return x.as_int() < 0 if x.dtype == dtypes.uint64 else language.constant(False, "bool")
 
 
@@ -162,7 +165,7 @@ def choose(condition: Term, x: Term, y: Term) -> Term:
 
 
 def extreme(compare: Callable[[Expr, Expr], Expr]) -> Rule:
-    """The first operand if it wins or is NaN, else the second."""
+    """The rule of maximum or minimum: the first operand if it wins or is NaN, else the second."""
 
     def rule(x: Term, y: Term) -> Term:
         wins = _compared(x, y, compare)
@@ -194,7 +197,7 @@ def absolute(x: Term) -> Term:
 
 
 def ordered(x: Term, descending: bool = False) -> Expr:
-    """Values whose signed order is x's. Applied to those, it gives x's values back."""
+    """Sort keys whose signed order is that of x. The mapping is its own inverse."""
     if x.is_float:
         return -x.as_float() if descending else x.as_float()
     key = x.as_int() + LEAST if x.dtype == dtypes.uint64 else x.as_int()

@@ -43,7 +43,7 @@ class _Source(NamedTuple):
 
 
 class Transposed(NamedTuple):
-    """What `weight.T` gives. It can only stand on the right of `@`."""
+    """What `weight.T` gives. It can only be the right operand of `@`."""
 
     weight: "Weight"
 
@@ -51,10 +51,10 @@ class Transposed(NamedTuple):
 class Weight(Packed, Closing):
     """A matrix [out, in] for `linear`, `gated_mlp` and `embedding`, from floats or `Blocks`.
 
-    `format` is by default the matrix's own. Floats can become "f32", "f16", "bf16", "q8_0",
-    "q4_0" or "fp8". A list of matrices is stacked by rows, as for a fused QKV, and may have a list
-    of formats. For `mixture_of_experts`, give [experts, out, in], or a list and `experts=True`.
-    `progress` is called, from any thread, with each further number of values that are packed.
+    `format` is by default the matrix's own. Floats can become "f32", "f16", "bf16", "q8_0", "q4_0"
+    or "fp8". A list of matrices is stacked by rows, as for a fused QKV, and may have a list of
+    formats. For `mixture_of_experts`, give [experts, out, in], or a list and `experts=True`.
+    `progress` is called, from any thread, with the number of values in each chunk that is packed.
     """
 
     def __init__(
@@ -108,7 +108,7 @@ class Weight(Packed, Closing):
 
     @property
     def input_dtype(self) -> DType:
-        """A type for x that gives the bits of float32, and saves a pass if x comes in it."""
+        """A dtype for x that gives the same bits as float32, and can save a conversion pass."""
         product = Linear(in_features=self.shape[-1], out_features=1, format=self.formats)
         form = input_form(product, self.device)
         return form.dtype if form.plain else dtypes.float32
@@ -122,7 +122,7 @@ class Weight(Packed, Closing):
 
 
 def packed_nbytes(device: Device, format: str, shape: Sequence[int]) -> int:
-    """What a Weight of that format and shape would take."""
+    """The device bytes that a Weight of that format and shape would take."""
     *experts, rows, depth = shape
     panels = math.prod(experts) * tiles(rows, family(device).panel)
     return panels * _panel_bytes(family(device), formats.resolve(format), depth)
@@ -166,8 +166,10 @@ def _source(matrix: Array | Blocks, name: Any) -> _Source:
 
 
 def _pack(device: Device, experts: list[list[_Source]], progress: Progress) -> Iterator[Segment]:
-    """Each expert is matrices of one format, stacked by rows. They make as many segments as the
-    driver's limit on one allocation demands."""
+    """Pack into as many segments as the driver's limit on one allocation demands.
+
+    Each expert is a list of matrices of one format, stacked by rows.
+    """
     (matrix, format), kernels = experts[0][0], family(device)
     total = sum(len(source.matrix) for source in experts[0])
     panel_bytes = _panel_bytes(kernels, format, matrix.shape[1])
@@ -181,7 +183,7 @@ def _pack(device: Device, experts: list[list[_Source]], progress: Progress) -> I
 
 
 def _fill(data: Tensor, experts: list[list[_Source]], rows: range, progress: Progress) -> float:
-    """Write those rows to [experts, panels, bytes], and give their peak."""
+    """Write those rows to [experts, panels, bytes], and return a bound on their magnitudes."""
     (matrix, format), kernels = experts[0][0], family(data.device)
     depth, panel = matrix.shape[1], kernels.panel
     step = tiles(

@@ -11,7 +11,7 @@ from greta.expressions import language
 from greta.expressions.language import Primitive
 
 FLOOR = 2.0**-50  # Products of larger values, and all sums of those, are never denormal.
-RUN = 8  # terms in a row that go to one chain
+RUN = 8  # consecutive terms that go to one accumulator (chain)
 CHAINS = 32
 LOG2_E = 1.44269504
 # The low bits that a float32 must lose for its product with such a value to be exact.
@@ -27,13 +27,16 @@ def _float(bits: Array) -> Array:
 
 
 def tidy(x: Any) -> Array:
-    """In float32, with +0 for all under FLOOR and one NaN for all that is not finite."""
+    """Flush, in float32: magnitudes under FLOOR become +0, and non-finite values one NaN."""
     x = np.asarray(x).astype(np.float32)
     return np.where(np.isfinite(x), np.where(abs(x) < FLOOR, 0, x), np.nan)
 
 
 def shorten(x: Any, other: DType) -> Array:
-    """Tidy, and without its spare bits. Ties round away from zero."""
+    """Flush x and round off its low bits, so that a product with a value of type `other` is exact.
+
+    Ties round away from zero.
+    """
     unit = 1 << _SPARE_BITS[other]
     return _float(_bits(tidy(x)) + unit // 2 & -unit)
 
@@ -74,7 +77,7 @@ def inverse_root(x: Array) -> Array:
 
 def log(x: Array) -> Array:
     """For x from 1 to 2^120."""
-    exponent = _bits(x) - 0x3F3504F3 >> 23  # which leaves a mantissa within a root of 2 of 1
+    exponent = _bits(x) - 0x3F3504F3 >> 23  # leaves a mantissa between 1/sqrt(2) and sqrt(2)
     mantissa = _float(_bits(x) - (exponent << 23))
     z = (mantissa - 1) * reciprocal(mantissa + 1)
     series = _series(z * z, 0.222222222, 0.285714286, 0.4, 0.666666667, 2)
@@ -82,7 +85,7 @@ def log(x: Array) -> Array:
 
 
 def unit_circle(turn: Array) -> tuple[Array, Array]:
-    """The cosine and sine of a uint32 fraction of a turn, by their series over an eighth."""
+    """The cosine and sine of a uint32 fraction of a turn, by Taylor series up to 45 degrees."""
     quarter = turn + (1 << 29) >> 30
     x = (turn - (quarter << 30)).view(np.int32).astype(np.float32) * (6.283185307179586 / 2**32)
     s = x * x
@@ -104,8 +107,11 @@ def padded(x: Array, multiple: int) -> Array:
 
 
 def total(terms: Array, run: int = RUN) -> Array:
-    """Along the last axis. Runs of terms are dealt to the chains in turn, and each chain adds its
-    terms in ascending order. Then neighbouring chains are added in pairs, and those in pairs."""
+    """The sum along the last axis, in portable mode's order.
+
+    Run i of `run` terms goes to accumulator i mod CHAINS, which adds its terms in ascending order.
+    A pairwise tree then adds neighbouring accumulators.
+    """
     rounds = padded(terms, CHAINS * run).reshape(*terms.shape[:-1], -1, CHAINS, run)
     chains = np.zeros((*terms.shape[:-1], CHAINS), np.float32)
     for turn, place in np.ndindex(rounds.shape[-3], run):

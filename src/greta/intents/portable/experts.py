@@ -18,7 +18,7 @@ _SIGMOID = function(lambda x: sigmoid(x))
 
 
 def route(intent: Route, logits: Array, bias: Any = 0, scales: Any = None) -> tuple[Array, Array]:
-    """The choices and their shares. A NaN in any of a row's keys spoils all of its shares."""
+    """The choices and their shares. A NaN in any of a row's keys makes all of its shares NaN."""
     softmax, scores = intent.scoring == "softmax", tidy(logits)
     if not softmax:
         scores = tidy(program.portable(_SIGMOID, PRIMITIVES, scores))
@@ -65,7 +65,7 @@ def expert_linear(
 
 
 def mix(x: Array, shares: Any = 1, residual: Any = 0) -> Array:
-    """One chain in rank order. No product is fused with its sum."""
+    """The weighted sum, with one accumulator, in rank order and without FMA."""
     terms = tidy(shares)[..., None] * tidy(x)
     sums = np.zeros_like(terms[:, 0])
     for rank in range(x.shape[1]):

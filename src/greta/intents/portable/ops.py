@@ -13,7 +13,7 @@ from greta.intents.portable import arithmetic
 from greta.intents.portable.arithmetic import dot, exp2, padded, reciprocal, tidy, total
 from greta.intents.sample import uniform
 
-KEYS = 64  # of a block
+KEYS = 64  # keys in a block of the online softmax
 _LOWEST = np.finfo(np.float32).min
 _WHOLE = 2**38  # the weight of the likeliest token
 
@@ -66,7 +66,7 @@ def linear(
 
 
 def rope(intent: RoPE, x: Array, positions: Array) -> Array:
-    """For x [..., tokens, head_dim]. Values that go to the cache are tidied too."""
+    """For x [..., tokens, head_dim]. Values that go to the cache are flushed by `tidy` too."""
     turn = positions.astype(np.uint64)[..., None] * intent.turns() >> 32
     cos, sin = (tidy(y * tidy(intent.scale)) for y in arithmetic.unit_circle(turn.astype("u4")))
     (low, high), x = intent.pairs(), tidy(x)
@@ -76,7 +76,7 @@ def rope(intent: RoPE, x: Array, positions: Array) -> Array:
 
 
 def sharpness(intent: Attention) -> np.float32:
-    """What turns a query's product with a key into a score, which is a power of two's exponent."""
+    """The factor from `q @ k` to a base-2 score: the softmax scale times log2(e)."""
     return np.float32(tidy(intent.scale * arithmetic.LOG2_E))
 
 
@@ -108,7 +108,10 @@ def _flushed(logits: Array) -> Array:
 
 
 def _weights(logits: Array, coldness: Any) -> Array:
-    """Integers, so that their sums are exact in any order."""
+    """Softmax weights as integers, so that sums are exact in any order.
+
+    `coldness` is log2(e) / temperature.
+    """
     gaps = np.maximum(logits - logits.max(), _LOWEST)
     return np.where(logits == -np.inf, 0, exp2(gaps * coldness) * _WHOLE).astype(np.int64)
 

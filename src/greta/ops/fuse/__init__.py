@@ -1,4 +1,4 @@
-"""`greta.fuse`: `trace` notes a function's ops, and `program` runs them in few launches."""
+"""`greta.fuse`: `trace` records a function's ops, and `program` runs them in few launches."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -22,7 +22,7 @@ _TRACES_KEPT = 256
 
 class _Version(NamedTuple):
     program: Program
-    captured: tuple[Any, ...]  # the tensors that the function found elsewhere than in its arguments
+    captured: tuple[Any, ...]  # tensors from the function's closure or globals
     result: trees.Frame
 
 
@@ -48,7 +48,7 @@ class Fused(Generic[T]):
         return trees.rebuild(result, iter(results))  # type: ignore[no-any-return]
 
     def explain(self, *positional: Any, **named: Any) -> str:
-        """What is fused and why no more is: for these arguments, or else for the calls so far.
+        """What is fused, and what limits it: for these arguments, or else for the calls so far.
 
         Nothing runs. The text is for people, and may change.
         """

@@ -1,4 +1,7 @@
-"""A trace, run on real tensors. Elementwise work waits, as formulas, until it must be stored."""
+"""A trace, run on real tensors.
+
+Elementwise work is deferred, as formulas, until it must be stored.
+"""
 
 from collections import defaultdict
 from typing import Any
@@ -24,7 +27,11 @@ def _name(step: Step) -> str:
 
 
 class Program:
-    """It holds no tensor. Those that the function captured come after its arguments."""
+    """A trace, ready to run.
+
+    It holds no tensor: `run` takes the function's arguments, and then the tensors that the function
+    captured.
+    """
 
     def __init__(self, trace: Trace, fixed_numbers: bool) -> None:
         self.explanation = ""  # of the last run that was not a replay
@@ -33,8 +40,9 @@ class Program:
 
         # A value is stored if it is returned, or read by an op that takes only tensors.
         self._stored = dict.fromkeys(trace.outputs, _RETURNED)
-        self._ends: defaultdict[int, set[int]] = defaultdict(set)  # the stored values it goes into
-        self._steps: list[tuple[Step, set[int]]] = []  # with the values that each is last to read
+        # for each value, the stored values that it feeds
+        self._ends: defaultdict[int, set[int]] = defaultdict(set)
+        self._steps: list[tuple[Step, set[int]]] = []  # each with the values that it reads last
         read = set(trace.outputs)
         for step in reversed(trace.steps):
             if read.isdisjoint(step.results):
@@ -107,7 +115,7 @@ class Program:
     def _delivered(
         self, site: Site, results: list[Tensor], tensors: tuple[Any, ...], outs: tuple[Tensor, ...]
     ) -> tuple[Tensor, ...]:
-        """In memory of their own, or in `outs`."""
+        """The results, copied to `outs` if given, and never aliasing an argument."""
         given = {x.memory for x in tensors if isinstance(x, Tensor)}
 
         def copied(x: Tensor, out: Tensor | None = None) -> Tensor:

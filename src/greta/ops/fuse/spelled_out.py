@@ -1,4 +1,4 @@
-"""Row ops as the maths that they are, so that they can share a launch with their neighbours."""
+"""Softmax and the norms, decomposed into elementwise ops and reductions so that they can fuse."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +37,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
 
 
 def spelled_out(function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
-    """The op's result, from plainer ops. None if it is to stay as it is."""
+    """The op's result from its decomposition, or None if the op keeps its own kernel."""
     options = dict(named)
     if function not in _SPELLINGS or options.pop("numerics", "invariant") != "invariant":
         return None

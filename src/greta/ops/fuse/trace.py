@@ -1,4 +1,4 @@
-"""Running a function on stand-ins for its tensors, to note the ops that it calls."""
+"""Running a function on proxies of its tensors, to record the ops that it calls."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _WRITERS = {fill.__wrapped__, indexing.assign.__wrapped__}  # type: ignore[attr-
 
 
 class Step(NamedTuple):
-    """One call of an op. Values are known by their numbers."""
+    """One call of an op. `inputs` and `results` are the numbers of traced values."""
 
     function: Callable[..., Any]
     arguments: trees.Frame
@@ -45,13 +45,13 @@ class Trace:
         self.captured: dict[int, Any] = {}  # by number
         self.read_sizes = False
         self._numbers = count()
-        self._known: dict[int, Traced] = {}  # what is captured, by its identity
+        self._known: dict[int, Traced] = {}  # the captured tensors' proxies, by id()
         self._arguments = [self._traced(x) for x in tensors]
         self.inputs = [x._number for x in self._arguments]
         self.outputs: list[int] = []
 
     def through(self, function: Callable[..., Any], arguments: trees.Frame) -> trees.Frame:
-        """Gives the frame of the function's result."""
+        """Trace the function, and return the `Frame` of its result."""
         positional, named = trees.rebuild(arguments, iter(self._arguments))
         token = replay.tracer.set(self.record)
         try:
@@ -91,7 +91,7 @@ class Trace:
         return results if isinstance(example, tuple) else results[0]
 
     def refuse(self, why: str) -> NoReturn:
-        """The line is the innermost that is not greta's own."""
+        """Raise an error that shows the innermost line of the caller's own code."""
         frames = traceback.walk_stack(None)
         theirs = (x for x in frames if not x[0].f_globals.get("__name__", "").startswith("greta."))
         (line,) = traceback.StackSummary.extract([next(theirs)])
@@ -118,7 +118,7 @@ class Trace:
 class Traced(Operators):
     """Stands in for a tensor or a Weight. It has a type and a shape, and no values."""
 
-    __array_ufunc__ = None  # so that a NumPy number leaves the operator to it
+    __array_ufunc__ = None  # so that NumPy scalars defer to this class's operators
 
     def __init__(self, trace: Trace, number: int, example: Any) -> None:
         self._trace, self._number, self._example = trace, number, example

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from numbers import Real
 from typing import Any, TypeAlias
 
-# None for a tensor. Else a container's type, its keys and its items' frames; or any other value's
-# type, None, the value, and for a float its text, which tells 0.0 from -0.0.
+# A tree's structure without its tensors, like JAX's treedef. It is None for a tensor, (type, keys,
+# the items' frames) for a container, and (type, None, value, text) for any other value, where a
+# float's text tells 0.0 from -0.0.
 Frame: TypeAlias = tuple[Any, ...] | None
 
 
 def flatten(tree: Any, kinds: tuple[type, ...], leaves: list[Any]) -> Frame:
-    """The values of those kinds go to `leaves`."""
+    """The tree's frame. Values that are instances of `kinds` are appended to `leaves`."""
     kind = type(tree)
     if isinstance(tree, kinds):
         leaves.append(tree)
