@@ -27,7 +27,7 @@ class Settings:
     min_gpu_memory_mb: int = 2048
     detect_on_startup: bool = False
     cache_detection: bool = True
-    graphs: bool | None = None  # None: unless the driver's are known to fail
+    graphs: bool | None = None  # None: on, unless the driver's graphs are known to be faulty
 
 
 class Arguments(TypedDict, total=False):
@@ -89,7 +89,7 @@ def _from_file() -> dict[str, Any]:
         import tomllib
     else:
         import tomli as tomllib
-    # TOML refuses two slips of plain meaning: Python's False, and a web page's no-break spaces.
+    # Forgive two common slips that TOML refuses: Python's True or False, and no-break spaces.
     text = _SWITCH.sub(lambda match: match[0].lower(), read_users_file(path).replace("\xa0", " "))
     try:
         table = tomllib.loads(text)
@@ -132,7 +132,7 @@ def _words(value: object) -> list[str]:
 
 
 def device_name(text: str) -> str | None:
-    """In its one spelling. None if it can name no device."""
+    """The canonical spelling of a device's name, or None if it is not a valid name."""
     name = re.sub(r" *: *(0+(?=[0-9]))?", ":", text.strip().lower())
     return name if _DEVICE_NAME.fullmatch(name) else None
 

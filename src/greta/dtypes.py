@@ -32,7 +32,7 @@ INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in 
 
 NUMBERS = FLOATS + INTEGERS
 
-# How kernels name a type. To them a mask is bytes of 0 and 1.
+# The number by which kernels know each type. They treat bool as uint8 values of 0 and 1.
 CODES: dict[DType, int] = {dtype: code for code, dtype in enumerate(NUMBERS)}
 CODES[bool_] = CODES[uint8]
 

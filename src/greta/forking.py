@@ -13,9 +13,9 @@ def in_child(reset: Callable[[], object]) -> None:
 
 
 def skip_native_exit_handlers() -> None:
-    """Have this process flush its streams and leave before the C handlers that it has so far.
+    """At exit, flush C's streams and skip the C exit handlers that are registered so far.
 
-    Python's own run first, as ever. Only glibc can pass the exit status on.
+    Python's exit handlers still run first. It needs glibc's `on_exit` to keep the exit status.
     """
     if hasattr(libc := ctypes.CDLL(None), "on_exit"):  # The last to be registered runs first.
         libc.on_exit(libc._exit, None)

@@ -25,13 +25,13 @@ def start_helper(
         stdout=subprocess.PIPE,
         stderr=stderr,
         env=environment,
-        start_new_session=True,  # Windows ignores this, and the others have no such flag:
+        start_new_session=True,  # POSIX only; the next flag is Windows's equivalent.
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
 
 
 def anonymous_memory(size: int) -> mmap.mmap:
-    """In huge pages, where the system has them."""
+    """An anonymous mapping, in huge pages where the system has them."""
     region = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE)
@@ -39,7 +39,7 @@ def anonymous_memory(size: int) -> mmap.mmap:
 
 
 def release_pages(region: mmap.mmap, start: int = 0, size: int | None = None) -> None:
-    """Take them out of this process's memory. Those of a file can be read again."""
+    """Drop the pages from this process's resident memory. A file's pages can be read again."""
     size = len(region) - start if size is None else size
     if sys.platform == "win32":
         import numpy as np
@@ -53,11 +53,11 @@ def release_pages(region: mmap.mmap, start: int = 0, size: int | None = None) ->
 
 
 def limit_memory(process: "subprocess.Popen[bytes]", size: int) -> None:
-    """macOS has no such limit."""
+    """Limit a child process's memory to `size` bytes. macOS has no such limit."""
     if sys.platform == "linux":
         import resource
 
-        with suppress(ValueError, OSError):  # A stricter one cannot be raised.
+        with suppress(ValueError, OSError):  # A stricter limit cannot be raised.
             resource.prlimit(process.pid, resource.RLIMIT_AS, (size, size))
     elif sys.platform == "win32":
         kernel32 = ctypes.WinDLL("kernel32")
@@ -72,7 +72,7 @@ def limit_memory(process: "subprocess.Popen[bytes]", size: int) -> None:
 
 
 def most_open_files() -> int | None:
-    """How many this process may have, once it has asked for all that it can. None for no limit."""
+    """Raise the limit on open files towards 10,240, and return it. None for no limit."""
     if sys.platform == "win32":
         return None
     import resource

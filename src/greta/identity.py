@@ -39,7 +39,7 @@ class Layout(Protocol):
 
 
 def of_software() -> dict[str, str | None]:
-    """The same on every machine that has this greta."""
+    """The facts that are the same on every machine with this greta installed."""
     return {
         "greta_version": __version__,
         "greta_code": _code(),
@@ -62,7 +62,11 @@ def facts(device: str, numerics: str) -> dict[str, str | None]:
 
 
 def of_layout(layout: Layout, numerics: str) -> dict[str, str | None]:
-    """Like devices give the bits of one, and so have its facts. Unlike ones add what is where."""
+    """The identity of a model that is placed on these devices.
+
+    Identical devices give the same bits as one of them, and so have its facts. If they differ, the
+    facts also say which layers, and the experts, are on which kind of device.
+    """
     each = [facts(device, numerics) for device in layout.split]
     found = dict(each[0])
     if any(other != found for other in each):
@@ -95,7 +99,7 @@ def unlike(one: Mapping[str, str | None], other: Mapping[str, str | None]) -> st
 
 
 def digests(files: Sequence[Path]) -> dict[str, str]:
-    """By each file's name."""
+    """The files' SHA-256 digests, keyed by file name."""
     with ThreadPoolExecutor(4) as pool:
         return dict(zip((file.name for file in files), pool.map(digest, files), strict=True))
 

@@ -1,4 +1,4 @@
-"""`greta.lock`: a record of what decides a run's bits, to hold later runs to."""
+"""`greta.lock`: a record of what decides a run's bits, to check later runs against."""
 
 import json
 import os
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 
 
 def write(path: Path, run: Run) -> None:
-    """The file's other keys stay, and so does its model if the run names none."""
+    """Write the lock file. Its other keys are kept, and so is its model if the run names none."""
     _check(run)
     document = _read(path) if os.path.exists(path) else {}
     document = {"version": _VERSION} | document
@@ -86,7 +86,10 @@ def differences(path: Path, run: Run) -> list[str]:
 
 
 def completed(run: Run) -> Run:
-    """With the locked model, if the run names none. Its options count where the run has none."""
+    """The run, with the locked model if it names none.
+
+    The lock's options then fill in those that the run leaves at their defaults.
+    """
     environment = _read(PATH).get("environment", {}) if os.path.exists(PATH) else {}
     locked, run = environment.get("model"), _placed(environment, run, PATH)
     if run.model is not None or not isinstance(locked, dict):
@@ -106,7 +109,7 @@ def enforce(run: Run) -> None:
 
 
 def _check(run: Run) -> None:
-    config.settings()  # Detection would go on without settings that are wrong. A lock must not.
+    config.settings()  # Raises on bad settings, which detection would ignore.
     check_numerics(run.numerics)
     if run.model is None and run != Run(**run.placing):
         raise InvalidArgument(
@@ -115,12 +118,12 @@ def _check(run: Run) -> None:
 
 
 def _hardware(run: Run, layout: Layout) -> dict[str, Any]:
-    """Of the first device."""
+    """The hardware identity of the first device."""
     return hardware.identity(run.device if run.split is None else layout.split[0])
 
 
 def _placed(environment: Mapping[str, Any], run: Run, path: Path) -> Run:
-    """With the locked placement, if the run names no device."""
+    """The run, with the locked placement if it names no device."""
     if (locked := environment.get("placement")) is None or run.placing != Run().placing:
         return run
     if not isinstance(locked, dict):
@@ -164,8 +167,10 @@ def _model(run: Run) -> dict[str, Any]:
 
 
 def _model_differences(locked: Mapping[str, Any], run: Run, early: bool) -> list[str]:
-    """The name is no difference by itself, as a model may be moved or copied. An `early`
-    file is of the first release, which listed fewer of a model's files."""
+    """A different name alone is not a difference, as a model may be moved or copied.
+
+    `early` marks a lock file from the first release, which listed fewer of a model's files.
+    """
     if run.model is None:
         run = _recorded(locked, run)
     try:
@@ -196,7 +201,7 @@ def _compare(section: str, locked: Mapping[str, Any], found: Mapping[str, Any]) 
 
 
 def _plain(value: object) -> Any:
-    """Without what an editor or another program may change: case, spaces, quotes round a number."""
+    """Normalise what an editor or a tool may change: case, spaces, and quotes around a number."""
     text = "" if value is None else " ".join(str(value).split())
     return text.lower().removesuffix(".0") or None
 

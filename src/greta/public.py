@@ -55,7 +55,7 @@ from greta.runtime.memory import Memory
 from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
 
-# The programming model's own names.
+# Aliases with a `Greta` prefix.
 GretaAttention = Attention
 GretaGEMM = GEMM
 GretaGraph = Graph

@@ -1,4 +1,4 @@
-"""Counters, timers and events. With no subscriber, an event or a timer costs one test."""
+"""Counters, timers and events. With no subscriber, an event or a timer costs one branch."""
 
 import time
 import warnings

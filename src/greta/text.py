@@ -1,4 +1,4 @@
-"""Users' text files: read however an editor has saved them, and written whole."""
+"""Users' text files: read however an editor has saved them, and written atomically."""
 
 import codecs
 import os

@@ -17,7 +17,7 @@ from greta.dtypes import DType
 from greta.errors import InvalidArgument, Unsupported
 from greta.runtime.work import Work
 
-# By the names that the compiler gives them, in which no typedef is left.
+# Keyed by the compiler's type names, in which typedefs are resolved.
 _SCALARS: dict[str, DType] = {
     **dict.fromkeys(("__half", "_Float16", "half"), dtypes.float16),
     **dict.fromkeys(("__nv_bfloat16", "__hip_bfloat16", "hip_bfloat16"), dtypes.bfloat16),

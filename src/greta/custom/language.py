@@ -11,7 +11,7 @@ Triple: TypeAlias = tuple[int, int, int]
 class Prepared(NamedTuple):
     program: Program
     arguments: Arguments
-    block: Triple | None = None  # if the code fixes it, and with it its shared memory
+    block: Triple | None = None  # set if the code fixes the block size and the shared memory
     shared_bytes: int = 0
     scratch: int | None = None  # Triton's hidden arguments: the bytes that each thread block needs
 

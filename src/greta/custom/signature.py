@@ -20,7 +20,7 @@ class Parameter(NamedTuple):
     dtype: DType | None  # None for a pointer that may point to anything
     pointer: bool = False
     const: bool = False
-    lanes: int = 1  # of the elements of a vector
+    lanes: int = 1  # the number of elements, if it is a vector
     alignment: int = 1  # of a pointer's address
 
     def take(self, kernel: str, value: Any) -> Argument:

@@ -63,7 +63,7 @@ class Triton:
             for declared in self._function.params
         )
         options = tuple((self._options | given).items())
-        # By its text, as 1 == 1.0 == True, and a constant need not be hashable.
+        # Keyed by repr, as 1 == 1.0 == True, and a constant need not be hashable.
         variant = (work.info.target, repr(slots), repr(options))
         if variant not in self._binaries:
             function, info = self._function, work.info
@@ -129,6 +129,6 @@ class Triton:
 
 
 def _called(slots: tuple[tuple[str, Slot], ...]) -> str:
-    """A function that is passed as a constant is part of the source."""
+    """The cache keys of the jit functions passed as constants, which count as source too."""
     constants = (slot.value for _, slot in slots if isinstance(slot, Constant))
     return "".join(getattr(value, "cache_key", "") for value in constants)

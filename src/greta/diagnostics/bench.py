@@ -23,7 +23,7 @@ from greta.ops.planner import family, plan
 from greta.runtime import internal
 from greta.runtime.device import Device
 
-_BANDWIDTH_BYTES = 1 << 30  # beyond a processor's caches; a card's are larger
+_BANDWIDTH_BYTES = 1 << 30  # larger than a CPU's caches; a discrete GPU reads four times this
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Report:
     formats: tuple[str, ...]  # of the weights, the commonest first
     device: str  # the first, if there are several
     device_name: str
-    placement: str  # all of them, with their layers
+    placement: str  # all the devices, with their layers
     prefill: Rate
     decode: Rate
     bytes_per_token: int
-    bandwidth_gb_s: float  # what the device can read; of several, the mean over a token's bytes
-    bandwidth_share: float  # how much of that decoding reads
+    bandwidth_gb_s: float  # measured read bandwidth; with several devices, the effective one
+    bandwidth_share: float  # the fraction of that bandwidth that decode reaches
     tuning: tuple[tuner.Gain, ...] = ()
 
 
@@ -64,7 +64,7 @@ def run(
     watched: AbstractContextManager[None] | None = None,
     numerics: Any = "invariant",
 ) -> Report:
-    """`watched` is entered for the timed runs alone."""
+    """Run the benchmark. The context manager `watched` is entered around the timed runs only."""
     placement = where if isinstance(where, Placement) else Placement((where,))
     device = placement.devices[0]
     if tune and not placement.layout.is_whole:

@@ -27,7 +27,7 @@ from greta.intents.formats import FORMATS, GROUP
 SUM = 2**-17  # for a sum in float32, as a share of the size of its terms and of its result
 STEP = 2**-20  # for a few operations in float32, as a share of their operands
 _UNIFORM = 6 / math.sqrt(3)  # six deviations of an error that is spread evenly up to 1
-_BINADE = 0.735  # A float's half step is on average this share of its largest, relative to it.
+_BINADE = 0.735  # the typical relative half-ulp over a binade, as a share of its maximum
 _finfo: Callable[[DType], Any] = ml_dtypes.finfo
 
 
@@ -52,7 +52,7 @@ def shares(case: Case, device: DeviceInfo, got: list[Array]) -> list[float]:
 def share(got: Array, want: Any, error: Any) -> float:
     """The worst difference, as a share of `error` and one rounding of the result.
 
-    Integers, and values that are not finite, must be equal. So must all, if there is no `error`.
+    Integers, and values that are not finite, must be equal. If `error` is None, all values must be.
     """
     want = np.broadcast_to(want, got.shape)
     if got.dtype not in dtypes.FLOATS:
@@ -80,7 +80,10 @@ class _Context(NamedTuple):
 
 
 def _rounding(x: Array, dtype: DType, always: bool = False) -> Any:
-    """Nothing for a value that has few enough bits, since ranges are scaled to fit."""
+    """The error bound of rounding to `dtype`.
+
+    It is 0 for a value whose mantissa fits, since kernels scale operands into range.
+    """
     if dtype == dtypes.float32:
         return 0.0
     unit = float(_finfo(dtype).eps) / 2
@@ -109,7 +112,10 @@ def _sums(x: Known, w: Array, x_rounding: Any = 0.0, w_rounding: Any = 0.0) -> K
 
 
 def _decoding(x: Array, matrix: Blocks, dtype: DType) -> Any:
-    """The variance from rounding scales, and offsets about the middle level. Values share those."""
+    """The variance from rounding a sub-block's scale, and its offset about the middle level.
+
+    All values of the sub-block share those errors.
+    """
     format = FORMATS[matrix.format]
     w = _grouped(matrix.decode().astype(np.float64), format.share)
     scales = blocks.split(format, matrix.data).share_scales().reshape(*w.shape[:2], -1)
@@ -122,8 +128,11 @@ def _decoding(x: Array, matrix: Blocks, dtype: DType) -> Any:
 
 
 def _cutting(x: Array, w: Array) -> Array:
-    """What an instruction of 32 products loses has the running sum's sign, and adds up. What the
-    products lose has either sign."""
+    """The truncation error of FP8 tensor cores, in units of `Precision.cut`.
+
+    Each instruction (32 products) loses a part with the running sum's sign, so those losses add up
+    linearly. The products' own losses have either sign.
+    """
     depth, largest = x.shape[-1], 3 * np.sqrt(x**2 @ w.T**2) + abs(x @ w.T)
     return np.asarray(largest * (depth / 32 + math.sqrt(depth)))
 
@@ -246,7 +255,7 @@ def _mix(c: _Context, want: Array) -> Any:
 
 
 def _attention(c: _Context, want: Array) -> Any:
-    """Of the result, or of the log-sum-exp, which has an axis less."""
+    """The bound for the result, or for the log-sum-exp, which has one axis fewer."""
     intent, dtype = c.intent, precision.of_attention(c.device, c.intent.kv_dtype, c.intent.phase)
 
     def one(x: Sequence, out: Array) -> Any:
@@ -275,9 +284,9 @@ def _convolution(c: _Context, want: Array) -> Any:
 
 
 def _delta(c: _Context, want: Array) -> Any:
-    """A token adds to a column's error a share of the column's length and of what it writes there.
+    """Each token adds to a state column's error a fraction of the column's norm and of the update.
 
-    The older error decays with the state, as the rule itself never lengthens a column.
+    The older error decays with the state, as the rule itself never increases a column's norm.
     """
     given = c.case.exact()
     state, *batch = (given.pop(x) for x in ("state", "positions", "offsets", "slots"))
@@ -305,7 +314,7 @@ def _norm(c: _Context, want: Array) -> Any:
 
 
 def _rope(c: _Context, want: Array) -> Any:
-    """A share of the length of each pair. A cache's scales, like its codes, are exact."""
+    """A fraction of each pair's norm. A cache's scales, like its codes, are exact."""
     if want.shape[-1] != c.intent.head_dim:
         return None
     error, (low, high) = np.zeros(want.shape), c.intent.pairs()
@@ -329,7 +338,7 @@ def _log_probabilities(c: _Context, want: Array) -> Any:
     return SUM * np.maximum(abs(want), 1)
 
 
-# The others are exact.
+# Intents that are not listed must be exact.
 _RULES: dict[type, Callable[[_Context, Array], Any]] = {
     intents.GEMM: _gemm,
     intents.Linear: _linear,

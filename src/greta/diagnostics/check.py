@@ -1,4 +1,4 @@
-"""Proving a device: ops against float64 NumPy, and the invariance of a small model's bits."""
+"""Checking a device: ops against float64 NumPy, and the invariance of a small model's bits."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ def run(device: Device, everything: bool = False) -> Iterator[Outcome]:
     """Each outcome as it becomes known. An error in one check fails it, and the rest go on."""
     table = {name: CASES[name]() for name in (CASES if everything else ESSENTIAL)}
     for name, case in table.items():
-        _attempt(name, partial(_prepare, device, case))  # It fails again below, if at all.
+        _attempt(name, partial(_prepare, device, case))  # Any error recurs below.
     for name, case in table.items():
         yield _attempt(name, partial(check_op, device, case))
     yield _attempt("the driver's graphs against eager launches", partial(_check_graphs, device))

@@ -1,4 +1,4 @@
-"""Getting many kernels compiled side by side."""
+"""Compiling many kernels in parallel."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +11,7 @@ class _Abandoned(Exception):
 
 
 def begin(device: Device, work: Callable[[], object]) -> None:
-    """Start on the kernels that `work` launches. It does not run, and nothing waits for them."""
+    """Start compiling the kernels that `work` launches, without running or waiting for them."""
     with suppress(_Abandoned), device.stream().capture():
         work()
         raise _Abandoned

@@ -1,4 +1,4 @@
-"""Two devices in step, to find the first op whose bits differ."""
+"""Running a model on two devices in lockstep, to find the first op whose bits differ."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -25,7 +25,7 @@ from greta.ops.rows import sample
 from greta.runtime.device import Device
 from greta.runtime.tensor import Tensor
 
-_CHUNK = 128  # prompt tokens at a time. The host holds all that they give, from both devices.
+_CHUNK = 128  # prompt tokens at a time. The host keeps every op's output, from both devices.
 
 
 class Trial(NamedTuple):
@@ -35,7 +35,7 @@ class Trial(NamedTuple):
     numerics: str
     quantize: str | None
     context: int
-    answers: Sequence[tuple[Job, list[int]]]  # with the tokens that follow, or none to draw them
+    answers: Sequence[tuple[Job, list[int]]]  # each with its tokens, or [] to sample them
     cache_format: str | None = None
 
     @classmethod
@@ -47,7 +47,7 @@ class Trial(NamedTuple):
 
     @classmethod
     def usual(cls, checkpoint: Checkpoint, numerics: str, quantize: str | None) -> "Trial":
-        """Random ids, past the first block of keys, and a draw that uses every filter."""
+        """A random prompt longer than one block of keys, sampled with every filter on."""
         config = checkpoint.config
         context = min(80, config.max_positions)
         steps = -(-context // 10)
@@ -119,7 +119,7 @@ def _difference(ours: _Op, theirs: _Op) -> str | None:
 
 
 class _Side:
-    """The model without the engine, whose padding would be compared too."""
+    """One device's model, run without the engine, whose padding would be compared too."""
 
     def __init__(self, trial: Trial, device: Device) -> None:
         self._trial, self._device = trial, device

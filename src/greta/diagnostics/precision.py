@@ -1,4 +1,4 @@
-"""The precision that docs/numerics.md promises. No kernel has a say in it."""
+"""The precision that docs/numerics.md promises. It is independent of the kernels' code."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,13 +13,13 @@ _VENDORS = ("cuda", "rocm")
 
 
 class Precision(NamedTuple):
-    """To what a product may round its operands."""
+    """The types to which a matmul may round its operands."""
 
     input: DType = dtypes.float32
-    levels: int = 0  # For an integer input: the least that the largest of each 32 becomes.
+    levels: int = 0  # For an integer input: each 32 values' peak maps to at least this.
     weight: DType = dtypes.float32
     decoded: bool = False  # Scales and offsets are rounded to the weights' type as well.
-    cut: float = 0  # Each instruction may cut this share of its largest term off every term.
+    cut: float = 0  # Each instruction may truncate every term by this share of the largest.
 
 
 def of_product(device: DeviceInfo, formats: Sequence[str], own: str, phase: Phase) -> Precision:
@@ -44,8 +44,7 @@ def of_product(device: DeviceInfo, formats: Sequence[str], own: str, phase: Phas
 
 
 def of_attention(device: DeviceInfo, cache: DType, phase: Phase) -> DType:
-    """The type to which queries, the weights of the values, and what a cache's codes stand for may
-    be rounded."""
+    """The type to which queries, softmax weights and dequantised KV values may be rounded."""
     if device.backend in _VENDORS:
         return cache if cache in dtypes.FLOATS else dtypes.float16
     rounds = device.backend == "vulkan" and device.matrix_size and phase == "prefill"

@@ -87,7 +87,7 @@ class Profile:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a trace in Chrome's JSON format: a process a device, and a thread a stream."""
+        """Write a trace in Chrome's JSON format: one process per device, one thread per stream."""
         try:
             with Path(path).open("w", encoding="utf-8") as file:
                 file.write('{"displayTimeUnit": "ns", "traceEvents": [')
@@ -108,7 +108,7 @@ class Profile:
             if (device, stream) not in ends:
                 yield dict(ph="M", name="process_name", args=dict(name=device), **where)
                 yield dict(ph="M", name="thread_name", args=dict(name=f"stream {stream}"), **where)
-            # Slices of a thread must nest, which rounding must not spoil. 1/8 us adds up exactly.
+            # Slices of a thread must nest, so times are rounded to 1/8 us, which adds exactly.
             edges = [ends.get((device, stream), 0.0)]
             for seconds in (runs[0].start, *(run.start + run.seconds for run in runs)):
                 edges.append(max(edges[-1], round(seconds * 8e6) / 8))

@@ -119,7 +119,10 @@ def is_random(model: object) -> bool:
 
 
 def random_checkpoint(name: str, quantize: str | None = None) -> Checkpoint:
-    """Of a name such as "random:8b" or "random:8b:q4_k_m". It takes no time and little memory."""
+    """The checkpoint for a name such as "random:8b" or "random:8b:q4_k_m".
+
+    It takes no time and little memory.
+    """
     shape, recipe = ":".join(name.lower().split(":")[:2]), name.lower().split(":", 2)[2:]
     if shape not in SHAPES:
         raise InvalidArgument(f"there is no shape {name}; use {', '.join(SHAPES)}")
@@ -159,7 +162,11 @@ def _constant(name: str) -> float:
 
 
 def _format_in(recipe: str, stem: str, c: Config) -> str:
-    """A mix spends more on the head, and on v and down at both ends and in every third layer."""
+    """A tensor's format.
+
+    A mix uses Q6_K for the output head, and for the v and down projections in the first and last
+    eighth of the layers and in every third layer between.
+    """
     if stem.endswith(("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")):
         return "f32"  # Routers and convolutions are never quantised.
     if recipe not in _MIXES:
@@ -181,7 +188,7 @@ def _fitting(format: str, columns: int) -> Format:
 def random_matrix(
     format: Format, shape: tuple[int, ...], random: np.random.Generator
 ) -> Array | Blocks:
-    """Each row is a window on one sequence, a block further on. The device gets real copies."""
+    """Rows are overlapping views of one buffer, one block apart. The device gets real copies."""
     (*outer, columns), step = shape, format.block_bytes
     start = int(random.integers(_BLOCKS - math.prod(outer) - columns)) * step
     strides = (*(step * math.prod(outer[axis + 1 :]) for axis in range(len(outer))), 1)
@@ -199,7 +206,7 @@ def _sequence(format: Format) -> Array:
     else:
         blocks = random.integers(256, size=(period, format.block_bytes), dtype=np.uint8)
         if format.by_row:
-            blocks -= blocks | 128 == 255  # It takes no NaN.
+            blocks -= blocks | 128 == 255  # The format forbids NaN codes.
         fields = list(format.stored)
         at = sum(format.stored[field] for field in fields[: fields.index("scales")])
         scales = blocks[:, at : at + format.stored["scales"]]

@@ -1,4 +1,4 @@
-"""Holding a run to a receipt."""
+"""Replaying a receipt, and checking that the run matches it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -29,12 +29,12 @@ class Verdict(NamedTuple):
 
 
 def machine(device: Device) -> dict[str, str | None]:
-    """Where `invariant` promises the same bits."""
+    """The hardware and software facts that must match for `invariant` to give the same bits."""
     return identity.facts(device.id, "invariant")
 
 
 def checkpoint_of(setup: Setup, model: str | None, revision: str | None) -> Checkpoint:
-    """From where the receipt says, or from `model`. Contents count, and names do not."""
+    """Open the receipt's model, or `model` if given. Files are matched by hash, not by name."""
     try:
         checkpoint = (
             open_checkpoint(model, revision)
@@ -176,7 +176,10 @@ class _Comparison:
 def _first_difference(
     llm: LLM, jobs: Sequence[Job], answers: Sequence[Answer], advance: Callable[[int], object]
 ) -> tuple[int, _Difference] | None:
-    """With the index of its answer. Once one differs, only those before it still matter."""
+    """The first differing answer's index, and how it differs.
+
+    Once one answer differs, only earlier ones still matter.
+    """
     pending, first = dict(enumerate(map(_Comparison, answers))), None
     with closing(witness.run(llm._engine, jobs)) as updates:
         for index, update, evidence in updates:

@@ -60,7 +60,7 @@ class _Step:
         return trial.taken
 
     def measure(self, forced: Mapping[Problem, Tile]) -> tuple[float, list[bytes]]:
-        """Its milliseconds, and its results."""
+        """The step's time in milliseconds, and its results."""
         stream, times = self._stream, []
         with tuning.trying(forced), stream.capture() as graph:
             results = self.encode()
@@ -74,7 +74,7 @@ class _Step:
 
 
 def tune(model: Model, prefill: int) -> list[Gain]:
-    """Keeps the winners in the cache folder."""
+    """Tune the tiles for decode and prefill, and save the best in the cache folder."""
     steps: list[tuple[Phase, int, int]] = [("decode", rows, 1) for rows in _BATCHES]
     return [search(model, *step) for step in (*steps, ("prefill", 1, prefill))]
 
@@ -98,7 +98,7 @@ def search(model: Model, phase: Phase, sequences: int, tokens: int) -> Gain:
     for problem, tile in _compiled_ahead(step, rounds):
         if monotonic() > deadline:
             break
-        with suppress(CompileError):  # It is too large for this device.
+        with suppress(CompileError):  # The tile is too large for this device.
             milliseconds, results = step.measure({**best, problem: tile})
             if results == bits and milliseconds < _WORTHWHILE * fastest:
                 best[problem], fastest = tile, milliseconds

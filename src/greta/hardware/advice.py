@@ -10,7 +10,7 @@ _TORCH_TARGETS = re.compile(r"gfx(908|90a|942|950|1030|110[012]|115[01]|120[01])
 
 
 def extra(gpus: Sequence[Gpu]) -> str | None:
-    """Vulkan, which serves every other GPU, needs none."""
+    """The pip extra that these GPUs need. Vulkan, which serves every other GPU, needs none."""
     for gpu in gpus:
         capability = parsing.version(gpu.compute_capability) or (8, 0)
         if gpu.backend == "cuda" and capability >= (8, 0):

@@ -1,4 +1,4 @@
-"""The JSON of amd-smi and of rocm-smi, for machines where KFD's sysfs is out of sight."""
+"""The JSON of amd-smi and of rocm-smi, for machines where KFD's sysfs is not visible."""
 
 import json
 import os
@@ -111,7 +111,10 @@ def _documents(text: str) -> Iterator[Any]:
 
 
 def _entries(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A list of cards, which version 26 moved under a key, or one card alone."""
+    """Each card's index and entry.
+
+    The JSON is a list of cards, one card alone, or from version 26 a list under "gpu_data".
+    """
     for document in _documents(text):
         if isinstance(document, dict):
             document = document.get("gpu_data", [document])

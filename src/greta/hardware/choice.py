@@ -93,7 +93,7 @@ def _rank(gpu: Gpu) -> tuple[bool, float]:
 
 
 def _is_withheld(gpu: Gpu, backends: Mapping[str, Backend]) -> bool:
-    """Whoever hides a card from CUDA or HIP does not want it taken through Vulkan instead."""
+    """Whether a Vulkan GPU is hidden from CUDA or HIP, in which case "auto" skips it too."""
     return gpu.backend == "vulkan" and any(
         any(map(gpu.is_on_card_of, backends[kind].hidden))
         and not any(map(gpu.is_on_card_of, backends[kind].devices))

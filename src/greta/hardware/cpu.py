@@ -10,7 +10,8 @@ from pathlib import PurePosixPath
 from greta.hardware import macos, parsing, system, windows
 from greta.hardware.records import Cpu
 
-# Those that matter to arithmetic. The full list also changes with the kernel and the microcode.
+# Only the features that affect arithmetic. The full list also changes with the kernel and the
+# microcode.
 _FEATURES = (
     *("sse2", "ssse3", "sse4_1", "sse4_2", "avx", "avx2", "fma", "f16c", "avx_vnni", "avx512f"),
     *("avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "avx512_bf16", "avx512_fp16"),
@@ -46,7 +47,7 @@ _TRANSLATED = "Python runs translated by Rosetta, which is slow; install one bui
 
 
 def architecture() -> str:
-    """That which Python was built for."""
+    """The architecture that Python was built for."""
     machine = platform.machine().lower()
     return {"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine or "unknown")
 
@@ -82,7 +83,8 @@ def describe() -> Cpu:
 
 
 def usable_cores() -> int:
-    """A core's second thread adds no bandwidth, and threads beyond a quota stall every barrier."""
+    """Physical cores within the quota: SMT adds no bandwidth, and throttled threads stall every
+    barrier."""
     return describe().cores
 
 
@@ -92,7 +94,7 @@ def usable_memory() -> int:
 
 
 def memory() -> tuple[int | None, int | None]:
-    """The bytes in all, and those that could be had now."""
+    """The total and the available bytes of RAM."""
     if system.name() == "macos":
         return parsing.number(macos.sysctl().get("hw.memsize")) or None, macos.available_memory()
     if system.name() == "windows":
@@ -117,7 +119,7 @@ def memory() -> tuple[int | None, int | None]:
 
 
 def parse_cpuinfo(text: str) -> tuple[str | None, str]:
-    """The model and the flags. Arm's has numbers in place of a name."""
+    """The model and the flags. On Arm, cpuinfo has numeric ids in place of a model name."""
     entries = parsing.table(text)
     model = parsing.known(entries.get("model name"))
     if (maker := entries.get("cpu implementer")) and (not model or model.startswith("ARMv")):

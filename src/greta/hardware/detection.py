@@ -1,4 +1,4 @@
-"""Asking every source at once, and putting the answers together."""
+"""Probing all back ends in parallel, and merging the results."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -63,14 +63,17 @@ def capabilities(**arguments: "Unpack[Arguments]") -> dict[str, bool | str | Non
 
 
 def clear_cache() -> None:
-    """Make the next question look at the machine again."""
+    """Make the next detection probe the machine again."""
     _backends.clear()
     _machines.clear()
     said.clear()
 
 
 def backends(kinds: Sequence[str], settings: Settings, patience: float = 0) -> dict[str, Backend]:
-    """Only these are probed. With `patience`, afresh and for that many seconds more."""
+    """Probe only these back ends.
+
+    `patience` bypasses the cache, and adds that many seconds to the deadline.
+    """
     known = dict(_backends) if settings.cache_detection else {}
     asked = {
         kind: Probe(kind, _SOURCES[kind][0], patience, extra=patience + _GRACE_SECONDS)
@@ -139,12 +142,12 @@ def _bare_cpu(failure: str) -> Cpu:
 
 
 def _linked(found: Mapping[str, Backend], host: Cpu) -> dict[str, Backend]:
-    """Each card knows its other ids, and Vulkan's learn what only the vendors' sources tell."""
+    """Give each GPU its ids under other back ends, and fill in Vulkan's records from theirs."""
     native = [gpu for k, b in found.items() if k != "vulkan" for gpu in (*b.devices, *b.hidden)]
     served = [gpu for gpu in native if gpu.usable or gpu not in found[gpu.backend].devices]
 
     def matters(gpu: Gpu) -> bool:
-        """A card's lack of a Vulkan driver is no news if it has another, or is hidden."""
+        """Leave out a card with no Vulkan driver if another back end serves it, or hides it."""
         return gpu.offered or not any(map(gpu.is_on_card_of, served))
 
     graphics = found["vulkan"]
@@ -162,7 +165,7 @@ def _linked(found: Mapping[str, Backend], host: Cpu) -> dict[str, Backend]:
 
 
 def _within_ram(gpu: Gpu, host: Cpu) -> Gpu:
-    """Drivers promise an integrated GPU more RAM than there is, or do not say."""
+    """Cap an integrated GPU's memory at the host's RAM, as drivers overstate or omit it."""
     if not gpu.memory_shared or host.memory_total_mb is None:
         return gpu
     own = gpu.vram_mb or 0

@@ -11,7 +11,7 @@ from greta.hardware.records import Gpu
 _FOLDER = "/sys/class/drm"
 _MAKERS = {"amd": "AMD", "intel": "Intel", "nvidia": "NVIDIA"}
 _APU = re.compile(r"gfx(902|909|90c|1013|103[3567]|1103|115.)")
-_LARGEST_SURE_CARVE_OUT_MB = 512  # No card that can compute has so little.
+_LARGEST_SURE_CARVE_OUT_MB = 512  # No usable discrete card has so little VRAM.
 
 
 class Card(NamedTuple):
@@ -21,7 +21,7 @@ class Card(NamedTuple):
 
 
 def cards() -> list[Card]:
-    """Those of the GPU makers: a server's card0 is often its management display."""
+    """The AMD, Intel and NVIDIA cards only: a server's card0 is often its management display."""
     found = []
     for path in system.glob(_FOLDER, "card*"):
         name, device = os.path.basename(path), f"{path}/device"
@@ -67,7 +67,7 @@ def numa_node(pci_address: str | None) -> int | None:
 
 
 def with_shared_memory(gpu: Gpu) -> Gpu:
-    """An APU's VRAM is only a carve-out: it reaches its GTT just as fast."""
+    """Count an APU's GTT as its memory too: its VRAM is only a carve-out, and no faster."""
     vram, gtt = gpu.vram_mb or 0, gpu.gtt_mb or 0
     if gpu.pci_id == "1002:74a0" or "MI300A" in gpu.name:  # Its VRAM is the RAM itself.
         return replace(gpu, memory_shared=True, vram_mb=None, gtt_mb=None)

@@ -58,7 +58,7 @@ def _gpu_code(gpu: Gpu) -> tuple[str | None, str | None]:
 
 
 def _cpu_code() -> tuple[str | None, str | None]:
-    """A C++ compiler signs the library that it builds."""
+    """The CPU's instruction set, and the compiler version that is embedded in its library."""
     with suppress(Error, OSError):
         kernels = opening.cpu_kernels()
         text = kernels_path(kernels).read_bytes().decode("latin-1")

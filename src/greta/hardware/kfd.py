@@ -10,7 +10,7 @@ from greta.hardware import drm, parsing, system
 from greta.hardware.records import Gpu
 
 _NODES = "/sys/class/kfd/kfd/topology/nodes"
-_VIDEO_HEAPS = (1, 2)  # the part that the host can address, and the rest
+_VIDEO_HEAPS = (1, 2)  # host-visible VRAM, and the rest of VRAM
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
@@ -50,7 +50,7 @@ def nodes(cards: Sequence[drm.Card]) -> list[Node]:
         card = card or (None if gpu.pci_address else whole)
         whole = card if card and card.partitioned else None
         found.append(Node(os.path.basename(folder), joined(gpu, card), render_node))
-    for i, node in enumerate(found):  # The partitions of a card whose own files are out of sight.
+    for i, node in enumerate(found):  # Partitions of a card whose DRM files are not visible.
         siblings = [other.gpu for other in found if _same_slot(other.gpu, node.gpu)]
         if len(siblings) > 1 and not node.gpu.parent:
             found[i] = node._replace(gpu=replace(node.gpu, parent=siblings[0].pci_address))
@@ -85,7 +85,7 @@ def describe(properties: Mapping[str, int], banks: Sequence[Mapping[str, int]]) 
 
 
 def joined(gpu: Gpu, card: drm.Card | None) -> Gpu:
-    """With what its graphics card adds. The card's sizes say nothing about one partition."""
+    """The GPU, completed from its DRM card. A partition does not take the card's memory sizes."""
     if card is None:
         return gpu
     facts = ["temperature_c", "utilization_percent", "numa_node", "pci_id", "drm_card"]
@@ -105,7 +105,7 @@ def _same_slot(a: Gpu, b: Gpu) -> bool:
 
 
 def overridden(gpu: Gpu, node: str, environment: Mapping[str, str]) -> Gpu:
-    """With the target that ROCm is told to take it for. A variable for its node comes first."""
+    """Apply HSA_OVERRIDE_GFX_VERSION. The variable for this node takes precedence."""
     gpu = replace(gpu, effective_gfx_target=gpu.gfx_target)
     variable = next((v for v in (f"{_OVERRIDE}_{node}", _OVERRIDE) if v in environment), None)
     if variable is None:

@@ -21,7 +21,7 @@ def is_apple_silicon(values: Mapping[str, str]) -> bool:
 
 
 def processor_features(values: Mapping[str, str]) -> str:
-    """Intel's flags are in lists, and Apple's are a key each."""
+    """The feature flags. An Intel Mac lists them in two keys; Apple silicon has a key for each."""
     lists = [values.get(f"machdep.cpu.{key}", "") for key in ("features", "leaf7_features")]
     keys = (key for key, value in values.items() if key.startswith("hw.optional.") and value == "1")
     return " ".join([*lists, *(key.rpartition(".")[2].removeprefix("feat_") for key in keys)])
@@ -40,7 +40,7 @@ def parse_vm_stat(text: str) -> int | None:
 
 def gpus() -> list[Gpu]:
     values = sysctl()
-    if not is_apple_silicon(values):  # Only these need system_profiler, which takes a second.
+    if not is_apple_silicon(values):  # Only Intel Macs need system_profiler, which takes 1 s.
         return parse_displays(system.text_of("system_profiler", ["SPDisplaysDataType"], _FOLDERS))
     chip = parsing.find("^(Apple .+)", values.get("machdep.cpu.brand_string", ""))
     return [

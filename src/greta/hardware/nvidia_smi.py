@@ -25,7 +25,7 @@ class Query(NamedTuple):
 
 
 def _folders() -> tuple[str, ...]:
-    """Where WSL, container runtimes and Windows keep it, often off PATH."""
+    """Where WSL, container runtimes and Windows keep nvidia-smi, often off PATH."""
     windows = os.environ.get("PROGRAMFILES", ""), "NVIDIA Corporation", "NVSMI"
     if system.name() == "windows":
         return (os.path.join(*windows),) if windows[0] else ()
@@ -65,7 +65,7 @@ def parse_cuda_version(text: str) -> str | None:
 
 
 def explain(status: int, text: str) -> str | None:
-    """A failure, which the tool prints where its rows would be."""
+    """The message for a failure of nvidia-smi, which prints errors in place of its rows."""
     complaint = _complaint(text)
     if not status and (not complaint or "no devices" in complaint.lower()):
         return None
@@ -101,7 +101,7 @@ def parse_query(text: str, fields: Sequence[str] = FIELDS) -> dict[int, Gpu]:
             vendor="nvidia",
             memory_total_mb=total,
             memory_free_mb=total and parsing.mebibytes(row.get("memory.free"), "m"),
-            # A placeholder proves nothing: a card that we may not ask about prints one too.
+            # "[N/A]" does not imply shared memory: a card that denies access prints it too.
             memory_shared=True if _BOARD.search(name) else False if total else None,
             compute_capability=parsing.find(r"^([1-9][0-9]?\.[0-9])$", row.get("compute_cap", "")),
             driver_version=parsing.known(row.get("driver_version")),

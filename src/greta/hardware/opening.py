@@ -56,7 +56,7 @@ def torch_device(info: DeviceInfo, index: int) -> str:
 
 
 def shared_bytes_left(info: DeviceInfo, index: int) -> int | None:
-    """The available RAM, and what is unused of an APU's carve-out. Drivers promise more."""
+    """The available RAM, and what is unused of an APU's carve-out. Drivers overstate this."""
     available = cpu.memory()[1]
     if available is None or info.backend == "cpu" or info.software:
         return available

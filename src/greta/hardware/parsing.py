@@ -1,4 +1,4 @@
-"""Values out of the text of tools and kernels. What does not parse is None, and nothing raises."""
+"""Parsing the text of tools and of sysfs. What does not parse is None, and nothing raises."""
 
 import re
 
@@ -52,7 +52,7 @@ def version(text: str | None) -> tuple[int, ...]:
 
 
 def table(text: str, separator: str = ":") -> dict[str, str]:
-    """Lines of a key and a value. Keys are in lower case, and the first of a kind wins."""
+    """Lines of a key and a value. Keys are in lower case, and the first duplicate wins."""
     entries: dict[str, str] = {}
     for line in text.splitlines():
         key, found, value = line.strip().replace("\t", " ").partition(separator)

@@ -1,4 +1,4 @@
-"""Questions that may never be answered, asked side by side under a deadline."""
+"""Calls that may hang, run in parallel threads under a deadline."""
 
 import threading
 import time

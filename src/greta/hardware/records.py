@@ -50,7 +50,11 @@ class Gpu:
         return self.vendor == "amd" and bool(_INSTINCT.search(f"{self.name} {self.gfx_target}"))
 
     def is_on_card_of(self, other: "Gpu") -> bool:
-        """Names decide only if nothing better can. NVIDIA alone has one UUID in every API."""
+        """Whether both are on one physical card.
+
+        Names are compared only if addresses and UUIDs cannot decide. Only NVIDIA reports the same
+        UUID in every API.
+        """
         if self._marks() & other._marks():
             return True
         told_apart = (self.pci_address and other.pci_address) or (
@@ -59,7 +63,7 @@ class Gpu:
         return self.name == other.name and not told_apart
 
     def completed_by(self, other: "Gpu", facts: Iterable[str]) -> "Gpu":
-        """With the other's value for each of these fields that is unknown here."""
+        """A copy in which each of these fields, if None, takes its value from `other`."""
         return replace(self, **{f: getattr(other, f) for f in facts if getattr(self, f) is None})
 
     def _marks(self) -> set[str]:
@@ -69,7 +73,11 @@ class Gpu:
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """Each back end that is present has a subclass. A plain one says why it is absent."""
+    """One back end's GPUs.
+
+    A back end that is present is an instance of a subclass; a plain `Backend` only says why it is
+    absent.
+    """
 
     available: bool = field(init=False)  # whether greta can use one of its GPUs
     devices: tuple[Gpu, ...] = ()
@@ -127,7 +135,7 @@ class Hardware:
     platform: str
     selected: str  # the device that "auto" takes
     reason: str
-    passed_over: dict[str, str]  # what it would rather have taken, and why it cannot
+    passed_over: dict[str, str]  # higher-ranked devices, and why each cannot be used
     devices: tuple[Gpu, ...]  # of every back end, less software drivers
     gpu_count: int  # A card counts once, however many back ends reach it.
     gpu_memory_mb: int | None
@@ -137,12 +145,12 @@ class Hardware:
     vulkan: Vulkan | None
     mps: Mps | None
     cpu: Cpu
-    extra: str | None  # the extra of greta's that suits this machine
-    torch_variant: str  # and the build of PyTorch
+    extra: str | None  # greta's pip extra that suits this machine
+    torch_variant: str  # the build of PyTorch that suits it
     warnings: tuple[str, ...]
 
     def backends(self) -> dict[str, Backend]:
-        """Those that are present, in the default order."""
+        """The back ends that are present, in the default order."""
         records = {"cuda": self.cuda, "mps": self.mps, "rocm": self.rocm, "vulkan": self.vulkan}
         return {kind: record for kind, record in records.items() if record}
 

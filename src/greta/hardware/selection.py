@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Failed: TypeAlias = Mapping[str, str] | None  # the GPUs that would not open, and why
 
-# Starting CUDA on eight idle cards can outlast detection's deadline. Whoever names it will wait.
+# Starting CUDA on eight idle cards can outlast detection's deadline, so selection waits longer.
 _PATIENCE_SECONDS = 30
 
 
 class Selected(NamedTuple):
     gpu: Gpu | None  # None for the CPU
     reason: str
-    passed_over: dict[str, str]  # what would have come first, and why it is not to be had
+    passed_over: dict[str, str]  # higher-ranked devices, and why each cannot be used
 
     @property
     def id(self) -> str:
@@ -62,7 +62,7 @@ def take(preference: str | Sequence[str], settings: Settings, use: Callable[[str
 
 
 def resolve(preference: str | Sequence[str], settings: Settings, failed: Failed = None) -> Selected:
-    """In silence. Only the back ends that the names call for are probed."""
+    """Select without printing a notice. Only the back ends that the names need are probed."""
     refused: dict[str, str] = {}
     for name in _names(preference):
         try:
@@ -93,7 +93,7 @@ def expand(devices: str | Sequence[str]) -> list[str]:
 
 
 def numa_node(name: str) -> int | None:
-    """That of a GPU, where the system tells."""
+    """A GPU's NUMA node, if the system reports one."""
     gpu = resolve(name, config.settings()).gpu
     return gpu.numa_node if gpu else None
 
@@ -115,7 +115,7 @@ def _names(preference: str | Sequence[str]) -> list[str]:
 
 
 def _backend(kind: str, settings: Settings) -> Backend:
-    """A name is not refused on an old answer that the driver was slow or absent."""
+    """The back end, probed again with a longer deadline if it had timed out or was absent."""
     backend = detection.backends([kind], settings)[kind]
     if backend.timed_out or type(backend) is Backend:
         return detection.backends([kind], settings, _PATIENCE_SECONDS)[kind]
@@ -156,7 +156,7 @@ def _automatic(settings: Settings, failed: Failed) -> Selected:
 
 
 def _await_once(kinds: Sequence[str], settings: Settings) -> None:
-    """A library that has outlasted that patience is stuck, and is not waited for again."""
+    """Wait for slow driver libraries, but only once: one that times out again is stuck."""
     line = f"greta: waiting for {' and '.join(kinds)} to start"
     if line not in detection.said:
         say_once(line)
@@ -186,7 +186,7 @@ def _unavailable(requested: str, fallback: str | None, reason: str) -> None:
 
 
 def say_once(line: str) -> None:
-    """A program that runs on a lesser device than it could must not do so in silence."""
+    """Print a notice once, so that a fallback to something slower is never silent."""
     if line not in detection.said and sys.stderr:
         detection.said.add(line)
         print(line, file=sys.stderr, flush=True)

@@ -28,7 +28,7 @@ def distribution_version(name: str) -> str | None:
 
 
 def triton_version() -> str | None:
-    """From its source, as PyTorch ships the package under several names."""
+    """Read from Triton's source, as PyTorch ships the package under several names."""
     if (folder := _package("triton")) is None:
         return None
     source = (folder / "__init__.py").read_text("utf-8", "replace")
@@ -74,7 +74,7 @@ def parse_release(text: str) -> str | None:
 
 
 def cudnn_version() -> str | None:
-    """That of a wheel in this environment, else of the system's headers or library."""
+    """The version of a cuDNN wheel in this environment, else of the system's headers or library."""
     for folder in sys.path:
         for path in system.glob(folder or ".", "nvidia_cudnn_cu*.dist-info"):
             return parsing.find(r"-([0-9]+\.[0-9]+\.[0-9]+)", os.path.basename(path))

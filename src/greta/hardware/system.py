@@ -67,7 +67,8 @@ def refusal(device_file: str) -> str | None:
 def run(tool: str, arguments: Sequence[str], folders: Sequence[str] = ()) -> Output | None:
     """A tool from PATH, else from one of `folders`. None if there is no such tool.
 
-    Call it in a Probe: a process that is stuck in a driver outlives the kill, and so does this.
+    Call it in a Probe: a process that is stuck in a driver survives the kill, and this call then
+    hangs too.
     """
     elsewhere = os.pathsep.join(ROOT + folder for folder in folders)
     if not (program := shutil.which(tool) or shutil.which(tool, path=elsewhere)):

@@ -30,7 +30,7 @@ def cuda(patience: float = 0) -> Backend:
     if not (devices or hidden or problem or library.timed_out):
         return Backend(problem=f"no NVIDIA GPU was found, and {library.failure or 'CUDA has none'}")
 
-    # These are of no interest without a card, and get the time that is left.
+    # These probes matter only if there is a card, and get the time that is left.
     toolkit = Probe("nvcc", software.toolkit_version, extra=patience - query.elapsed)
     assembler = Probe("ptxas", software.assembler_version, extra=patience - query.elapsed)
     version, release = ceiling.answer("") or None, assembler.answer("")
@@ -81,7 +81,7 @@ def rocm(patience: float = 0) -> Backend:
     devices, hidden = _join("rocm", listed, library, obstacle)
     if not (devices or hidden or problem or library.timed_out):
         return Backend(problem=f"no AMD GPU was found, and {library.failure or 'HIP has none'}")
-    # The module in the kernel's own tree has no version but the kernel's.
+    # The in-tree amdgpu module has no version of its own, so the kernel's is used.
     driver = system.read("/sys/module/amdgpu/version") or system.read("/proc/sys/kernel/osrelease")
     installed = system.read(f"{os.environ.get('ROCM_PATH') or '/opt/rocm'}/.info/version")
     return Rocm(
@@ -124,7 +124,8 @@ def _join(
         devices.append(offered if position is None else _merged(offered, unclaimed.pop(position)))
     hidden = []
     for position, gpu in unclaimed.items():
-        # An index means the library's order, which we can only guess at when it does not answer.
+        # *_VISIBLE_DEVICES indices follow the library's order. If the library lists no card,
+        # `expected` is the best guess at that order.
         if in_force and (cards or position not in expected):
             hidden.append(replace(gpu, reason=visibility.explain(in_force)))
             continue
@@ -159,7 +160,10 @@ def _from_library(card: vendor.Card) -> Gpu:
 
 
 def _match(offered: Gpu, listed: dict[int, Gpu]) -> int | None:
-    """By identity, never by position: CUDA puts the fastest card first, and nvidia-smi does not."""
+    """The position of the listed GPU that is the same device as `offered`.
+
+    The two orders are never compared: CUDA puts the fastest card first, and nvidia-smi does not.
+    """
 
     def same_uuid(gpu: Gpu) -> bool:
         return bool(gpu.uuid and offered.uuid and gpu.uuid[4:].lower() == offered.uuid[4:].lower())
@@ -179,8 +183,8 @@ def _match(offered: Gpu, listed: dict[int, Gpu]) -> int | None:
 
 def _merged(offered: Gpu, listed: Gpu) -> Gpu:
     shared = offered.memory_shared or listed.memory_shared
-    # A whole card has the size that its vendor's tool prints. Of anything else, the library knows
-    # how much it can reach.
+    # For a whole discrete card, take the size that the vendor's tool prints. For a partition or an
+    # integrated GPU, the library knows how much it can address.
     exact = listed.memory_total_mb and not shared and not listed.parent
     total = listed.memory_total_mb if exact else offered.memory_total_mb or listed.memory_total_mb
     free = listed.memory_free_mb

@@ -12,7 +12,10 @@ B = TypeVar("B", bound=Backend)
 
 
 def variables(kind: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """Those in force, in the order in which they apply. Each numbers afresh what it leaves."""
+    """The variables that are set, in the order in which they apply.
+
+    Each renumbers the GPUs that it leaves.
+    """
     if kind == "cuda":
         names = ["CUDA_VISIBLE_DEVICES"]
     else:

@@ -29,7 +29,7 @@ _FEATURES = {
 
 
 def _values(path: str) -> dict[str, Any]:
-    """Those of one key of the registry."""
+    """The values of one registry key."""
     registry = importlib.import_module("winreg")
     with suppress(OSError), registry.OpenKey(registry.HKEY_LOCAL_MACHINE, path) as key:
         count = registry.QueryInfoKey(key)[1]
@@ -58,7 +58,7 @@ def gpus() -> list[Gpu]:
 
 
 def parse_adapter(values: Mapping[str, object]) -> Gpu | None:
-    """None for one that is no GPU, such as a remote desktop's."""
+    """None for a display adapter that is not a GPU, such as a remote desktop's."""
     name = parsing.known(values.get("DriverDesc"))
     hardware = parsing.known(values.get("MatchingDeviceId")) or ""
     ids = re.search("ven_([0-9a-f]{4})&dev_([0-9a-f]{4})", hardware.lower())

@@ -1,1 +1,1 @@
-"""greta inside other libraries. Only `greta.interop.torch` and `greta.interop.jax` import them."""
+"""greta inside other libraries. Only the `torch` and `jax` modules here import those libraries."""

@@ -37,8 +37,9 @@ def from_dlpack(
 ) -> Tensor:
     """A tensor that shares the memory of anything with `__dlpack__` or `__cuda_array_interface__`.
 
-    Work on `stream` comes after the array's own. For another `device` than the array's, it is
-    copied through the host. `copy=True` always copies, and `copy=False` never does.
+    `stream` waits for the producer's pending work on the array. If `device` is not the array's
+    device, the array is copied through the host. `copy=True` always copies, and `copy=False` never
+    does.
     """
     if device is None and isinstance(stream, Stream):
         device = stream.device
@@ -62,7 +63,8 @@ def from_dlpack(
         return (wanted or home).tensor(_on_host(description))
 
     tensor = foreign.adopt(home, description, owner)
-    if kind != "cpu":  # Whoever waits for this memory now waits for the array's own work too.
+    # An empty submission, so that waits on this memory cover the producer's work.
+    if kind != "cpu":
         queue._submit(home._dispatcher.record((), [tensor.memory._block()]))
     if moves:
         return (wanted or home).tensor(tensor)
@@ -102,8 +104,8 @@ def locate(array: Any) -> tuple[str, int]:
 
 
 def _receive(array: Any, stream: Stream, copy: bool | None) -> tuple[Description, object]:
-    """What the array is, and an object that keeps its memory. The stream waits for its work."""
-    if isinstance(array, np.ndarray) and array.dtype == dtypes.bfloat16:  # NumPy exports none.
+    """The array's description, and the owner of its memory. `stream` waits for the producer."""
+    if isinstance(array, np.ndarray) and array.dtype == dtypes.bfloat16:  # NumPy cannot export it.
         description, owner = _receive(array.view(np.uint16), stream, copy)
         return description._replace(dtype=dtypes.bfloat16), owner
     if not hasattr(array, "__dlpack__"):

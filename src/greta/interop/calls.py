@@ -1,4 +1,4 @@
-"""The ops that other libraries get, as intents with their operands."""
+"""The ops offered to PyTorch and JAX, as intents with their operands."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -81,14 +81,17 @@ def attention(
 
 
 def _pages(x: Tensor) -> Tensor:
-    """Pages of one key, which overlap: key i of sequence b is page b * heads * keys + i."""
+    """View dense k or v as overlapping pages of one key each.
+
+    Key i of sequence b is page b * heads * keys + i.
+    """
     batch, heads, keys, dim = x.shape
     pages = max(0, (batch - 1) * heads * keys + keys)
     return internal.restrided(x, (pages, heads, 1, dim), (dim, keys * dim, dim, 1))
 
 
 class _InPlace(Packed):
-    """A plain matrix as a packed weight. The kernels for CUDA and HIP read floats row after row."""
+    """A plain matrix viewed as a packed weight: on CUDA and HIP, float weights are row-major."""
 
     def __init__(self, matrix: Tensor) -> None:
         self.device, self.shape = matrix.device, matrix.shape

@@ -54,8 +54,8 @@ def attention(
 ) -> Array:
     """As `greta.attention`, on [batch, heads, tokens, dim], with a `mask` of the visible keys.
 
-    A mask [batch, keys] marks padding, which is treated as if it were not there. One of
-    [batch, tokens, keys] may be any pattern. One of four axes is `greta.attention`'s own.
+    A mask [batch, keys] marks padding, which is treated as if it were not there. A mask
+    [batch, tokens, keys] may be any pattern. A 4-D mask is passed to `greta.attention` as it is.
     """
 
     def op(q: Array, keys: Array | None, counts: Array | None, pattern: Array | None) -> Array:

@@ -1,8 +1,8 @@
 """Attention under a mask, written once for PyTorch and JAX.
 
-A pattern goes to the kernels as it is. Padding does not: they read keys through a page table, so a
-table that lists only the visible keys leaves it out. It then has no part in any sum, and cannot
-change a result's bits.
+A general mask (a pattern) goes to the kernels as it is. A padding mask becomes a page table that
+lists only the visible keys. The padding then has no part in any sum, and cannot change a result's
+bits.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def attend(xp: Any, op: Callable[..., Any], q: Any, k: Any, mask: Any, causal: b
         return op(q, order + first, counts, None)
     if tokens > k.shape[2]:
         raise InvalidArgument(f"attention: {tokens} queries are not among {k.shape[2]} masked keys")
-    # The last query stands at the last key, so the padding among the queries moves to the front.
+    # The causal mask aligns the last query with the last key, so padded queries move to the front.
     moved = xp.argsort(visible[:, -tokens:] * 1, stable=True)
     mixed = op(q[sequence, :, moved].swapaxes(1, 2), order + first, counts, None)
     return mixed[sequence, :, xp.argsort(moved)].swapaxes(1, 2)

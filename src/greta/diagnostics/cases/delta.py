@@ -14,7 +14,10 @@ _SLOTS = 8
 def _batch(
     lengths: list[int], tokens: int, offsets: list[int], slots: list[list[int]]
 ) -> dict[str, Array]:
-    """Rows with that many tokens after their padding. Rows of no sequence name a slot, too."""
+    """A batch of left-padded rows with `lengths` tokens.
+
+    Rows outside any sequence get slots too.
+    """
     real = np.arange(tokens) >= tokens - np.array(lengths)[:, None]
     return dict(
         positions=ints(np.where(real, real.cumsum().reshape(real.shape), -1)),
@@ -26,7 +29,7 @@ def _batch(
 def _crowd(phase: Phase) -> dict[str, Array]:
     """A sequence with padding in its middle, a new one, one of padding alone, and a short one.
 
-    Of the first one's rows, one writes the slot that it started from, and one writes none.
+    Of the first sequence's rows, one writes the slot that it started from, and one writes none.
     """
     lengths, tokens = ([13, 0, 7, 13], 13) if phase == "prefill" else ([1, 0, 1, 1], 1)
     slots = [[1, 1], [2, 5], [2, -1], [2, 6], [-1, 0], [2, 3], [2, 4]]
@@ -34,7 +37,7 @@ def _crowd(phase: Phase) -> dict[str, Array]:
 
 
 def _astray() -> dict[str, Array]:
-    """Offsets and slots beyond both ends."""
+    """Offsets and slots that are out of range, on both sides."""
     return _batch([1, 1, 1], 1, [-5, 1, 2, 2**31 - 1], [[_SLOTS, 2], [1, -1], [-7, _SLOTS]])
 
 
@@ -108,8 +111,8 @@ def delta_full_size(r: Draw, phase: Phase) -> Case:
 def delta_awkward(r: Draw, phase: Phase) -> Case:
     """One key head repeats a key, which is learnt in full, and the other has a key of zeros.
 
-    Head 0 never forgets, and head 1 has a small softplus and a large rate. Head 2 now forgets
-    everything and now nothing, and head 3 has saturated gates.
+    Head 0 never forgets, and head 1 has a small softplus and a large rate. Head 2 forgets either
+    everything or nothing, at random, and head 3 has saturated gates.
     """
     rows, tokens = (1, 34) if phase == "prefill" else (12, 1)
     made = _delta(r, phase, _batch([tokens] * rows, tokens, [0, rows], [[1, 2]] * rows))

@@ -116,7 +116,7 @@ def take(r: Draw, dtype: str) -> Case:
 
 @case()
 def many_operands(r: Draw) -> Case:
-    """They are more than Vulkan can push."""
+    """The arguments exceed Vulkan's push constants."""
     given = dict(
         a=r.floats(5, 33), b=r.floats(33, dtype="bfloat16"), c=-1.5, d=ints(range(5))[:, None]
     )

@@ -27,7 +27,7 @@ def experts(r: Draw, phase: Phase, format: str) -> Case:
 
 @case(phase=PHASES)
 def experts_with_biases(r: Draw, phase: Phase) -> Case:
-    """Each pair has its own, as the columns of a wider tensor. A norm comes first."""
+    """Each (row, expert) pair has its own biases, as columns of a wider tensor. A norm is first."""
     biases = r.floats(3, 2, 80)
     return Case(
         ExpertLinear(

@@ -41,7 +41,7 @@ def sample(r: Draw, settings: str) -> Case:
 
 @case()
 def sample_long_row(r: Draw) -> Case:
-    """It is longer than one pass of a GPU's thread block."""
+    """The row is longer than one pass of a GPU's thread block."""
     temperature, top_p = np.array([[0, 1, 1.5], [1, 1, 0.9]], np.float32)
     return _sample(r, 3, 20_011, temperature=temperature, top_k=ints([0, 0, 300]), top_p=top_p)
 

@@ -125,7 +125,7 @@ def linear_as_in_a_model(r: Draw, phase: Phase, format: str) -> Case:
 def linear_gguf(r: Draw, phase: Phase, format: str) -> Case:
     rows, depth = 3 if phase == "prefill" else 1, depth_for(format)
     x = r.floats(rows, depth)
-    # Rounding x to FP8 would hide a wrong decoder. Other cases try that.
+    # Rounding x to FP8 would hide a wrong decoder. Other cases test that rounding.
     if FORMATS[format].by_row:
         x = x.astype(dtypes.float8).astype(x.dtype)
     return linear(x, r.weight(format, 35, depth), phase)
@@ -172,7 +172,7 @@ def linear_activation(r: Draw, phase: Phase, activation: str) -> Case:
 
 @case(phase=PHASES, dtype=FLOATS)
 def linear_whole_epilogue(r: Draw, phase: Phase, dtype: str) -> Case:
-    """Its arguments are more than Vulkan can push."""
+    """The arguments exceed Vulkan's push constants."""
     shapes = dict(scale=(50,), bias=(50,), residual=(5, 50))
     operands = {name: r.floats(*shape, dtype=dtype) for name, shape in shapes.items()}
     return linear(r.floats(5, 64, dtype=dtype), r.weight("bf16", 50, 64), phase, "gelu", **operands)
@@ -236,7 +236,7 @@ def linear_beyond_fp16(r: Draw, phase: Phase) -> Case:
 
 @case("decode-q5_0-q6_k", phase=PHASES, format=("bf16", "q5_0"), down=("bf16", "q8_0", "q6_k"))
 def mlp(r: Draw, phase: Phase, format: str, down: str) -> Case:
-    """The first product writes what the second reads. 100 values end within a group."""
+    """The first matmul writes the second's input form. 100 values end in a partial group of 32."""
     hidden = 256 if down == "q6_k" else 100
     return Case(
         GatedMLP(

@@ -17,14 +17,14 @@ from greta.intents.formats import FORMATS
 FLOATS = ("float32", "float16", "bfloat16")
 PHASES = ("prefill", "decode")
 QUANTISED = tuple(name for name, format in FORMATS.items() if format.dtype is None)
-# Every format's decoder has its cases. What surrounds a decoder is tried with these,
+# Every format's decoder has its own cases. The code around the decoders is tested with these,
 CLASSIC = (
     *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
     *("iq4_nl", "iq4_xs", "mxfp4"),
 )
 # and with one format for each path that they miss: a table of 3-bit codes, FP8 factors, zero points
 # and FP8 codes, with a scale for each block or row. All have float32 scales. Kernels are slow to
-# compile, so each takes one phase.
+# compile, so each format is tested in one phase only.
 NEWER = {"decode": ("iq2_xs", "int4_128"), "prefill": ("nvfp4", "fp8_64", "fp8")}
 
 
@@ -47,8 +47,11 @@ class Matrices(NamedTuple):
 
 
 class Case:
-    """An array keeps its strides. `out` gives the result's type and strides, and its contents if
-    the intent reads them. `written` names the operands that the op also writes."""
+    """One test case: an intent and its operands.
+
+    An array keeps its strides. `out` gives the result's type and strides, and its contents if the
+    intent reads them. `written` names the operands that the op also writes.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ def _exact(x: Any) -> Any:
 
 
 class Draw(np.random.Generator):
-    """It is seeded by a case's name, so that no case changes the data of another."""
+    """A random generator seeded by the case's name, so that no case changes another's data."""
 
     def __init__(self, name: str) -> None:
         super().__init__(np.random.PCG64(zlib.crc32(name.encode())))
@@ -113,7 +116,7 @@ def random_blocks(random: np.random.Generator, name: str, *shape: int) -> Blocks
     if format.by_row:
         in_row = shape[-1] // format.block
         scales = scales[::in_row].repeat(in_row, axis=0)
-        fields["low"] -= fields["low"] | 128 == 255  # It takes no NaN.
+        fields["low"] -= fields["low"] | 128 == 255  # The format forbids NaN codes.
     if format.offsets:
         scales[:, 1:] *= 2 ** (sum(format.planes) - 1)
     return scaled(scales / scaled(scales / 16).decode().std() / 16 / shape[-1] ** 0.5)
@@ -131,7 +134,7 @@ def ints(values: Any) -> Array:
 
 _Maker: TypeAlias = Callable[..., Case]
 CASES: dict[str, Callable[[], Case]] = {}
-ESSENTIAL: list[str] = []  # few, and between them every kernel that a model uses
+ESSENTIAL: list[str] = []  # a few cases that together cover every kernel that a model uses
 
 
 def case(*essential: str, **axes: Collection[Any]) -> Callable[[_Maker], _Maker]:

@@ -1,8 +1,8 @@
 """greta as one of transformers' attention implementations.
 
-Padding reaches it as a mask [batch, 1, 1, keys], beside which causality still applies. Not every
-model tells its attention of a sliding window, so the mask does, by being of type `_WINDOWED`. Any
-other pattern comes whole, as [batch, 1, tokens, keys].
+Padding arrives as a mask [batch, 1, 1, keys], and causal masking applies on top of it. Not every
+model passes its sliding window to the attention function, so the mask signals one by having the
+dtype `_WINDOWED`. Any other pattern arrives in full, as [batch, 1, tokens, keys].
 """
 
 from functools import partial
@@ -44,7 +44,7 @@ def _mask(
 ) -> Tensor | None:
     config, window = rest.get("config"), rest.get("local_size")
     causal = (
-        rest.pop("allow_is_causal_skip", False)  # It has nothing laid over it.
+        rest.pop("allow_is_causal_skip", False)  # No other mask is combined with it.
         and not getattr(config, "attention_chunk_size", None)
         and window in (None, getattr(config, "sliding_window", None))
         and not isinstance(q_offset, Tensor)
@@ -98,7 +98,7 @@ def _attention(
         )
     causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
     padding = mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
-    if position_bias is not None:  # It counts places, so padding has to stay where it is.
+    if position_bias is not None:  # The bias is indexed by position, so padding must stay in place.
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, position_bias, -torch.inf)
         else:

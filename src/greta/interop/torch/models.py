@@ -63,7 +63,7 @@ def _linear(layer: Any, transposed: bool, phase: Phase, input: Tensor) -> Tensor
 
 
 def _norm(layer: nn.Module) -> Callable[..., Tensor] | None:
-    """Each model family has classes of its own, so a norm is known by what it computes."""
+    """Each model family has its own classes, so a norm is recognised by a trial run."""
     if "Norm" not in type(layer).__name__ or next(layer.children(), None):
         return None
     eps = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
@@ -96,7 +96,7 @@ def _norm(layer: nn.Module) -> Callable[..., Tensor] | None:
 
 
 def _normalise(layer: Any, centred: bool, shift: int, eps: float, x: Tensor) -> Tensor:
-    """Gemma's norms store their weight less one."""
+    """Gemma's norms store their weight minus one, which `shift` adds back."""
     weight = getattr(layer, "weight", None)
     if shift and weight is not None:
         weight = weight.float() + shift
@@ -106,6 +106,6 @@ def _normalise(layer: Any, centred: bool, shift: int, eps: float, x: Tensor) -> 
 
 
 def _sums(layer: nn.Module) -> bool:
-    """Whether it seems to hold a product or a norm of its own."""
+    """Whether the layer seems to do a matmul or a norm of its own."""
     matrices = any(parameter.ndim > 1 for parameter in layer.parameters(recurse=False))
     return (matrices and not isinstance(layer, nn.Embedding)) or "Norm" in type(layer).__name__

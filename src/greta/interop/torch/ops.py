@@ -48,8 +48,8 @@ def attention(
 ) -> Tensor:
     """As `greta.attention`, with a `mask` that is true where a key is visible.
 
-    A mask [batch, keys] marks padding, which is treated as if it were not there. One of
-    [batch, tokens, keys] may be any pattern. One of four axes is `greta.attention`'s own.
+    A mask [batch, keys] marks padding, which is treated as if it were not there. A mask
+    [batch, tokens, keys] may be any pattern. A 4-D mask is passed to `greta.attention` as it is.
     """
 
     def op(q: Tensor, keys: Tensor | None, counts: Tensor | None, pattern: Tensor | None) -> Any:
