@@ -12,7 +12,7 @@ from functools import cache, cached_property, reduce
 from typing import Any
 
 from greta.errors import InvalidArgument, ModelError
-from greta.llm import repairs
+from greta.llm import quirks, repairs
 from greta.llm.repairs import Repair, Turn
 from greta.llm.template import Exhausted
 from greta.llm.tokenizer import ContextExceeded, Messages, Tokenizer, check_messages
@@ -41,22 +41,21 @@ _PROBES: dict[str, list[Turn]] = {
 
 
 class Template:
-    """Whatever the model's template does not know is given to it as text, so nothing is lost."""
+    """A model's chat template. Whatever it has no syntax for is passed as text, and not lost."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        source = tokenizer.template_source or ""
+        self._source = tokenizer.template_source or ""
         self._has_developer = self.names("developer")
-        self._calls_it_thinking = "message.thinking" in source and "reasoning_content" not in source
         self._shows = cache(self._probe)
 
     def names(self, word: str) -> bool:
-        """Whether its source has that word as a string."""
-        return bool(re.search(f"""["']{word}["']""", self._tokenizer.template_source or ""))
+        """Whether the template's source has that word as a string literal."""
+        return bool(re.search(f"""["']{word}["']""", self._source))
 
     @cached_property
     def ends(self) -> frozenset[int]:
-        """The control token with which it closes the assistant's turn. No config need name that."""
+        """The control token that closes the assistant's turn, which configs often leave out."""
         tokenizer, answer = self._tokenizer, {"role": "assistant", "content": _MARK}
         try:
             ids = tokenizer.encode_chat([_USER, answer, _USER])
@@ -73,13 +72,15 @@ class Template:
         self, messages: Messages, tools: Sequence[Any], variables: Mapping[str, Any]
     ) -> list[int]:
         check_messages(messages)
+        tokenizer = self._tokenizer
         turns, tools = self._without_losses(list(map(_turn, messages)), list(tools))
 
         def attempt(chosen: Sequence[Repair]) -> list[int]:
             repaired = reduce(lambda turns, repair: repair(turns), chosen, turns)
-            ids = self._tokenizer.encode_chat(repaired, tools, **variables)
-            answers = turns[-1]["role"] == "tool" and variables.get("add_generation_prompt", True)
-            return self._in_a_turn(ids) if answers else ids
+            ids = tokenizer.encode_chat(repaired, tools, **variables)
+            if turns[-1]["role"] == "tool" and variables.get("add_generation_prompt", True):
+                return quirks.with_open_turn(ids, tokenizer.token_id, tokenizer.encode_bare)
+            return ids
 
         try:
             return attempt([])
@@ -90,20 +91,10 @@ class Template:
                 raise
         return ids
 
-    def _in_a_turn(self, ids: list[int]) -> list[int]:
-        """If words came with a call, Gemma 4's closes the turn after the result, and opens none."""
-        opening, closing = map(self._tokenizer.token_id, ("<|turn>", "<turn|>"))
-        marks = [at for at, id in enumerate(ids) if id in (opening, closing)]
-        if not marks or ids[marks[-1]] == opening:
-            return ids
-        at = marks[-1] + 2  # after the line break
-        return [*ids[:at], *self._tokenizer.encode_bare("<|turn>model\n"), *ids[at:]]
-
     def _without_losses(self, turns: list[Turn], tools: list[Any]) -> tuple[list[Turn], list[Any]]:
         if not self._has_developer:
             turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
-        if self._calls_it_thinking:
-            turns = list(map(repairs.with_thinking, turns))
+        turns = [quirks.reasoning_as_field(self._source, turn) for turn in turns]
         if tools and not self._shows("tools", True):
             turns, tools = repairs.with_tools_as_text(turns, tools), []
         if any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
@@ -133,8 +124,8 @@ class Template:
 def _search(
     turns: list[Turn], attempt: Callable[[Sequence[Repair]], list[int]]
 ) -> list[int] | None:
-    """Add repairs, the mildest first, until the template is content. Then take out again those
-    that it did not need."""
+    """Add repairs, the mildest first, until the template accepts the chat. Then drop those that
+    it did not need."""
 
     def tried(chosen: Sequence[Repair]) -> list[int] | None:
         try:
@@ -159,7 +150,7 @@ def _search(
 
 
 def _turn(message: Mapping[str, Any]) -> Turn:
-    """With a call's arguments as the object that templates expect."""
+    """The message, with its calls' arguments parsed into the objects that templates expect."""
     turn = {**message, "content": message.get("content") or ""}
     if calls := turn.pop("tool_calls", None):
         turn["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
@@ -167,7 +158,7 @@ def _turn(message: Mapping[str, Any]) -> Turn:
 
 
 def _with_parsed_arguments(call: Any) -> dict[str, Any]:
-    """Arguments that are not JSON stay as they are: a model once wrote them so."""
+    """Arguments that are not JSON stay text, as they are what the model wrote."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InvalidArgument(

@@ -19,23 +19,14 @@ To call one, answer in this form:
 <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>"""
 
 
-def with_thinking(turn: Turn) -> Turn:
-    """gpt-oss has one place for all that is said before a call."""
-    if not (reasoning := turn.get("reasoning_content")):
-        return turn
-    if "tool_calls" not in turn:
-        return turn | {"thinking": reasoning}
-    return turn | {"thinking": _joined(reasoning, turn["content"]), "content": ""}
-
-
 def with_tools_as_text(turns: list[Turn], tools: list[Any]) -> list[Turn]:
     text = _TOOLS.format("\n".join(dumps(tool["function"]) for tool in tools))
     if turns[0]["role"] == "system":
-        return [turns[0] | {"content": _joined(turns[0]["content"], text)}, *turns[1:]]
+        return [turns[0] | {"content": joined(turns[0]["content"], text)}, *turns[1:]]
     return [{"role": "system", "content": text}, *turns]
 
 
-def _joined(*texts: str) -> str:
+def joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
@@ -80,7 +71,7 @@ def _arguments_as_objects(turns: list[Turn]) -> list[Turn]:
 
 
 def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
-    """Each call is followed by its own result."""
+    """Parallel calls become a turn each, followed by that call's result."""
 
     def split(turn: Turn, results: list[Turn]) -> Iterator[Turn]:
         for index, call in enumerate(turn["tool_calls"]):
@@ -106,9 +97,9 @@ def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
 
 
 def instructions_first(turns: list[Turn]) -> list[Turn]:
-    """Those at the start become one. Later ones keep their place, as the user's words."""
+    """Leading system messages become one. Later ones stay in place, as user messages."""
     leading = list(takewhile(lambda turn: turn["role"] in INSTRUCTING, turns))
-    first = [turn | {"content": _joined(*(t["content"] for t in leading))} for turn in leading[:1]]
+    first = [turn | {"content": joined(*(t["content"] for t in leading))} for turn in leading[:1]]
     return first + no_instructions(turns[len(leading) :])
 
 
@@ -120,7 +111,7 @@ def _merging(turns: list[Turn], belongs: Callable[[Turn, Turn], bool]) -> list[T
     merged: list[Turn] = []
     for turn in turns:
         if merged and belongs(last := merged[-1], turn):
-            content = _joined(last["content"], turn["content"])
+            content = joined(last["content"], turn["content"])
             merged[-1] = turn | last | {"content": content}
         else:
             merged.append(turn)
@@ -154,7 +145,7 @@ def calls_as_text(turns: list[Turn]) -> list[Turn]:
     return list(map(plain, turns))
 
 
-# Those for a template that rejects a history, the mildest first.
+# What is tried when a template rejects a history, the mildest first.
 REPAIRS: tuple[Repair, ...] = (
     _short_ids,
     _named_results,

@@ -52,7 +52,7 @@ class _Renderer:
                 process.stdin.flush()
             line = process.stdout.readline()
         finally:
-            if not (whole := line.endswith(b"\n")):  # A late answer must not meet the next.
+            if not (whole := line.endswith(b"\n")):  # Else a late reply would be misread.
                 self.stop()
         if whole:
             outcome, text = json.loads(line)
@@ -70,7 +70,7 @@ class _Renderer:
 
 
 class _Renderers:
-    """One is enough, until a slow rendering would hold up another thread's."""
+    """A pool. It starts a further process only while the running ones are all busy."""
 
     def __init__(self) -> None:
         self._forget()

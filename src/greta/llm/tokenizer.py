@@ -4,16 +4,16 @@ import codecs
 import copy
 import re
 import secrets
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from datetime import date
 from functools import cache, lru_cache
-from itertools import accumulate, count, groupby
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import tokenizers
 
 from greta.errors import InvalidArgument, ModelError
-from greta.llm import dialects, template
+from greta.llm import dialects, masking, quirks, template
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -23,7 +23,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 _PIECE = 1 << 15  # characters. A longer text is measured piece by piece before it is encoded.
-_PER_CUT = 64  # more tokens than cutting a text can add
+_PER_CUT = 64  # an upper bound on the tokens that one cut between pieces adds
 
 
 class ContextExceeded(InvalidArgument):
@@ -63,7 +63,7 @@ class Tokenizer:
         self.controls_in = lru_cache(64)(self._controls_in)
         self._added = self._core.get_added_tokens_decoder()
         self.controls = {i: token.content for i, token in self._added.items() if token.special}
-        self._spellings = cache(lambda: re.compile(_any_of(self.controls.values()) or "(?!)"))
+        self._spellings = cache(lambda: masking.any_of(self.controls.values()))
         self._decoder = repr(self._core.decoder)
         self._start_token = self.token_id(special.get("bos_token", ""))
         self.end_token = self.token_id(special.get("eos_token", ""))
@@ -78,11 +78,11 @@ class Tokenizer:
 
     @property
     def size(self) -> int:
-        """One more than its highest id."""
+        """One more than the highest token id."""
         return int(max(self._core.get_vocab_size(), max(self._added, default=-1) + 1))
 
     def within(self, tokens: int) -> "Tokenizer":
-        """One that refuses a text of far more tokens than that, without the work of encoding it."""
+        """A copy that refuses a text far longer than `tokens`, without encoding all of it."""
         bounded = copy.copy(self)
         bounded._most = tokens
         return bounded
@@ -107,7 +107,7 @@ class Tokenizer:
         return frozenset(i for i, own in self.controls.items() if any(own in t for t in texts))
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds in the middle of a text. A spare id adds nothing."""
+        """The bytes of a token in the middle of a text. An id outside the vocabulary has none."""
         piece = self.spelling(token)
         if "ByteLevel" in self._decoder:
             if token in self._added or not all(symbol in _BYTE_OF for symbol in piece):
@@ -123,7 +123,7 @@ class Tokenizer:
         return str(self._core.decode(list(ids), skip_special_tokens=not controls))
 
     def encode(self, text: str) -> list[int]:
-        """A raw prompt: control tokens in it count, and it gets one start token if any is due."""
+        """A raw prompt. Control tokens are parsed, and a model that takes BOS gets exactly one."""
         encoding = self._encode(self._core, _valid(text), decorate=True)
         ids: list[int] = encoding.ids
         start = self._start_token
@@ -135,11 +135,11 @@ class Tokenizer:
         return ids
 
     def encode_bare(self, text: str) -> list[int]:
-        """With no start token or end token."""
+        """Without BOS or EOS."""
         return list(self._encode(self._core, _valid(text)).ids)
 
     def encode_whole(self, text: str) -> list[int]:
-        """A text that nothing is to follow, such as one to embed."""
+        """A complete text, such as one to embed, with EOS if the model takes it."""
         ids, end = self.encode(text), self.end_token
         return [*ids, end] if self._add_end and end is not None and ids[-1:] != [end] else ids
 
@@ -155,29 +155,30 @@ class Tokenizer:
         source = self._templates.get("tool_use" if tools else "default", self.template_source)
         if source is None:
             raise ModelError("the model has no chat template; give it a plain prompt instead")
-        mask = _Mask(self._spellings(), self._check_size)
+        mask = masking.Mask(self._spellings(), self._check_size)
         try:
-            given = _map_strings(
-                {**variables, "messages": messages, "tools": tools or None}, mask.hide
-            )
+            given = mask.hide({**variables, "messages": messages, "tools": tools or None})
         except RecursionError:
             raise InvalidArgument("the messages or tools are nested too deeply") from None
         # Templates join a message's content to text, even where tool calls stand in its place.
         given["messages"] = [{**m, "content": m.get("content") or ""} for m in given["messages"]]
         cut = secrets.token_hex(16) if variables.get("continue_final_message") else None
         given["messages"][-1]["content"] += cut or ""
-        if "block['thinking']" in source:
-            given["messages"] = list(map(_with_thinking_block, given["messages"]))
+        given["messages"] = [quirks.reasoning_as_block(source, m) for m in given["messages"]]
         usual = {"add_generation_prompt": not cut, "documents": None}
         today = {"today": _day(variables.get("today"))}
         text = _valid(template.render(source, {**usual, **given, **today, **self.special}))
         if cut and cut not in text:
             raise InvalidArgument("the chat template drops the message that is to be continued")
         text = text.partition(cut)[0] if cut else text
-        masked, text = mask.blanked(text), _valid(mask.reveal(text))  # They are equally long.
-        encoding = self._encode(self._core, masked)
+        ids = self._encode_masked(text, mask)
+        first = self._start_token if self._starts_chats else None
+        return ids if first is None or ids[:1] == [first] else [first, *ids]
 
-        # Between two control tokens, a stretch that holds a mask is encoded again as plain text.
+    def _encode_masked(self, text: str, mask: masking.Mask) -> list[int]:
+        """Between two control tokens, text that holds a placeholder is encoded again, literally."""
+        masked, text = mask.blanked(text), _valid(mask.reveal(text))
+        encoding = self._encode(self._core, masked)
         ids: list[int] = []
         stretch: list[int] = []
         start = 0
@@ -193,8 +194,7 @@ class Tokenizer:
             ids += stretch if token is None else [*stretch, token]
             stretch, start = [], end
             self._check_size(len(ids))
-        first = self._start_token if self._starts_chats else None
-        return ids if first is None or ids[:1] == [first] else [first, *ids]
+        return ids
 
     def _add(self, tokens: Sequence[tokenizers.AddedToken]) -> None:
         known = {token.content: token for token in self._core.get_added_tokens_decoder().values()}
@@ -249,7 +249,7 @@ class Detokenizer:
     def __init__(
         self, tokenizer: Tokenizer, context: Sequence[int], controls: Container[int] = ()
     ) -> None:
-        """Control tokens add no text, but for those in `controls`."""
+        """`context` is the prompt. Control tokens add no text, except those in `controls`."""
         self._tokenizer, self._controls = tokenizer, controls
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._begins_text = not context or tokenizer.is_control(context[-1])
@@ -271,43 +271,6 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._characters.decode(b"", final=True)
-
-
-class _Mask:
-    """Hides spellings behind stand-ins that no text can contain by chance or by design."""
-
-    def __init__(self, spellings: re.Pattern[str], check_count: Callable[[int], None]) -> None:
-        self._nonce, self._pattern = secrets.token_hex(8), spellings
-        self._check_count, self._hidden = check_count, count(1)
-
-    def hide(self, text: str) -> str:
-        def stand_in(found: re.Match[str]) -> str:
-            self._check_count(next(self._hidden))
-            return f"{self._nonce}{found[0].encode().hex()}x"
-
-        return self._pattern.sub(stand_in, text)
-
-    def reveal(self, text: str) -> str:
-        return self._replaced(text, lambda spelling: spelling)
-
-    def blanked(self, text: str) -> str:
-        return self._replaced(text, lambda spelling: "x" * len(spelling))
-
-    def _replaced(self, text: str, change: Callable[[str], str]) -> str:
-        stand_in = f"{self._nonce}([0-9a-f]+)x"
-        return re.sub(stand_in, lambda found: change(bytes.fromhex(found[1]).decode()), text)
-
-
-def _any_of(words: Iterable[str], depth: int = 24) -> str:
-    """A pattern in the shape of a trie, as a model can have thousands of words that begin alike."""
-    ordered = sorted(set(words), reverse=True)  # A word comes before those that it begins with.
-    if len(ordered) < 2 or not depth:
-        return "|".join(map(re.escape, ordered))
-    branches = (
-        f"{re.escape(first)}(?:{_any_of((word[1:] for word in group), depth - 1)})"
-        for first, group in groupby(ordered, lambda word: word[:1])
-    )
-    return "|".join(branches)
 
 
 def _valid(text: str) -> str:
@@ -347,19 +310,3 @@ def check_messages(messages: Messages) -> None:
             raise InvalidArgument(
                 f'a message is {{"role": text, "content": text}}, but got {message!r:.200}'
             )
-
-
-def _with_thinking_block(message: dict[str, Any]) -> dict[str, Any]:
-    """Mistral's templates look for the reasoning in the content."""
-    if not (reasoning := message.get("reasoning_content")):
-        return message
-    thinking = {"type": "thinking", "thinking": reasoning}
-    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
