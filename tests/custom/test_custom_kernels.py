@@ -1,6 +1,7 @@
 """`greta.Kernel` in each language, on the devices that run it."""
 
 import runpy
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +31,13 @@ def dev(pair):
 
 @pytest.fixture
 def make(pair, tmp_path):
-    """The kernel `number` from a file of the user's, with one piece of its text replaced."""
+    """The kernel `number` from a file of the user's, with pieces of its text replaced."""
     language = pair[1]
     suffix, text = dict(slang=("slang", SLANG), cuda=("cu", CUDA), triton=("py", TRITON))[language]
 
-    def made(old="", new=""):
+    def made(*changes):
         path = tmp_path / f"my kérnel.{suffix}"
-        path.write_text(text.replace(old, new), "utf-8")
+        path.write_text(reduce(lambda text, change: text.replace(*change), changes, text), "utf-8")
         if language == "triton":  # in a module that no other process could import
             return greta.Kernel(runpy.run_path(str(path), run_name="__main__")["number"])
         kernel = greta.Kernel(path)
@@ -58,6 +59,23 @@ def test_a_grid_of_three_axes_with_mixed_scalars_on_a_stream(dev, make):
     make()(out, 200, -3 << 32, 0.5, grid=(2, 3, 4), stream=stream)
     doubled = greta.add(out, out, stream=stream)
     np.testing.assert_array_equal(doubled.numpy(), 2 * (np.arange(24) / 2 + 197))
+
+
+def test_a_mask_may_be_a_tensor_of_bool_or_of_uint8(pair, make):
+    dev, language = pair
+    old, new = dict(
+        slang=("uint8_t flag", "uint8_t* flag"),
+        cuda=("unsigned char flag", "const bool* flag"),
+        triton=("flag: tl.uint8", "flag"),
+    )[language]
+    kernel = make(
+        (old, new), ("+ flag", "+ tl.load(flag + i)" if language == "triton" else "+ flag[i]")
+    )
+    values = np.arange(24) % 3 - 1
+    mask = dev.tensor(values, "float32") > 0
+    for given in (mask, greta.cast(mask, "uint8")):
+        kernel(out := dev.empty(24), given, 1 << 32, 0.0, grid=(2, 3, 4))
+        np.testing.assert_array_equal(out.numpy(), 1 + (values > 0))
 
 
 def test_wrong_arguments_are_named_and_nothing_runs(dev, make):
@@ -87,7 +105,7 @@ def test_wrong_arguments_are_named_and_nothing_runs(dev, make):
 def test_a_compile_error_shows_the_users_line(pair, make):
     dev, language = pair
     with pytest.raises(greta.CompileError) as caught:
-        make("a * i", "a * oops")(dev.empty(24), 1, 1 << 40, 1.0, grid=1)
+        make(("a * i", "a * oops"))(dev.empty(24), 1, 1 << 40, 1.0, grid=1)
     where = dict(slang="slang:6", cuda="cu(7)" if dev.kind == "cuda" else "cu:7", triton="py:8")
     assert f"my kérnel.{where[language]}" in str(caught.value)
     assert "a * oops + flag" in str(caught.value)
@@ -98,8 +116,8 @@ def test_a_kernel_is_cached_on_disk_by_its_text(dev, make, tmp_path, monkeypatch
     compiled, out = [], dev.empty(24)
     stop = greta.telemetry.subscribe(lambda name, _: compiled.append(name == "kernel.compiled"))
     try:
-        for change, count, value in ((), 1, 3), ((), 1, 3), (("+ flag", "- flag"), 2, -1):
-            make(*change)(out, 2, 1 << 32, 1.0, grid=1)
+        for changes, count, value in ([], 1, 3), ([], 1, 3), ([("+ flag", "- flag")], 2, -1):
+            make(*changes)(out, 2, 1 << 32, 1.0, grid=1)
             assert (sum(compiled), out.numpy()[0]) == (count, value)
     finally:
         stop()

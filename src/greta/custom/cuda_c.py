@@ -85,5 +85,4 @@ class CudaC:
             element, count = vector[1], int(vector[2])
         dtype = None if element == "char" else _SCALARS.get(element)
         alignment = 1 if dtype is None else min(16, dtype.itemsize * (count & -count))
-        dtype = dtypes.uint8 if element == "bool" else dtype
         return Parameter(name, declared, dtype, pointer=True, const=const, alignment=alignment)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from greta import dtypes
 from greta.dtypes import DType
 from greta.errors import InvalidArgument
 from greta.runtime import internal
@@ -41,7 +42,7 @@ class Parameter(NamedTuple):
             return None
         if not isinstance(value, Tensor):
             return "a greta.Tensor, as from greta.from_dlpack, or None"
-        if self.dtype is not None and value.dtype != self.dtype:
+        if self.dtype is not None and _stored(value.dtype) != _stored(self.dtype):
             return f"a tensor of {self.dtype}"
         if not internal.is_aligned(value, self.alignment):
             return f"a tensor that is aligned to {self.alignment} bytes"
@@ -60,6 +61,11 @@ class Parameter(NamedTuple):
         least, most = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
         fits = isinstance(value, Integral) and least <= int(value) <= most
         return None if fits else f"a whole number from {least} to {most}"
+
+
+def _stored(dtype: DType) -> DType:
+    """Pointers to bool and to uint8 are interchangeable, as Slang has no bool of one byte."""
+    return dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
 
 def bind(
