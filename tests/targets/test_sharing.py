@@ -14,7 +14,7 @@ import pytest
 import greta
 from greta.drivers.vendor.cards import api
 from greta.interop import calls
-from greta.runtime import dlpack, foreign
+from greta.runtime import dlpack, export, foreign
 from tests.support.devices import open_device
 
 VALUES = np.arange(64, dtype=np.int32)
@@ -107,6 +107,16 @@ def test_an_exported_copy_is_ordered_too(dev, other):
     x = greta.fill(dev.tensor(VALUES), 7, stream=dev.stream())
     capsule = x.__dlpack__(stream=other.stream, copy=True)
     assert dlpack.describe(capsule).address != x.memory.address
+    assert (other.read(dlpack.describe(capsule).address) == 7).all()
+
+
+@pytest.mark.parametrize("collected", [False, True])
+def test_a_copy_for_no_stream_is_complete_when_exported(dev, other, monkeypatch, collected):
+    """Another thread may collect the copy before the export looks for it."""
+    x, duplicate = greta.fill(dev.tensor(VALUES), 7), export._duplicate
+    if collected:
+        monkeypatch.setattr(export, "_duplicate", lambda x: (duplicate(x), dev.synchronize())[0])
+    capsule = x.__dlpack__(stream=dlpack.UNORDERED, copy=True)
     assert (other.read(dlpack.describe(capsule).address) == 7).all()
 
 

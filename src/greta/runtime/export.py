@@ -107,7 +107,8 @@ def capsule(
         if stream != dlpack.UNORDERED:
             dispatcher.sharing.hold(stream, [(at.timeline.queue, at.ticket) for at in points])
     if copy and stream == dlpack.UNORDERED:
-        dispatcher.wait(*points)  # The consumer cannot wait for the copy's stream.
+        for point in points:  # The consumer cannot wait for the copy's stream.
+            dispatcher.wait(point)
     return dlpack.make(_lend(tensor), here, max_version, bool(copy))
 
 
