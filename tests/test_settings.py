@@ -75,6 +75,8 @@ def test_a_mistake_in_the_file_is_named(machine, data, message):
 def test_a_mistake_in_a_variable_or_an_argument_is_named(machine):
     with pytest.raises(greta.InvalidArgument, match="argument min_gpu_memory is no setting"):
         greta.hardware.detect(min_gpu_memory=1)
+    with pytest.raises(greta.InvalidArgument, match=r"pass it to greta\.LLM"):
+        greta.device("cpu", graphs=False)
     machine.set(GRETA_SOMEONE_ELSES="1", GRETA_DETECT_ON_STARTUP="2")
     with pytest.raises(greta.InvalidArgument, match="GRETA_DETECT_ON_STARTUP is '2'"):
         greta.device()

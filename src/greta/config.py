@@ -55,7 +55,12 @@ def lenient_settings(arguments: Arguments) -> tuple[Settings, tuple[str, ...]]:
 
 
 def _from_arguments(arguments: Arguments) -> dict[str, Any]:
-    return dict(_parse(k, v, f"the argument {k}") for k, v in arguments.items() if v is not None)
+    given = dict(_parse(k, v, f"the argument {k}") for k, v in arguments.items() if v is not None)
+    if "graphs" in given:  # A device is shared by the whole process, so no one call can decide.
+        raise InvalidArgument(
+            "graphs is no argument here; pass it to greta.LLM, or set GRETA_GRAPHS"
+        )
+    return given
 
 
 def _from_environment() -> dict[str, Any]:

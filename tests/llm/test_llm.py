@@ -30,7 +30,7 @@ def test_text_ids_streams_and_chats_agree(llm):
     assert (
         "".join(llm.stream("hello", **options))
         == by_text.text
-        == llm._text.decode(by_text.token_ids)
+        == llm._prompter.text.decode(by_text.token_ids)
     )
     assert "".join(llm.stream(HELLO, **options)) == llm.chat(HELLO, **options).text != by_text.text
     assert llm.generate("hello", **options | {"seed": 4}) != [by_text]
@@ -84,6 +84,12 @@ def test_more_prompts_than_the_cache_holds_take_turns(tiny, cpu):
     alone = [greta.LLM(tiny, cpu).generate([p], **options)[0] for p in prompts]
     assert llm.generate(prompts, **options) == alone
     assert llm._engine.scheduler.seats.pages.idle == 4
+
+
+@pytest.mark.parametrize("whole", [int, np.int64])
+def test_a_cache_smaller_than_the_context_is_refused(tiny, cpu, whole):
+    with pytest.raises(greta.InvalidArgument, match="must hold the context of 256"):
+        greta.LLM(tiny, cpu, context=whole(256), cache_tokens=64)
 
 
 def test_a_stream_that_is_dropped_gives_its_pages_back(llm):

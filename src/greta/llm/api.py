@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greta.dtypes import Array
@@ -96,7 +97,7 @@ class LLM(Client, Closing):
             check_range("max_batch", max_batch, 1, 1024, whole=True)
         if cache_tokens is not None:
             check_range("cache_tokens", cache_tokens, 1, whole=True)
-            if isinstance(context, int) and cache_tokens < context:
+            if isinstance(context, Integral) and cache_tokens < context:
                 raise InvalidArgument(
                     f"cache_tokens is {cache_tokens}, but must hold the context of {context}"
                 )
