@@ -14,6 +14,7 @@ from greta.llm.chat import Chat
 from greta.llm.dialects import AnswerFormat, Function, Message, Reader, choose
 from greta.llm.engine import Job, Sampling
 from greta.llm.engine.grammar import Grammars
+from greta.llm.engine.reasoning import ReasoningLimit
 from greta.llm.prompter import Prompter
 from tests.support import llama_source, scripted
 
@@ -174,13 +175,40 @@ def test_an_answer_is_split(answering, family, as_text, strict):
 
 
 @every_family
-@pytest.mark.parametrize("choice", ["required", "get"])
+@pytest.mark.parametrize("choice", ["required", "any", "get"])
 def test_a_forced_call_is_in_the_models_own_form_after_its_reasoning(answering, family, choice):
     speech = FAMILIES[family]
     text = speech.reasoning.format(WHY) + speech.call
     got = answering(family, text, tools=tools(strict=True), tool_choice=choice, **THINKING)
     assert (got.text, called(got)) == (text, [("get", ARGUMENTS)])
     assert got.reasoning == (WHY if speech.reasoning else "")
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if FAMILIES[name].reasoning])
+def test_a_spent_budget_also_closes_reasoning_that_opens_again(tmp_path, family):
+    tokenizer = tokenizer_of(tmp_path, family)
+    span = tokenizer.dialect.reasoning
+    format = AnswerFormat(tokenizer.dialect, may_reason=True, reasoning_limit=40)
+    limit, said = ReasoningLimit(format, tokenizer, tokenizer.size), []
+
+    def say(token):
+        said.append(token)
+        limit.push(tokenizer.token_bytes(token).decode(errors="replace"), False)
+
+    for _ in range(2):
+        for token in tokenizer.encode_bare(span.open + "~" * 100):
+            if limit.allowed() is not None:
+                break
+            say(token)
+        while (mask := limit.allowed()) is not None:
+            say(int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax()))
+        for token in tokenizer.encode_bare(" \n\n"):  # The parser may still be looking ahead.
+            say(token)
+            assert limit.allowed() is None
+    first, second, rest = tokenizer.decode(said, controls=True).split(span.close)
+    assert first.count("~") in (39, 40)  # The mark that opens it may count.
+    assert second.strip() in (span.open.strip(), span.open + "~")
+    assert rest == " \n\n"
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if FAMILIES[name].reasoning])

@@ -17,7 +17,7 @@ from greta.llm.engine import Job, Sampling, Update
 from greta.llm.engine.job import check_range
 from greta.llm.progress import Progress
 from greta.llm.prompter import Prompter
-from greta.llm.tokenizer import Messages, Tokenizer
+from greta.llm.tokenizer import Messages
 
 Prompt: TypeAlias = str | Sequence[int]
 
@@ -145,11 +145,7 @@ class Client(ABC):
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` gives a text, the model's start token included."""
-        return self._text.encode(text)
-
-    @property
-    def _text(self) -> Tokenizer:
-        return self._prompter.text
+        return self._prompter.text.encode(text)
 
     def _complete(self, prompts: Sequence[Job], n: int | None) -> list[Completion]:
         check_range("n", n := 1 if n is None else n, 1, whole=True)
@@ -197,6 +193,8 @@ def _take_chat_options(options: dict[str, Any]) -> dict[str, Any]:
             pass
         case str(mode) if mode in get_args(Mode):
             fields["mode"] = mode
+        case "any":  # Mistral's word
+            fields["mode"] = "required"
         case str(name) | {"function": {"name": str(name)}}:
             fields |= {"mode": "required", "allowed": [name]}
         case other:

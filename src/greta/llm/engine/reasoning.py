@@ -10,13 +10,15 @@ from greta.llm.tokenizer import Tokenizer
 
 
 class ReasoningLimit:
-    """At the limit, forces the marker that closes the reasoning (`</think>`), token by token."""
+    """At the limit, forces the mark that closes the reasoning (`</think>`), token by token.
+
+    The limit covers the whole answer, so reasoning that opens again is closed within a token.
+    """
 
     def __init__(self, format: AnswerFormat, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._reader, self._tokenizer = Reader(format), tokenizer
         self._left, self._words = format.reasoning_limit or 0, -(-vocabulary // 32)
         self._due: deque[int] = deque()
-        self._closed = False
 
     def allowed(self) -> Array | None:
         """The next token's mask, if that token is forced."""
@@ -32,8 +34,7 @@ class ReasoningLimit:
         span = self._reader.reasoning
         if self._due:
             self._due.popleft()
-        elif span and not self._closed:
+        elif span:
             self._left -= 1
             if self._left <= 0 and not within_character:
-                self._closed = True
                 self._due += self._tokenizer.encode_bare(span.close)
