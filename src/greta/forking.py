@@ -1,9 +1,12 @@
-"""State that a forked child must not inherit."""
+"""Forking and exiting: state that a child must not inherit, and clean-ups that must not run."""
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
 
 
 def in_child(reset: Callable[[], object]) -> None:
@@ -20,6 +23,13 @@ def skip_native_exit_handlers() -> None:
     if hasattr(libc := ctypes.CDLL(None), "on_exit"):  # The last to be registered runs first.
         libc.on_exit(libc._exit, None)
         libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Exit without waiting for the work that the device has queued."""
+    with suppress(OSError):
+        sys.stderr.flush()
+    os._exit(status)
 
 
 class Guard:

@@ -13,16 +13,10 @@ import typer
 
 from greta.cli.terminal import notice, prepare
 from greta.errors import Error
+from greta.forking import exit_at_once
 from greta.version import __version__
 
 _COMMANDS = ("run", "serve", "bench", "devices", "check", "lock")
-
-
-def _leave(status: int) -> NoReturn:
-    """Exit at once, without waiting for the work that the device has queued."""
-    with suppress(OSError):
-        sys.stderr.flush()
-    os._exit(status)
 
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
@@ -36,13 +30,13 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(1) from None
         except KeyboardInterrupt:
             notice("")
-            _leave(130)
+            exit_at_once(130)
         except BrokenPipeError:
-            _leave(141)
+            exit_at_once(141)
         except (OSError, MemoryError) as error:  # such as a full disk behind standard output
             with suppress(OSError):
                 notice(f"greta: {str(error) or 'this machine is out of memory'}")
-            _leave(1)
+            exit_at_once(1)
 
     return wrapper
 

@@ -1,5 +1,6 @@
 """Weight formats, and a matrix that is packed in them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -339,7 +340,12 @@ class Segment:
     format: str
     rows: int
     data: Tensor  # uint8 [experts, bytes]; a plain matrix is one expert
-    peak: float
+    peak: float  # a bound on the weights' magnitudes
+
+    @property
+    def float16_scale(self) -> float:
+        """The power of two that brings the largest weight just under 2^15."""
+        return 2.0 ** min(100, 15 - math.frexp(self.peak)[1])
 
 
 class Packed:

@@ -16,6 +16,11 @@ def tiles(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
+def next_power_of_two(count: int, least: int = 1, most: int = 2**30) -> int:
+    """The smallest power of two that is at least `count`, clamped to `least` and `most`."""
+    return min(max(1 << max(count - 1, 0).bit_length(), least), most)
+
+
 def copied(work: Encoder, x: Tensor, dtype: DType | None = None) -> Tensor:
     return work.run(copy_as(dtype or x.dtype), a=x)
 

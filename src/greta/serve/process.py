@@ -4,7 +4,6 @@ import gc
 import os
 import pickle
 import signal
-import sys
 import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from typing import Any, NoReturn
 
 from greta import telemetry
 from greta.errors import DeviceLost, Error
+from greta.forking import exit_at_once
 from greta.llm import LLM
 from greta.llm.engine import Engine, Job, Request, Update
 from greta.llm.receipts import witness
@@ -53,14 +53,8 @@ def main(to_parent: int) -> NoReturn:
             _Process(connection, connection.recv()).serve()
         except Error as error:
             connection.send(error)
-            _leave(1)
-    _leave(0)
-
-
-def _leave(status: int) -> NoReturn:
-    """Exit at once, without waiting for the work that the device has queued."""
-    sys.stderr.flush()
-    os._exit(status)
+            exit_at_once(1)
+    exit_at_once(0)
 
 
 class _Process:
@@ -154,7 +148,7 @@ class _Process:
                     case Cancel(keys):
                         self._cancel(keys)
         finally:
-            _leave(0)
+            exit_at_once(0)
 
     def _start(self, jobs: dict[int, Job]) -> None:
         jobs = {key: job for key, job in jobs.items() if key in self._requests}

@@ -13,7 +13,7 @@ from greta.intents.portable.arithmetic import CHAINS, RUN
 from greta.intents.portable.ops import KEYS, sharpness
 from greta.kernels import arguments, objections, operands
 from greta.kernels import structs as shared
-from greta.kernels.operands import tiles
+from greta.kernels.operands import next_power_of_two, tiles
 from greta.kernels.slang import attention, experts, staging, structs, tiling
 from greta.kernels.slang.launch import THREADS, aligned, launch
 from greta.kernels.slang.products import decoder, epilogue_symbols
@@ -121,7 +121,7 @@ def _attention(work: Encoder, intent: Attention, out: Tensor, **given: Tensor) -
     struct.scale = float(sharpness(intent))
     cost, name = 4 * rows * attention.most_keys(struct) * dim, "portable_attention"
     sharing, blocks = intent.heads // intent.kv_heads, tiles(struct.capacity, KEYS)
-    heads, width = min(sharing, _TEAMS), max(1 << (dim - 1).bit_length(), _TEAMS * RUN)
+    heads, width = min(sharing, _TEAMS), next_power_of_two(dim, _TEAMS * RUN)
     symbols: dict[str, Any] = attention.symbols(struct) | dict(HEADS=heads, WIDTH=width)
     symbols["PORTABLE"] = True
     bundles = rows // sharing * tiles(sharing, heads)

@@ -1,6 +1,5 @@
 """GEMM, Linear and ExpertLinear on Vulkan."""
 
-import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, TypeAlias
@@ -15,7 +14,7 @@ from greta.intents.formats import FORMATS, GROUP, Segment
 from greta.intents.forms import Form, Staged
 from greta.kernels import arguments, fields, objections, operands
 from greta.kernels import structs as shared
-from greta.kernels.operands import tiles
+from greta.kernels.operands import next_power_of_two, tiles
 from greta.kernels.slang import experts, staging, structs, tiling
 from greta.kernels.slang.launch import aligned, launch
 from greta.kernels.slang.tiling import StreamTile, matrix_tile, stream_tile
@@ -69,7 +68,7 @@ def _fragments(device: DeviceInfo) -> dict[str, Any]:
 
 def _gemm_matrix(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None:
     (plain, epilogue), info = arguments.gemm(work, intent, out, **given), work.info
-    problem = Problem("f16", "prefill", _bucket(plain.m), 1, intent.n, intent.k, "matrix")
+    problem = Problem("f16", "prefill", next_power_of_two(plain.m), 1, intent.n, intent.k, "matrix")
     tile = matrix_tile(info, problem)
     (a, a_scales), (b, b_scales) = (staging.matrices(work, x) for x in (plain.a, plain.b))
     struct = plain.into(structs.Gemm, a=a, b=b, a_scales=a_scales, b_scales=b_scales)
@@ -90,10 +89,6 @@ def epilogue_symbols(product: arguments.Product) -> dict[str, Any]:
     return {"GATED": len(product.sides) > 1} | _terms(product.struct)
 
 
-def _bucket(rows: int) -> int:
-    return 1 << max(rows - 1, 0).bit_length()
-
-
 class _Launch:
     """One segment of a product, as linear.slang takes it."""
 
@@ -112,7 +107,7 @@ class _Launch:
         intent, struct, rows = self._intent, self.struct, self.struct.rows
         if isinstance(intent, ExpertLinear):
             kernel, rows = f"{kernel} of experts", tiles(rows, intent.experts)
-        sizes = _bucket(rows), len(self.product.sides), struct.columns, struct.depth
+        sizes = next_power_of_two(rows), len(self.product.sides), struct.columns, struct.depth
         return Problem(self.product.format, intent.phase, *sizes, kernel)
 
     def in_tiles(self, name: str, rows: int, columns: int, **more: Any) -> None:
@@ -252,10 +247,7 @@ def _vector_operands(intent: GEMM | _Product, device: DeviceInfo) -> dict[str, O
 
 
 def _fit(segment: Segment) -> float:
-    """The power of two that brings a segment's largest weight just under 2^15."""
-    if segment.format == "f16":
-        return 1
-    return 2.0 ** min(100, 15 - math.frexp(segment.peak)[1])
+    return 1 if segment.format == "f16" else segment.float16_scale
 
 
 def _no_matrix_units(intent: GEMM | _Product, device: DeviceInfo) -> str | None:

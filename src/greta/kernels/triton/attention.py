@@ -9,11 +9,11 @@ from greta.drivers.protocol import DeviceInfo
 from greta.intents import Attention
 from greta.intents.forms import Form
 from greta.kernels import arguments, structs
-from greta.kernels.operands import tiles
+from greta.kernels.operands import next_power_of_two, tiles
 from greta.kernels.table import Encoder, Kernel, Operands, Variant, launch_first
 from greta.kernels.triton import hopper, tables
 from greta.kernels.triton.launch import Options, Varying, launch, stride
-from greta.kernels.triton.tables import AttentionTile, next_power_of_two
+from greta.kernels.triton.tables import AttentionTile
 from greta.runtime import internal
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out

@@ -7,11 +7,10 @@ import numpy as np
 
 from greta.expressions import Function, program
 from greta.kernels import elementwise, structs
-from greta.kernels.operands import tiles
+from greta.kernels.operands import next_power_of_two, tiles
 from greta.kernels.table import Encoder
 from greta.kernels.triton.expressions import generated
 from greta.kernels.triton.launch import PLAIN, Options, launch, stride
-from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 

@@ -2,10 +2,9 @@
 
 from greta.intents import Mix, Route
 from greta.kernels import operands, routing
-from greta.kernels.operands import dense, tiles
+from greta.kernels.operands import dense, next_power_of_two, tiles
 from greta.kernels.table import Encoder, Kernel, with_portable
 from greta.kernels.triton.launch import Options, Varying, launch
-from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 

@@ -7,10 +7,9 @@ from greta.intents import Sample, Score, Steer
 from greta.intents.sample import SETTINGS
 from greta.kernels import operands
 from greta.kernels.logits import sample
-from greta.kernels.operands import dense, tiles
+from greta.kernels.operands import dense, next_power_of_two, tiles
 from greta.kernels.table import Encoder, Kernel, with_portable
 from greta.kernels.triton.launch import Options, launch
-from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 

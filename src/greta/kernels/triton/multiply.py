@@ -1,6 +1,5 @@
 """The operands, tile and row tiling of a matmul with one segment of a weight."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,13 +9,13 @@ from greta.intents import ExpertLinear, Linear, formats
 from greta.intents.formats import Segment
 from greta.intents.forms import Form, Staged
 from greta.kernels import arguments, operands, structs, tuning
-from greta.kernels.operands import tiles
+from greta.kernels.operands import next_power_of_two, tiles
 from greta.kernels.table import Encoder
 from greta.kernels.triton import layout, staging, tables
 from greta.kernels.triton.epilogue import Epilogue
 from greta.kernels.triton.launch import Varying, launch
 from greta.kernels.triton.layout import PANEL
-from greta.kernels.triton.tables import Tile, next_power_of_two
+from greta.kernels.triton.tables import Tile
 from greta.kernels.triton.tuning import SEARCH
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
@@ -106,8 +105,7 @@ class Call:
         self.form = staging.form_for(intent, self.format, work.info)
         self.codec = layout.codec(self.format)
         self.weights = tuple(map(matrix, product.sides))
-        # The powers of two that bring the largest weights just under 2^15.
-        self.fits = tuple(2.0 ** min(100, 15 - math.frexp(s.peak)[1]) for s in product.sides)
+        self.fits = tuple(side.float16_scale for side in product.sides)
         undone = (1 / self.fits[0], 1 / self.fits[-1]) if self.codec else None
         if self.codec and (units := staging.FLOAT8.get(self.form.dtype)):
             self.codec, undone = replace(self.codec, operand=units), None

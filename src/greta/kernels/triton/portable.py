@@ -9,12 +9,11 @@ from greta.intents import Attention, ExpertLinear, Linear, Norm
 from greta.intents.formats import FORMATS, GROUP, Format
 from greta.intents.portable.ops import KEYS, sharpness
 from greta.kernels import arguments, objections, operands
-from greta.kernels.operands import tiles
+from greta.kernels.operands import next_power_of_two, tiles
 from greta.kernels.table import Encoder, Kernel, as_portable
 from greta.kernels.triton import layout, multiply, tables
 from greta.kernels.triton.epilogue import Epilogue
 from greta.kernels.triton.launch import Options, Varying, launch
-from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 

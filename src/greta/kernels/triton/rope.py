@@ -5,10 +5,9 @@ from dataclasses import replace
 from greta import dtypes
 from greta.intents import RoPE, RoPECache
 from greta.kernels import arguments, objections
-from greta.kernels.operands import dense, tiles
+from greta.kernels.operands import dense, next_power_of_two, tiles
 from greta.kernels.table import Encoder, Kernel, as_portable
 from greta.kernels.triton.launch import Options, Varying, launch
-from greta.kernels.triton.tables import next_power_of_two
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 

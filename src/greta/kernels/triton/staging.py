@@ -8,10 +8,11 @@ from greta.intents import ExpertLinear, Linear, Stage
 from greta.intents.formats import FORMATS
 from greta.intents.forms import Form
 from greta.kernels import operands
+from greta.kernels.operands import next_power_of_two
 from greta.kernels.table import Encoder, Kernel
 from greta.kernels.triton.launch import Options, launch
 from greta.kernels.triton.layout import STEP
-from greta.kernels.triton.tables import next_power_of_two, operand_type
+from greta.kernels.triton.tables import operand_type
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 

@@ -16,7 +16,7 @@ from greta.drivers.protocol import DeviceInfo
 from greta.dtypes import DType
 from greta.intents import Attention, Phase, formats
 from greta.intents.attention import NARROW
-from greta.kernels.operands import tiles
+from greta.kernels.operands import next_power_of_two, tiles
 from greta.kernels.triton.layout import STEP, TURN
 
 Weights: TypeAlias = Literal["float32", "16-bit", "8-bit", "quantised"]
@@ -175,11 +175,6 @@ def _derived(target: str, lanes: int, shared_memory: int) -> Table:
 def has_tensor_memory(target: str) -> bool:
     """Whether the target is data-centre Blackwell, whose matrix units use tensor memory."""
     return target.startswith(("sm_10", "sm_11"))
-
-
-def next_power_of_two(count: int, least: int = 1, most: int = 2**30) -> int:
-    """The smallest power of two that is at least `count`, clamped to `least` and `most`."""
-    return min(max(1 << max(count - 1, 0).bit_length(), least), most)
 
 
 _restraints: list[None] = []
