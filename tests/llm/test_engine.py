@@ -71,7 +71,7 @@ def among_others(llm, others, options):
     """The needle's answer, from a cache too small for all, with arrivals at random steps."""
     engine, random = llm._engine, np.random.default_rng(others)
     scheduler, room = engine.scheduler, 8 + 2 * others
-    scheduler.seats.pages.acquire(scheduler.seats.pages.count - room)
+    scheduler.cache_manager.pages.acquire(scheduler.cache_manager.pages.count - room)
     arrivals = [(0, NEEDLE[:50], dict(max_tokens=110, ignore_eos=True))]
     for i in range(1, others):
         prompt = NEEDLE[: random.choice([0, 20])] + random_ids(random.integers(1, 14), seed=i)
@@ -96,7 +96,7 @@ def among_others(llm, others, options):
     assert not forced
     assert counted("preemptions") > preemptions + 2, "the pages never ran out"
     assert counted("prefix_tokens_reused") >= reused + 48
-    assert scheduler.seats.pages.idle == room
+    assert scheduler.cache_manager.pages.idle == room
     return Update.joined(updates)._replace(reused=0)  # That count is no part of the answer.
 
 
@@ -209,7 +209,7 @@ def test_a_long_prompt_does_not_hold_up_the_others(tiny, cpu):
 
 @pytest.mark.parametrize(("max_batch", "cache_tokens"), [(4, 4096), (32, 512)])
 def test_a_call_of_many_sequences_does_not_starve_another(tiny, cpu, max_batch, cache_tokens):
-    """load-large-n: it would hold every seat, or every page."""
+    """load-large-n: it would fill the batch, or hold every page."""
     llm = greta.LLM(tiny, cpu, max_batch=max_batch, cache_tokens=cache_tokens)
     job = llm._prompter.job(NEEDLE, Sampling(ignore_eos=True, temperature=1))
     many = llm._engine.requests([job._replace(choice=i) for i in range(16)], [len] * 16)
@@ -263,7 +263,7 @@ def test_a_schema_is_compiled_once_for_all_its_answers(llm, monkeypatch):
 
 
 def test_a_cancelled_request_frees_its_pages_in_one_step(llm):
-    pages = llm._engine.scheduler.seats.pages
+    pages = llm._engine.scheduler.cache_manager.pages
     request, _ = submit(llm, NEEDLE, ignore_eos=True)
     for _ in range(4):
         llm._engine.step()

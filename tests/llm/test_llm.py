@@ -83,7 +83,7 @@ def test_more_prompts_than_the_cache_holds_take_turns(tiny, cpu):
     prompts = [random_ids(16) + random_ids(3 * i + 1, seed=i) for i in range(12)]
     alone = [greta.LLM(tiny, cpu).generate([p], **options)[0] for p in prompts]
     assert llm.generate(prompts, **options) == alone
-    assert llm._engine.scheduler.seats.pages.idle == 4
+    assert llm._engine.scheduler.cache_manager.pages.idle == 4
 
 
 @pytest.mark.parametrize("whole", [int, np.int64])

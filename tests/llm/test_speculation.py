@@ -12,10 +12,10 @@ import pytest
 import greta
 from greta.llm import budget, drafting
 from greta.llm.engine import Sampling, Update, runner
-from greta.llm.engine.seats import Seats
+from greta.llm.engine.cache_manager import CacheManager
 from greta.llm.engine.speculation import model as model_drafter
-from greta.llm.engine.speculation.guesses import Drafter, Guess, Odds, Quota
-from greta.llm.engine.speculation.ledger import TimedLedger
+from greta.llm.engine.speculation.costs import MeasuredCosts
+from greta.llm.engine.speculation.guesses import AcceptanceRates, Drafter, Guess, Quota
 from greta.llm.engine.speculation.lookup import Lookup
 from greta.llm.receipts import witness
 from tests.llm.test_engine import GREEDY, SAMPLED, STEERED, counted, emptied, submit
@@ -125,11 +125,11 @@ def test_negative_control_a_state_that_is_not_undone_is_caught(made, cpu, monkey
     llm = greta.LLM(made("qwen3.5")[0], cpu, speculate="lookup")
     want = plainly(llm, PROMPT, GREEDY)
 
-    def in_place(seats, request):
-        request.seat.trail.append(request.seat.slot)
-        return seats.advance(request, request.cached + 1)
+    def in_place(cache_manager, request):
+        request.allocation.trail.append(request.allocation.slot)
+        return cache_manager.advance(request, request.cached + 1)
 
-    monkeypatch.setattr(Seats, "advance_tentatively", in_place)
+    monkeypatch.setattr(CacheManager, "advance_tentatively", in_place)
     assert drafts_in(with_oracle(llm, [PROMPT], [want.token_ids]), PROMPT, GREEDY)[0] != want
 
 
@@ -352,7 +352,9 @@ def test_the_look_up_copies_from_the_latest_of_the_longest_matches(tiny, cpu):
 
     def guesses(ids):
         request, _ = submit(llm, ids, max_tokens=1)
-        return [token for token, _ in Lookup().guess({request: Quota(5, Odds(()))})[request]]
+        return [
+            token for token, _ in Lookup().guess({request: Quota(5, AcceptanceRates(()))})[request]
+        ]
 
     assert guesses([1, 2, 3, 4, 9, 1, 2, 5, 6, 8, 2, 7, 1, 2]) == [5, 6, 8, 2, 7]
     assert guesses([4, 1, 2, 3, 1, 2]) == [3, 1, 2, 3, 1]
@@ -364,13 +366,13 @@ def test_the_look_up_copies_from_the_latest_of_the_longest_matches(tiny, cpu):
     assert counted("decode_steps") - steps < 25
 
 
-def test_odds_follow_the_outcomes_both_ways():
-    odds, guess = Odds([0.5]), [Guess(1, 0)]
+def test_acceptance_rates_follow_the_outcomes_both_ways():
+    rates, guess = AcceptanceRates([0.5]), [Guess(1, 0)]
     for token, low, high in [(2, 0, 0.15), (1, 0.8, 1)]:
         for _ in range(30):
-            odds.note([], guess)
-            odds.learn([token])
-        assert low < odds.chances(guess)[0] < high
+            rates.note([], guess)
+            rates.learn([token])
+        assert low < rates.chances(guess)[0] < high
 
 
 @pytest.mark.parametrize(
@@ -378,16 +380,16 @@ def test_odds_follow_the_outcomes_both_ways():
 )
 def test_under_auto_drafts_lose_at_most_a_hundredth(gained, cost, least, most):
     """On a made-up clock, by which a step without drafts takes 1."""
-    ledger, tokens, seconds = TimedLedger(), 0, 0
+    costs, tokens, seconds = MeasuredCosts(), 0, 0
     while tokens < 10_000:
-        if ledger.margin(is_free=False) < np.inf:
-            ledger.drafted(1, 4, gained, cost - 1.5, cost)
+        if costs.margin(is_free=False) < np.inf:
+            costs.drafted(1, 4, gained, cost - 1.5, cost)
             tokens, seconds = tokens + 1 + gained, seconds + cost
         else:
-            ledger.plain_step(1)
+            costs.plain_step(1)
             tokens, seconds = tokens + 1, seconds + 1
     assert least < tokens / seconds <= most
-    assert ledger.cost(1, 4) == 1.5
+    assert costs.cost(1, 4) == 1.5
 
 
 def test_auto_drafts_for_few_requests_and_not_for_many(tiny, cpu, monkeypatch):

@@ -44,13 +44,13 @@ def answer(llm, prompt, **options):
 
 
 def assert_nothing_is_held(llm):
-    assert all(pool.idle == pool.count for pool in llm._engine.scheduler.seats.pools)
+    assert all(pool.idle == pool.count for pool in llm._engine.scheduler.cache_manager.pools)
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow_on_vulkan
 def test_a_crowd_with_prefix_hits_and_preemption_changes_no_bit(backend, folder, case, monkeypatch):
-    monkeypatch.setattr(budget, "_TOKENS_A_SLOT", 64)  # Four seats leave two for snapshots.
+    monkeypatch.setattr(budget, "_TOKENS_A_SLOT", 64)  # Four sequences leave two for snapshots.
     sizes = dict(context=256, cache_tokens=400, max_batch=4, prefill_chunk=96)
     llm = greta.LLM(folder(case), shared_device(backend), **sizes)
     prompts = [SYSTEM[: (140, 140, 0, 70)[i % 4]] + random_ids(9 + 7 * i, seed=i) for i in range(6)]
@@ -63,9 +63,9 @@ def test_a_crowd_with_prefix_hits_and_preemption_changes_no_bit(backend, folder,
         llm._engine.step()
     forced = [(request, drawn) for request, _ in submitted[-2:] for drawn in (3, 12)]
     while llm._engine.busy:
-        for request, drawn in [x for x in forced if x[0].seat and x[0].drawn >= x[1]]:
+        for request, drawn in [x for x in forced if x[0].allocation and x[0].drawn >= x[1]]:
             forced.remove((request, drawn))
-            if request.seat:
+            if request.allocation:
                 scheduler.preempt(request)
         llm._engine.step()
     found = [Update.joined(updates) for _, updates in submitted[-2:]]

@@ -2,12 +2,11 @@
 
 import functools
 import gc
-import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 

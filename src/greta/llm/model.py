@@ -116,7 +116,7 @@ class Model:
             if block.state
         }
         states = [
-            own[prefix] if block.state else own.get(f"blk.{block.lender}.")
+            own[prefix] if block.state else own.get(f"blk.{block.kv_source}.")
             for prefix, block in self.config.sublayers()
         ]
         return Cache(capacity, states)

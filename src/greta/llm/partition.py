@@ -261,7 +261,7 @@ def _cuts(config: Config) -> list[int]:
         cut
         for index, layer in enumerate(config.layers)
         for block in layer.blocks
-        if block.lender is not None
-        for cut in range(block.lender + 1, index + 1)
+        if block.kv_source is not None
+        for cut in range(block.kv_source + 1, index + 1)
     }
     return [cut for cut in range(len(config.layers) + 1) if cut not in inside]

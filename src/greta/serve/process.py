@@ -130,7 +130,7 @@ class _Process:
             self._busy,
             len(scheduler.running),
             len(scheduler.waiting) + len(scheduler.arrivals),
-            scheduler.seats.pages.count - scheduler.seats.pages.idle,
+            scheduler.cache_manager.pages.count - scheduler.cache_manager.pages.idle,
             {name: n for name, n in telemetry.counters().items() if name.startswith("llm.")},
         )
         self._connection.send(Report(updates, status))

@@ -29,7 +29,7 @@ class Queue {
     });
   }
 
-  // The same for a caller that is about to wait. If the queue is idle, the caller takes the place
+  // Submits for a caller that is about to wait. If the queue is idle, the caller takes the place
   // of its thread, so neither has to be woken. Such work alternates with a GPU's, so the workers
   // stay awake for longer.
   void run(const Command* commands, size_t count, uint64_t ticket) {
@@ -40,7 +40,7 @@ class Queue {
     reach(ticket);
   }
 
-  // Brief commands run at once if the queue is idle, and then the answer is true.
+  // Brief commands run at once if the queue is idle, in which case this returns true.
   bool replay(const Relocatable& relocatable, const uint64_t* addresses, uint64_t ticket) {
     const bool at_once = relocatable.brief && completed_ == submitted_;
     submitted_ = ticket;

@@ -7,7 +7,7 @@
 
 namespace greta {
 
-// Word `at` of the arguments is `offset` past the address of a slot.
+// A relocation: word `at` of the arguments is a slot's address plus `offset`.
 struct Pointer {
   uint64_t at, slot, offset;
 };

@@ -93,7 +93,7 @@ class ThreadPool {
   void abandon() { abandoned_ = true; }
 
  private:
-  // A barrier counts finished tasks, not threads, so a worker that the system has put aside holds
+  // A barrier counts finished tasks, not threads, so a worker that the OS has descheduled holds
   // nobody up unless it is inside a task.
   struct Job {
     Job(const Command* commands, uint64_t tasks) : commands(commands), tasks(tasks) {}

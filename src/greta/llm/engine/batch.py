@@ -108,7 +108,10 @@ class Shapes:
                 yield StepShape("prefill", rows, width, columns, self._last_only)
 
     def _columns(self, rows: Sequence[Row]) -> int:
-        columns, needed = _COLUMNS, max((len(row.request.seated.pages) for row in rows), default=0)
+        columns, needed = (
+            _COLUMNS,
+            max((len(row.request.allocated.pages) for row in rows), default=0),
+        )
         while columns < needed:
             columns *= 4
         return min(columns, self._context_pages)

@@ -13,13 +13,13 @@ import numpy as np
 from greta.dtypes import Array
 from greta.errors import DeviceLost, Error
 from greta.llm.engine.batch import Shapes
+from greta.llm.engine.cache_manager import CacheManager
 from greta.llm.engine.grammar import Grammar, Grammars
 from greta.llm.engine.job import Job, Sampling, Update, follow
 from greta.llm.engine.reasoning import ReasoningLimit
 from greta.llm.engine.request import Request
 from greta.llm.engine.runner import Flight, Runner
 from greta.llm.engine.scheduler import Scheduler
-from greta.llm.engine.seats import Seats
 from greta.llm.engine.speculation import Speculator
 from greta.llm.engine.text import Text
 from greta.llm.layers.state import GRID, pages_for
@@ -40,8 +40,8 @@ class Engine:
         config = self.model.config
         chunk = max(chunk, GRID) if config.recurrent else chunk
         shapes = Shapes(self.model, sequences, chunk, pages_for(loaded.context))
-        seats = Seats(loaded.capacity, config.window, config.recurrent, chunk)
-        self.scheduler = Scheduler(seats, shapes)
+        cache_manager = CacheManager(loaded.capacity, config.window, config.recurrent, chunk)
+        self.scheduler = Scheduler(cache_manager, shapes)
         self.runner = Runner(self.model, self.cache, shapes, self.scheduler.retry)
         self.speculator = Speculator(loaded.drafting, self.model, self.scheduler, self.runner)
         self._owners = itertools.count()

@@ -17,7 +17,7 @@ def prefix_keys(tokens: Sequence[int]) -> list[bytes]:
     return keys
 
 
-class Pages:
+class PagePool:
     """A reference-counted pool of pages (vLLM's blocks), or of a recurrent layer's slots."""
 
     def __init__(self, count: int) -> None:

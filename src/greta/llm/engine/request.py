@@ -18,7 +18,7 @@ KEPT_STATES = 256
 
 
 @dataclass
-class Seat:
+class CacheAllocation:
     """A running request's cache allocation: its page tables and its recurrent state's slots."""
 
     pages: "array[int]"
@@ -58,7 +58,7 @@ class Request:
         # How many tokens the model runs at most. An answer's last token is never fed back.
         self.last = self.prompt_length + max(job.limit + self.drawn - 1, 0)
         self.certain = self.last  # Tokens after this many are tentative, and may be undone.
-        self.seat: Seat | None = None
+        self.allocation: CacheAllocation | None = None
         self.cached = 0  # how many tokens are in the KV cache, once the scheduled steps have run
         self.reused = 0  # how many prompt tokens came from the prefix cache
         self.trusts_cache = True  # whether it may use the prefix cache
@@ -85,9 +85,9 @@ class Request:
         return self.prompt_length + self.drawn
 
     @property
-    def seated(self) -> Seat:
-        assert self.seat
-        return self.seat
+    def allocated(self) -> CacheAllocation:
+        assert self.allocation
+        return self.allocation
 
     @cached_property
     def keys(self) -> list[bytes]:

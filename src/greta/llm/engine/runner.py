@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from greta import telemetry
 from greta.errors import ModelError, OutOfMemory
 from greta.llm.engine.batch import Batch, Row, Shapes, StepShape
-from greta.llm.engine.reader import Reader, scored
+from greta.llm.engine.readback import Readback, scored
 from greta.llm.engine.request import Request
 from greta.llm.engine.steering import Steering
 from greta.llm.engine.step import Drawn, Step
@@ -48,7 +48,7 @@ class Runner:
         self._model, self._cache, self._shapes = model, cache, shapes
         self._rows = max(shapes.decode_rows, shapes.prefill_rows)
         self._drawn = Drawn(self._stages[0], self._stages[-1], self._rows)
-        self._reader = Reader(model, self._stages[-1], self._fail)
+        self._readback = Readback(model, self._stages[-1], self._fail)
         self._steps: dict[StepShape, Step] = {}
         self._side = 0
         self._draining = False
@@ -79,10 +79,10 @@ class Runner:
         flight.step.finish(flight.side, self.eager)
         self._steer(flight, [i for i, row in enumerate(rows) if row.draft is None])
         if flight.batch.shape.phase == "prefill":
-            self._reader.keep_states(rows, flight.step.hidden)
-            self._reader.read_prompts(rows, flight.step.hidden)
+            self._readback.keep_states(rows, flight.step.hidden)
+            self._readback.read_prompts(rows, flight.step.hidden)
         else:
-            self._reader.read_answers(rows, flight.step.logits)
+            self._readback.read_answers(rows, flight.step.logits)
         # A chunk in the middle of a prompt samples nothing, so only the first stage is awaited.
         # Once that stage has read its inputs, the next chunk can follow, which keeps every stage
         # busy.
@@ -146,7 +146,7 @@ class Runner:
                 request.accept(token, scored(logprobs[index], best[index]) if wanted else None)
                 accepted += 1
             elif not request.job.limit and row.stop == request.last:
-                self._reader.end(request)
+                self._readback.end(request)
         telemetry.count(f"{self._counters}.tokens_generated", accepted)
 
     def _synchronize(self) -> None:

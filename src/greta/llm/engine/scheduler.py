@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from greta import telemetry
 from greta.llm.engine.batch import Batch, Row, Shapes
+from greta.llm.engine.cache_manager import CacheManager
 from greta.llm.engine.request import Request
-from greta.llm.engine.seats import Seats
 from greta.llm.engine.waiting import Waiting
 
 Drafts: TypeAlias = Mapping[Request, Sequence[int]]  # each request's draft tokens
@@ -29,8 +29,8 @@ class Scheduler:
     queued. Other threads may use only `arrivals` and `cancel`.
     """
 
-    def __init__(self, seats: Seats, shapes: Shapes, counters: str = "llm") -> None:
-        self.seats, self.shapes, self._counters = seats, shapes, counters
+    def __init__(self, cache_manager: CacheManager, shapes: Shapes, counters: str = "llm") -> None:
+        self.cache_manager, self.shapes, self._counters = cache_manager, shapes, counters
         self.arrivals: deque[Request] = deque()
         self.waiting = Waiting()
         self.running: list[Request] = []  # the oldest first
@@ -64,26 +64,26 @@ class Scheduler:
         if batch and batch.shape.phase == "prefill":
             served = {row.request.owner for row in batch.rows}
             self._passed_over = any(served != {request.owner} for request in self._decoding())
-        self.seats.end_step()
+        self.cache_manager.end_step()
         return batch
 
     def settle(self) -> None:
         """Roll back the rejected drafts."""
         for request in self.running:
-            if request.seated.trail and not request.outcome:
-                self.seats.rewind(request, len(request.ids) - 1)
+            if request.allocated.trail and not request.outcome:
+                self.cache_manager.rewind(request, len(request.ids) - 1)
                 request.drawn = len(request.ids) - request.prompt_length
 
     def retire(self) -> None:
         for request in [request for request in self.running if request.outcome]:
-            self._unseat(request)
+            self._release(request)
         if self._cancellations:
             self._cancellations = False
             self.waiting.drop_ended()
 
     def preempt(self, request: Request) -> None:
         self.waiting.add(request, first=True)
-        self._unseat(request)
+        self._release(request)
         telemetry.count(f"{self._counters}.preemptions")
 
     def retry(self, request: Request) -> bool:
@@ -93,7 +93,7 @@ class Scheduler:
         zero does not hide an infinite value from the tokens before it. The request is then retried
         once, without the prefix cache.
         """
-        self.seats.forget(request)
+        self.cache_manager.forget(request)
         reached = request.read + 1 if request.job.answer else len(request.ids)
         # Output that has been delivered cannot be taken back.
         if not request.reused or reached > request.prompt_length:
@@ -108,7 +108,7 @@ class Scheduler:
     def reset(self) -> None:
         """Drop the running requests, and empty the KV cache."""
         self.running = []
-        self.seats.reset()
+        self.cache_manager.reset()
         self._cancellations = True
 
     def _prefill(self) -> Batch | None:
@@ -120,11 +120,11 @@ class Scheduler:
         newcomers = iter(lambda: self._admit_next(rows * width), None)
         for request in chain(filter(None, [first]), list(begun), newcomers):
             start = request.cached
-            if (stop := self.seats.cut(request, rows * width)) == start:
+            if (stop := self.cache_manager.cut(request, rows * width)) == start:
                 break
             spans.append(self._book(request, stop))
             if self.shapes.causal:  # An encoder's keys depend on the tokens after them.
-                self.seats.offer(request, start, stop)
+                self.cache_manager.offer(request, start, stop)
             if not (rows := rows - -(-(stop - start) // width)):
                 break
         return self.shapes.prefill(spans) if spans else None
@@ -160,9 +160,10 @@ class Scheduler:
             self._grow(request, min(request.length, request.cached + self.shapes.decode_rows))
         rows, spare, drafts = [], self.shapes.decode_rows - len(self.running), draft()
         for request in ready:
-            if request.seat:  # Otherwise it has been preempted.
+            if request.allocation:  # Otherwise it has been preempted.
                 replayed = min(spare, min(request.length, request.last) - request.cached - 1)
-                guessed = self._seat_drafts(request, drafts.get(request, ())[: spare - replayed])
+                wanted = drafts.get(request, ())[: spare - replayed]
+                guessed = self._allocate_drafts(request, wanted)
                 rows += [self._book(request, request.cached + 1) for _ in range(1 + replayed)]
                 rows += [self._book_draft(request, token) for token in guessed]
                 spare -= replayed + len(guessed)
@@ -171,23 +172,23 @@ class Scheduler:
     def _book(self, request: Request, stop: int) -> Row:
         draws = stop == request.length and request.job.limit > 0
         if stop > request.certain:
-            slots = self.seats.advance_tentatively(request)
+            slots = self.cache_manager.advance_tentatively(request)
         else:
-            slots = self.seats.advance(request, stop)
+            slots = self.cache_manager.advance(request, stop)
         row = Row(request, request.cached, stop, draws, request.attempt, slots)
         request.cached = stop
         request.drawn += draws
         return row
 
-    def _seat_drafts(self, request: Request, tokens: Sequence[int]) -> Sequence[int]:
+    def _allocate_drafts(self, request: Request, tokens: Sequence[int]) -> Sequence[int]:
         """The drafts that the cache has room for. No request is preempted for a draft."""
-        count = max(0, int(min(len(tokens), self.seats.spare_slots(len(self.running)))))
-        while count and not self.seats.grow(request, request.length + count):
+        count = max(0, int(min(len(tokens), self.cache_manager.spare_slots(len(self.running)))))
+        while count and not self.cache_manager.grow(request, request.length + count):
             count -= 1
         return tokens[:count]
 
     def _book_draft(self, request: Request, token: int) -> Row:
-        start, slots = request.cached, self.seats.advance_tentatively(request)
+        start, slots = request.cached, self.cache_manager.advance_tentatively(request)
         request.cached += 1
         return Row(request, start, start + 1, True, request.attempt, slots, token)
 
@@ -205,7 +206,7 @@ class Scheduler:
         if len(self.running) == self.shapes.sequences:
             return False
         # Leave a free page for each running request, or the new one would be preempted at once.
-        if not self.seats.admit(request, spare=len(self.running)):
+        if not self.cache_manager.admit(request, spare=len(self.running)):
             return False
         begun = request.drawn > len(request.job.answer)
         request.reused = request.reused if begun else request.cached
@@ -216,13 +217,13 @@ class Scheduler:
 
     def _grow(self, request: Request, stop: int) -> None:
         """Preempt until the request's tokens up to `stop` fit, or it is itself preempted."""
-        while request.seat and not self.seats.grow(request, stop):
+        while request.allocation and not self.cache_manager.grow(request, stop):
             self.preempt(self._victim())
 
     def _victim(self) -> Request:
         shares = Counter(request.owner for request in self.running)
         return max(reversed(self.running), key=lambda request: shares[request.owner])
 
-    def _unseat(self, request: Request) -> None:
+    def _release(self, request: Request) -> None:
         self.running.remove(request)
-        self.seats.release(request)
+        self.cache_manager.release(request)

@@ -15,7 +15,7 @@ from greta.runtime.tensor import Tensor
 
 
 @dataclass
-class _Seat:
+class _Entry:
     """A request's row in the tables. `known` is how many of its tokens they account for."""
 
     slot: int
@@ -44,7 +44,7 @@ class Steering:
         self._slots, self._seen, self._factors, self._bias, self._allowed = (
             table.numpy() for table in self._tables.values()
         )
-        self._seats: OrderedDict[Request, _Seat] = OrderedDict()  # least recently used first
+        self._entries: OrderedDict[Request, _Entry] = OrderedDict()  # least recently used first
 
     def apply(self, logits: Tensor) -> Tensor:
         slots, *tables = self._tables.values()
@@ -55,34 +55,34 @@ class Steering:
         self._slots[:] = -1
         for index, request in rows.items():
             if not request.outcome:
-                seat = self._seats.get(request) or self._seat(request)
-                self._seats.move_to_end(request)
+                entry = self._entries.get(request) or self._enter(request)
+                self._entries.move_to_end(request)
                 try:
-                    self._catch_up(request, seat)
+                    self._catch_up(request, entry)
                 except Error as error:
                     request.end(error)
                 else:
-                    self._slots[index] = seat.slot
+                    self._slots[index] = entry.slot
 
-    def _seat(self, request: Request) -> _Seat:
-        full = len(self._seats) == len(self._bias)
-        slot = self._seats.popitem(last=False)[1].slot if full else len(self._seats)
+    def _enter(self, request: Request) -> _Entry:
+        full = len(self._entries) == len(self._bias)
+        slot = self._entries.popitem(last=False)[1].slot if full else len(self._entries)
         sampling = request.job.sampling
         self._seen[slot], self._bias[slot] = 0, 0
         self._factors[slot] = 1 / sampling.repetition_penalty, sampling.repetition_penalty
         self._bias[slot, list(sampling.logit_bias)] = list(sampling.logit_bias.values())
-        seat = self._seats[request] = _Seat(slot)
-        return seat
+        entry = self._entries[request] = _Entry(slot)
+        return entry
 
-    def _catch_up(self, request: Request, seat: _Seat) -> None:
+    def _catch_up(self, request: Request, entry: _Entry) -> None:
         sampling = request.job.sampling
         if sampling.repetition_penalty != 1:
-            word, bit = np.divmod(np.array(request.ids[seat.known :], np.int32), 32)
-            np.bitwise_or.at(self._seen[seat.slot], word, 1 << bit)
-        for token in request.ids[max(seat.known, request.prompt_length) :]:
-            seat.uses[token] += 1
-            penalty = sampling.presence_penalty + sampling.frequency_penalty * seat.uses[token]
-            self._bias[seat.slot, token] = sampling.logit_bias.get(token, 0) - penalty
-        seat.known = len(request.ids)
+            word, bit = np.divmod(np.array(request.ids[entry.known :], np.int32), 32)
+            np.bitwise_or.at(self._seen[entry.slot], word, 1 << bit)
+        for token in request.ids[max(entry.known, request.prompt_length) :]:
+            entry.uses[token] += 1
+            penalty = sampling.presence_penalty + sampling.frequency_penalty * entry.uses[token]
+            self._bias[entry.slot, token] = sampling.logit_bias.get(token, 0) - penalty
+        entry.known = len(request.ids)
         mask = request.allowed()
-        self._allowed[seat.slot] = -1 if mask is None else mask[: self._allowed.shape[1]]
+        self._allowed[entry.slot] = -1 if mask is None else mask[: self._allowed.shape[1]]

@@ -175,12 +175,10 @@ class Step:
                 sources[index] = request.row
             else:
                 ids[index, start - stop :] = request.ids[start:stop]
-            seat = request.seated
-            table[index, : len(seat.pages)] = seat.pages
+            own = request.allocated
+            table[index, : len(own.pages)] = own.pages
             if self._windowed:
-                host["window_table"][index, seat.first : seat.first + len(seat.window)] = (
-                    seat.window
-                )
+                host["window_table"][index, own.first : own.first + len(own.window)] = own.window
             if draws:
                 request.row = index
             if "preceding" in host and (known := request.preceding):

@@ -36,9 +36,11 @@ class Waiting:
         """The head of each owner's queue, ordered by fewest running sequences and then by age."""
         if not self._lines:
             return []
-        seats = Counter(request.owner for request in running)
-        heads = (self._lines[o][0] for o in sorted(self._lines, key=lambda o: (seats[o], o)))
-        return [r for r in heads if not r.job.has_grammar or seats[r.owner] < self.most_constrained]
+        active = Counter(request.owner for request in running)
+        heads = (self._lines[o][0] for o in sorted(self._lines, key=lambda o: (active[o], o)))
+        return [
+            r for r in heads if not r.job.has_grammar or active[r.owner] < self.most_constrained
+        ]
 
     def drop_ended(self) -> None:
         kept = [request for request in self if not request.outcome]

@@ -58,8 +58,8 @@ def _mixers(
     s: Settings, layers: list[Settings], slides: list[bool], first_shared: int
 ) -> list[SelfAttention]:
     full, local = rope.blocks_by_layer(s)
-    lenders = {sliding: i for i, sliding in enumerate(slides[:first_shared])}
-    if set(slides) - lenders.keys():
+    kv_sources = {sliding: i for i, sliding in enumerate(slides[:first_shared])}
+    if set(slides) - kv_sources.keys():
         raise s.wrong("num_kv_shared_layers", "few enough to leave keys to each kind of layer")
     return [
         attention(
@@ -67,7 +67,7 @@ def _mixers(
             local if sliding else full,
             window=s.count("sliding_window") if sliding else None,
             values_are_keys=s.flag("attention_k_eq_v") and not sliding,
-            lender=lenders[sliding] if i >= first_shared else None,
+            kv_source=kv_sources[sliding] if i >= first_shared else None,
             softmax_scale=1,
             **dict.fromkeys(("qk_norm", "v_norm", "post_norm"), norm(s)),
         )

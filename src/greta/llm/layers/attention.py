@@ -81,7 +81,7 @@ class SelfAttention(Sublayer):
     def _rows(self) -> dict[str, int]:
         """The output size of each projection that the block has."""
         q, kv = self.heads * self.head_dim * (1 + self.gated), self.kv_heads * self.head_dim
-        names = ("attn_k", "attn_v")[: 2 - self.values_are_keys] if self.lender is None else ()
+        names = ("attn_k", "attn_v")[: 2 - self.values_are_keys] if self.kv_source is None else ()
         return {"attn_q": q, **dict.fromkeys(names, kv)}
 
     def own_tensors(self, hidden: int) -> Iterator[Wanted]:
@@ -92,8 +92,8 @@ class SelfAttention(Sublayer):
             if self.qk_norm and name in rows:
                 size = rows[name] if self.qk_norm_spans_heads else self.head_dim
                 yield self.qk_norm.tensor(f"{name}_norm", size)
-        if self.lender is not None:  # Some files still hold the unused K and V weights.
-            for wanted in replace(self, lender=None).own_tensors(hidden):
+        if self.kv_source is not None:  # Some files still hold the unused K and V weights.
+            for wanted in replace(self, kv_source=None).own_tensors(hidden):
                 for name, shape in wanted.shapes().items():
                     if name.startswith(("attn_k", "attn_v")):
                         yield Converted(name, shape, lambda unused: {})
@@ -107,7 +107,7 @@ class SelfAttention(Sublayer):
     @property
     def state(self) -> Pages | None:
         own = Pages(self.kv_heads, self.head_dim, "attn_k", self.window)
-        return own if self.lender is None else None
+        return own if self.kv_source is None else None
 
     @property
     def beyond_portable(self) -> str | None:
@@ -190,7 +190,7 @@ class SelfAttention(Sublayer):
             return gemm(x.reshape(-1, len(matrix)), matrix, phase=run.phase).reshape(x.shape)
 
         q = heads["attn_q"][..., : self.head_dim]
-        if self.lender is not None:
+        if self.kv_source is not None:
             return apart(q, "attn_q").transpose(1, 2)
         k, v = heads["attn_k"], heads.get("attn_v", heads["attn_k"])
         if self.v_norm:

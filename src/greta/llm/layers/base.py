@@ -36,7 +36,7 @@ class Sublayer(ABC):
     causal: bool = True  # A token's result does not depend on the tokens after it.
     norm_names: tuple[str, str, str]  # of the three norms' tensors
     ends_scaled: bool = False  # Finally, the residual stream is multiplied by a learned scalar.
-    lender: int | None = None  # with KV sharing, the earlier layer whose cache it reads
+    kv_source: int | None = None  # with KV sharing, the earlier layer whose cache it reads
 
     @abstractmethod
     def own_tensors(self, hidden: int) -> Iterator[Wanted]:

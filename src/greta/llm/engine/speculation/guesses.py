@@ -17,7 +17,7 @@ class Guess(NamedTuple):
     kind: int  # a confidence bucket, which has its own acceptance rate
 
 
-class Odds:
+class AcceptanceRates:
     """One request's running acceptance rate for each kind of guess.
 
     The rates are updated from the tokens that follow, whether or not a step verified the guesses. A
@@ -53,7 +53,7 @@ class Odds:
 
 class Quota(NamedTuple):
     most: int  # the most guesses to make
-    odds: Odds
+    rates: AcceptanceRates
 
 
 class Drafter(ABC):

@@ -7,11 +7,11 @@ from itertools import takewhile
 
 from greta.llm import drafting
 from greta.llm.engine.batch import Shapes
+from greta.llm.engine.cache_manager import CacheManager
 from greta.llm.engine.job import Job, Sampling, Update
 from greta.llm.engine.request import Request
 from greta.llm.engine.runner import Runner
 from greta.llm.engine.scheduler import Scheduler
-from greta.llm.engine.seats import Seats
 from greta.llm.engine.speculation.guesses import Drafter, Guess, Quota
 from greta.llm.layers.state import pages_for
 from greta.llm.model import Model
@@ -43,8 +43,8 @@ class ModelDrafter(Drafter):
         config, self._vocabulary = model.config, target.config.vocabulary
         self._reads_states, self._own_vocabulary = bool(config.mtp_input), config.vocabulary
         shapes = Shapes(model, self.sequences, drafting.CHUNK, pages_for(self._context))
-        seats = Seats(capacity, config.window, config.recurrent, drafting.CHUNK)
-        self._scheduler = Scheduler(seats, shapes, counters="drafter")
+        cache_manager = CacheManager(capacity, config.window, config.recurrent, drafting.CHUNK)
+        self._scheduler = Scheduler(cache_manager, shapes, counters="drafter")
         cache = model.new_cache(capacity)
         self._runner = Runner(model, cache, shapes, lambda _: False, [stream], counters="drafter")
         self._shadows: dict[Request, _Shadow] = {}
@@ -57,11 +57,11 @@ class ModelDrafter(Drafter):
             self._runner.complete(flight)
             self._runner.collect(flight)
             for request, shadow in shadows.items():
-                own, (most, odds) = guesses[request], quotas[request]
+                own, (most, rates) = guesses[request], quotas[request]
                 if not (guess := self._take(shadow)):
                     continue
                 own.append(guess)
-                if len(own) < min(most, drafting.MOST) and odds.chances(own)[-1] >= _GOES_ON_FROM:
+                if len(own) < min(most, drafting.MOST) and rates.chances(own)[-1] >= _GOES_ON_FROM:
                     shadow.request.last += 1
         self.built = self._runner.built
         return guesses
@@ -127,7 +127,7 @@ class ModelDrafter(Drafter):
         on the target's.
         """
         own, length = shadow.request, len(request.ids) - shadow.first
-        if not own.seat or not own.certain < length <= own.certain + _CATCH_UP:
+        if not own.allocation or not own.certain < length <= own.certain + _CATCH_UP:
             return False
         start = shadow.first + own.certain
         if length + drafting.MOST > self._context or self._earliest(request) > start:
@@ -136,7 +136,7 @@ class ModelDrafter(Drafter):
         ran = () if self._reads_states else own.ids[own.certain : own.cached]
         pairs = zip(ran, news[:-1], strict=False)
         right = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        self._scheduler.seats.rewind(own, own.certain + right)
+        self._scheduler.cache_manager.rewind(own, own.certain + right)
         own.ids[own.certain :] = news
         return True
 

@@ -12,8 +12,8 @@ from greta.llm.drafting import Drafting
 from greta.llm.engine.request import Request
 from greta.llm.engine.runner import Flight, Runner
 from greta.llm.engine.scheduler import Drafts, Scheduler
-from greta.llm.engine.speculation.guesses import Drafter, Guess, Odds, Quota
-from greta.llm.engine.speculation.ledger import Ledger, TimedLedger
+from greta.llm.engine.speculation.costs import FixedCosts, MeasuredCosts
+from greta.llm.engine.speculation.guesses import AcceptanceRates, Drafter, Guess, Quota
 from greta.llm.engine.speculation.lookup import Lookup
 from greta.llm.engine.speculation.model import ModelDrafter
 from greta.llm.layers.state import DECODE_ROWS
@@ -33,8 +33,8 @@ class Speculator:
         elif drafting:
             self.drafter = Lookup()
         self._backs_off = bool(drafting and drafting.backs_off)
-        self.ledger = TimedLedger() if self._backs_off else Ledger()
-        self._odds: dict[Request, Odds] = {}
+        self.costs = MeasuredCosts() if self._backs_off else FixedCosts()
+        self._rates: dict[Request, AcceptanceRates] = {}
         self._guessing: float | None = None  # seconds spent drafting, if this step drafted
         self._built = 0
 
@@ -46,7 +46,7 @@ class Speculator:
             return True
         # Skip the guess at the token that the running step is sampling.
         chances = {
-            r: self._odds[r].chances(guesses)[r.length - len(r.ids) :]
+            r: self._rates[r].chances(guesses)[r.length - len(r.ids) :]
             for r, guesses in self._guess(self.drafter, quotas).items()
         }
         return bool(self._choose(chances))
@@ -57,21 +57,23 @@ class Speculator:
             return {}
         started = time.perf_counter()
         guesses = self._guess(self.drafter, quotas)
-        counts = self._choose({r: self._odds[r].chances(own) for r, own in guesses.items()})
+        counts = self._choose({r: self._rates[r].chances(own) for r, own in guesses.items()})
         self._guessing = time.perf_counter() - started
         return {r: [guess.token for guess in guesses[r][:count]] for r, count in counts.items()}
 
     def watch(self) -> None:
         """Update the per-request state if the running requests have changed."""
         running = self._scheduler.running
-        if not self.drafter or list(self._odds) == running:
+        if not self.drafter or list(self._rates) == running:
             return
-        self._odds = {r: self._odds.get(r) or Odds(self.drafter.priors) for r in running}
+        self._rates = {
+            r: self._rates.get(r) or AcceptanceRates(self.drafter.priors) for r in running
+        }
         self.drafter.watch(running)
-        self.ledger.changed()
+        self.costs.changed()
 
     def review(self, previous: Flight | None, flight: Flight | None, seconds: float) -> None:
-        """Update the counters and the ledger. `seconds` is the time taken to launch `flight` and to
+        """Update the counters and the costs. `seconds` is the time taken to launch `flight` and to
         collect `previous`, or with drafts `flight` itself."""
         guessing, self._guessing = self._guessing, None
         if not self.drafter or not flight or flight.batch.shape.phase != "decode":
@@ -85,28 +87,28 @@ class Speculator:
             telemetry.count("llm.draft_tokens_accepted", flight.confirmed)
         if guessing is None:
             is_steady = is_usual and previous and previous.batch.shape == batch.shape
-            self.ledger.plain_step(seconds if is_steady else None)
+            self.costs.plain_step(seconds if is_steady else None)
         elif is_usual:
             requests = len(batch.rows) - drafts
             base, gained = self._scheduler.shapes.padded(requests), flight.confirmed / requests
             if drafts:
-                self.ledger.drafted(base, batch.shape.rows, gained, guessing, seconds)
+                self.costs.drafted(base, batch.shape.rows, gained, guessing, seconds)
             else:
-                self.ledger.drafted_in_vain(guessing)
+                self.costs.drafted_in_vain(guessing)
 
     def warm_up(self) -> None:
         if self.drafter:
             self.drafter.warm_up()
 
     def reset(self) -> None:
-        self._odds, self._guessing = {}, None
+        self._rates, self._guessing = {}, None
         if self.drafter:
             self.drafter.reset()
 
     @property
     def _margin(self) -> float:
         assert self.drafter
-        return self.ledger.margin(is_free=not self.drafter.uses_device)
+        return self.costs.margin(is_free=not self.drafter.uses_device)
 
     def _quotas(self) -> dict[Request, Quota]:
         """How many guesses each request may get. There are none while any request is in prefill or
@@ -118,13 +120,14 @@ class Speculator:
             return {}
         if any(r.cached < r.length - 1 or r.cached < r.prompt_length for r in running):
             return {}
-        spare = min(DECODE_ROWS - len(running), self._scheduler.seats.spare_slots(len(running)))
+        slots = self._scheduler.cache_manager.spare_slots(len(running))
+        spare = min(DECODE_ROWS - len(running), slots)
         most = {r: int(min(spare, r.job.limit - r.drawn - 1)) for r in running if not r.outcome}
-        return {r: Quota(count, self._odds[r]) for r, count in most.items() if count > 0}
+        return {r: Quota(count, self._rates[r]) for r, count in most.items() if count > 0}
 
     def _guess(self, drafter: Drafter, quotas: dict[Request, Quota]) -> dict[Request, list[Guess]]:
         for request, quota in quotas.items():
-            quota.odds.learn(request.ids)
+            quota.rates.learn(request.ids)
         try:
             guesses = drafter.guess(quotas)
         except OutOfMemory:
@@ -134,7 +137,7 @@ class Speculator:
             self.drafter = Lookup()
             return {}
         for request, own in guesses.items():
-            self._odds[request].note(request.ids, own)
+            self._rates[request].note(request.ids, own)
         return guesses
 
     def _choose(self, chances: Mapping[Request, Sequence[float]]) -> Counter[Request]:
@@ -145,7 +148,7 @@ class Speculator:
         best, count = self._margin * running, 0
         expected = accumulate(chance for chance, _ in ranked[: DECODE_ROWS - running])
         for taken, tokens in enumerate(expected, 1):
-            rate = (running + tokens) / self.ledger.cost(padded(running), padded(running + taken))
+            rate = (running + tokens) / self.costs.cost(padded(running), padded(running + taken))
             if rate > best:
                 best, count = rate, taken
         return Counter(request for _, request in ranked[:count])

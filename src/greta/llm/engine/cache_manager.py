@@ -4,15 +4,15 @@ import math
 from array import array
 from itertools import takewhile
 
-from greta.llm.engine.pages import Pages
-from greta.llm.engine.request import Request, Seat
+from greta.llm.engine.pages import PagePool
+from greta.llm.engine.request import CacheAllocation, Request
 from greta.llm.layers.state import GRID, PAGE_SIZE, Capacity, pages_for
 
 _TAIL = 16  # The next turn of a chat may differ in the last few tokens of this one's prompt.
 
 
-class Seats:
-    """Allocates a `Seat` for each running request, reusing a cached prefix where it can.
+class CacheManager:
+    """Allocates a `CacheAllocation` for each running request, reusing a cached prefix where it can.
 
     A prefix is reused only as far as every kind of layer can resume from it. Full attention needs
     all of its pages, and sliding-window attention those of the last window. A recurrent layer needs
@@ -25,12 +25,12 @@ class Seats:
         self.reset()
 
     def reset(self) -> None:
-        self.pages, self._windows, self._slots = self.pools = tuple(map(Pages, self._capacity))
+        self.pages, self._windows, self._slots = self.pools = tuple(map(PagePool, self._capacity))
         self._snapshots: dict[bytes, int] = {}  # those that the step being planned writes
         self._read: list[int] = []  # the snapshots that the same step reads
 
     def admit(self, request: Request, spare: int) -> bool:
-        """Allocate the request's seat, if that leaves `spare` pages free."""
+        """Allocate the request's pages and slots, if that leaves `spare` pages free."""
         # A token runs again if its logits or hidden state are needed. The last one always does.
         reusable = min(request.read, request.prompt_length - 1) // PAGE_SIZE * request.trusts_cache
         known = list(takewhile(self.pages.knows, request.keys[:reusable]))
@@ -49,59 +49,59 @@ class Seats:
         pages, windows, slots = (
             pool.acquire(*claim) for pool, claim in zip(self.pools, claims, strict=True)
         )
-        seat = Seat(array("i", pages), array("i", windows), first)
+        own = CacheAllocation(array("i", pages), array("i", windows), first)
         if self._recurrent:
-            seat.slot, seat.source = slots[-1], slots[0] if hit else -1
-            seat.stops = self._stops(request, cached, len(known) * PAGE_SIZE)
-        request.seat, request.cached = seat, cached
+            own.slot, own.source = slots[-1], slots[0] if hit else -1
+            own.stops = self._stops(request, cached, len(known) * PAGE_SIZE)
+        request.allocation, request.cached = own, cached
         return True
 
     def grow(self, request: Request, stop: int) -> bool:
         """Allocate pages for the tokens up to `stop`, and free those behind the sliding window."""
-        seat = request.seated
-        if not _extend(self.pages, seat.pages, pages_for(stop)):
+        own = request.allocated
+        if not _extend(self.pages, own.pages, pages_for(stop)):
             return False
         if not self._window:
             return True
-        for _ in range(self._first_page(request.cached - len(seat.trail)) - seat.first):
-            self._windows.release([seat.window.pop(0)])
-            seat.first += 1
-        return _extend(self._windows, seat.window, pages_for(stop) - seat.first)
+        for _ in range(self._first_page(request.cached - len(own.trail)) - own.first):
+            self._windows.release([own.window.pop(0)])
+            own.first += 1
+        return _extend(self._windows, own.window, pages_for(stop) - own.first)
 
     def cut(self, request: Request, room: int) -> int:
         """Where the request's next prefill chunk ends, given a budget of `room` tokens."""
         stop = min(request.prompt_length, request.cached + room)
         if self._recurrent and stop < request.prompt_length:
             stop -= stop % GRID
-        return min([stop, *(at for at in request.seated.stops if at > request.cached)])
+        return min([stop, *(at for at in request.allocated.stops if at > request.cached)])
 
     def offer(self, request: Request, start: int, stop: int) -> None:
         """Add the pages that a prefill of these tokens fills to the prefix cache."""
-        seat, low, high = request.seated, start // PAGE_SIZE, stop // PAGE_SIZE
-        self.pages.remember(seat.pages[low:high], request.keys[low:high])
+        own, low, high = request.allocated, start // PAGE_SIZE, stop // PAGE_SIZE
+        self.pages.remember(own.pages[low:high], request.keys[low:high])
         if self._window:
-            pages = seat.window[low - seat.first : high - seat.first]
+            pages = own.window[low - own.first : high - own.first]
             self._windows.remember(pages, request.keys[low:high])
 
     def advance(self, request: Request, stop: int) -> tuple[int, int]:
         """The slots that a step up to `stop` reads the recurrent state from and writes it to."""
-        seat = request.seated
-        source, seat.source = seat.source, seat.slot
-        if source not in (-1, seat.slot):
+        own = request.allocated
+        source, own.source = own.source, own.slot
+        if source not in (-1, own.slot):
             self._read.append(source)
-        if stop in seat.stops and self._slots.has_room(1):
+        if stop in own.stops and self._slots.has_room(1):
             key = request.keys[stop // PAGE_SIZE - 1]
             if key not in self._snapshots and not self._slots.knows(key):
-                seat.source = self._snapshots[key] = self._slots.acquire(1)[0]
-        return source, seat.source
+                own.source = self._snapshots[key] = self._slots.acquire(1)[0]
+        return source, own.source
 
     def advance_tentatively(self, request: Request) -> tuple[int, int]:
         """As `advance`, for one token that `rewind` may undo. The old state keeps its slot."""
-        seat = request.seated
-        seat.trail.append(seat.slot)
+        own = request.allocated
+        own.trail.append(own.slot)
         if self._recurrent:
-            seat.slot = seat.source = self._slots.acquire(1)[0]
-        return seat.trail[-1], seat.slot
+            own.slot = own.source = self._slots.acquire(1)[0]
+        return own.trail[-1], own.slot
 
     def spare_slots(self, running: int) -> float:
         """How many more tokens can be tentative. The latest snapshots are not evicted for them."""
@@ -109,9 +109,9 @@ class Seats:
 
     def rewind(self, request: Request, length: int) -> None:
         """Commit the first `length` tokens and undo the rest, whose keys will be overwritten."""
-        seat = request.seated
-        slots, seat.trail = [*seat.trail, seat.slot], []
-        seat.slot = seat.source = slots.pop(length - request.cached - 1)
+        own = request.allocated
+        slots, own.trail = [*own.trail, own.slot], []
+        own.slot = own.source = slots.pop(length - request.cached - 1)
         self._slots.release([slot for slot in slots if slot >= 0])
         request.cached = length
 
@@ -127,10 +127,10 @@ class Seats:
             pool.forget(request.keys)
 
     def release(self, request: Request) -> None:
-        seat, request.seat, request.cached = request.seated, None, 0
-        self.pages.release(seat.pages)
-        self._windows.release(seat.window)
-        self._slots.release(sorted({seat.slot, seat.source, *seat.trail} - {-1}))
+        own, request.allocation, request.cached = request.allocated, None, 0
+        self.pages.release(own.pages)
+        self._windows.release(own.window)
+        self._slots.release(sorted({own.slot, own.source, *own.trail} - {-1}))
 
     def _first_page(self, position: int) -> int:
         """The first page that a query at this position reads in a sliding-window layer."""
@@ -152,7 +152,7 @@ class Seats:
         return {stop for at in (shared, tail) if (stop := at - at % GRID) > cached}
 
 
-def _extend(pool: Pages, pages: "array[int]", count: int) -> bool:
+def _extend(pool: PagePool, pages: "array[int]", count: int) -> bool:
     if (missing := count - len(pages)) > 0:
         if not pool.has_room(missing):
             return False

@@ -16,7 +16,7 @@ from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
 
 
-class Reader:
+class Readback:
     """Each method waits for the step, but only if a request in the batch needs its results."""
 
     def __init__(self, model: Model, stream: Stream, fail: Callable[[Request, str], None]) -> None:

@@ -15,7 +15,7 @@ _FIRST_CREDIT, _MOST_CREDIT = 1.5, 30
 _WAIT = 0.05  # the cost of not overlapping a step with the next
 
 
-class Ledger:
+class FixedCosts:
     """Fixed costs, for a drafter chosen by name. No clock is read, so drafts are reproducible."""
 
     def margin(self, is_free: bool) -> float:
@@ -40,7 +40,7 @@ class Ledger:
         """Record the time spent on drafts of which none was worth a row."""
 
 
-class TimedLedger(Ledger):
+class MeasuredCosts(FixedCosts):
     """Measured costs, for `speculate="auto"`.
 
     Drafts earn credit by the time that they save, and spend it by the time that they lose. Each
