@@ -19,14 +19,14 @@ class Sequences(Struct):
     offsets: Ints
     slots: Ints
     rows: U32
-    tokens: U32  # of a row
+    tokens: U32  # per row
     slot_count: U32
 
 
 @dataclass(kw_only=True)
 class Convolution(Sequences):
     channels: U32
-    x: Rows  # It has a row for each place.
+    x: Rows  # one row per place
     weight: Floats
     state: OutFloats
     out: OutFloats
@@ -37,7 +37,7 @@ class Convolution(Sequences):
 class Delta(Sequences):
     value_heads: U32
     state: OutFloats
-    q: Rows  # These five have a row for each place.
+    q: Rows  # q, k, v, a and b have one row per place.
     k: Rows
     v: Rows
     a: Rows
@@ -53,7 +53,7 @@ class Delta(Sequences):
 
 @dataclass(kw_only=True)
 class StagedDelta(Delta):
-    """For a pair of kernels. The first works out all that does not depend on the state."""
+    """For two launches: the first computes the coefficients, which do not depend on the state."""
 
     coefficients: OutFloats
 
@@ -100,7 +100,7 @@ def delta(work: Encoder, intent: intents.GatedDelta, out: Tensor, **given: Tenso
 
 
 def cost(intent: intents.GatedDelta, out: Tensor) -> tuple[int, int]:
-    """The operations and the bytes of memory traffic, if every row is a sequence."""
+    """The FLOPs and bytes of memory traffic, assuming that every row is its own sequence."""
     state_bytes = out.nbytes // out.shape[1] * intent.key_dim
     return 7 * out.size * intent.key_dim, 2 * state_bytes + 4 * out.nbytes
 

@@ -21,11 +21,11 @@ S = TypeVar("S")
 class Type:
     cpp: str
     slang: str
-    size: int  # of one item
+    size: int  # bytes per item
     pack: Callable[[Any], Argument]
-    items: int = 1  # Several make an array in C++, and a vector in Slang.
+    items: int = 1  # More than one makes an array in C++, and a vector in Slang.
     members: Mapping[str, "Type"] = field(default_factory=dict)  # if it is a struct itself
-    listed: bool = False  # It is an array of any length, and so stands last.
+    listed: bool = False  # a variable-length array, which is therefore the last field
 
 
 class Field(NamedTuple):
@@ -38,7 +38,7 @@ class Field(NamedTuple):
 
 
 class Struct:
-    """A kernel's arguments. Each is a dataclass whose fields have the types below."""
+    """A kernel's arguments. Each subclass is a dataclass whose fields have the types below."""
 
     @classmethod
     @cache
@@ -47,7 +47,7 @@ class Struct:
         return tuple(laid_out({name: get_args(hint)[1] for name, hint in hints.items()}))
 
     def into(self, wider: type[S], **fields: Any) -> S:
-        """As a struct that has those fields besides, or in the place of its own."""
+        """A copy as the struct `wider`, with `fields` added or overridden."""
         return wider(**vars(self) | fields)
 
     def packed(self) -> dict[str, Argument]:
@@ -61,13 +61,13 @@ class Struct:
 
     @property
     def listed(self) -> int:
-        """The length of its last array."""
+        """The length of the trailing variable-length array, or 0 if there is none."""
         last = self.layout()[-1]
         return len(getattr(self, last.name)) if last.type.listed else 0
 
 
 def laid_out(types: Mapping[str, Type]) -> Iterator[Field]:
-    """With C's alignment."""
+    """The fields with their offsets, aligned as in C. A variable-length array goes last."""
     offset = 0
     for name, type_ in sorted(types.items(), key=lambda item: item[1].listed):
         offset += -offset % min(type_.size, 8)
@@ -76,7 +76,7 @@ def laid_out(types: Mapping[str, Type]) -> Iterator[Field]:
 
 
 def short_name(dtype: DType) -> str:
-    """In the DType enums, such as bf16 and u8."""
+    """The type's name in the generated DType enums, such as bf16 or u8."""
     return f"{'bf' if dtype == dtypes.bfloat16 else dtype.kind}{8 * dtype.itemsize}"
 
 
@@ -136,7 +136,7 @@ def is_by_row(x: Tensor | float) -> bool:
 
 
 def by_row(terms: tuple[Tensor | float, ...]) -> int:
-    """A bit for each."""
+    """A mask with bit i set if operand i has one value per row."""
     return sum(is_by_row(x) << index for index, x in enumerate(terms))
 
 
@@ -163,7 +163,7 @@ _MATRICES = _struct(
 _STRIDED = _struct(
     "Operand", _strided, address=_ADDRESS, type=_CODE, is_number=_WORD, strides=_FOUR
 )
-VIEWS = (_ROWS, _MATRICES, _STRIDED)  # Each family adds methods to these.
+VIEWS = (_ROWS, _MATRICES, _STRIDED)  # Each kernel family adds methods to these.
 
 U32: TypeAlias = Annotated[int, _WORD]
 U32x3: TypeAlias = Annotated[tuple[int, ...], _THREE]
@@ -172,7 +172,7 @@ U64: TypeAlias = Annotated[int, Type("uint64_t", "uint64_t", 8, np.uint64)]
 F32: TypeAlias = Annotated[float, Type("float", "float", 4, lambda x: np.float32(float(x)))]
 Code: TypeAlias = Annotated[DType, _CODE]
 
-# A pointer is null for an operand that was left out. Kernels write only those named Out.
+# A pointer is null for an omitted operand. Kernels write only through the types named Out*.
 _Pointee: TypeAlias = Tensor | None
 _INTS = (dtypes.int32, dtypes.uint32)
 Address: TypeAlias = Annotated[_Pointee, _ADDRESS]
@@ -194,11 +194,11 @@ Rows: TypeAlias = Annotated[Tensor, _ROWS]
 OptionalRows: TypeAlias = Annotated[_Pointee, _ROWS]
 OutRows: TypeAlias = Annotated[Tensor, _written(_ROWS)]
 Matrices: TypeAlias = Annotated[Tensor, _MATRICES]
-# An epilogue's operands, as Rows. A vector has the stride 0. A number has its bits as the stride,
-# and no address. Which have one value a row, a kernel is told apart from these.
+# An epilogue's operands, as Rows. A vector has stride 0. A scalar has a null address, and its bits
+# in the stride. Which operands have one value per row is passed separately (see `by_row`).
 Terms: TypeAlias = Annotated[
     tuple[Tensor | float, ...], _listed(_struct("Rows", _term, **_ROWS.members))
 ]
-# Tensors of four axes with any strides. A number has its bits as the address.
+# Tensors of four axes with any strides. A scalar has its bits in the address field.
 Operands: TypeAlias = Annotated[tuple[Tensor | np.uint64, ...], _listed(_STRIDED)]
 OutOperand: TypeAlias = Annotated[Tensor, _written(_STRIDED)]

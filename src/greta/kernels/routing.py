@@ -27,8 +27,9 @@ class Route(Struct):
     shares: OutFloats
     experts: U32
     top_k: U32
-    rivals: U32  # A share is divided by the sum of this many of the best,
-    least_total: F32  # and of this.
+    # share = weight / (least_total + the sum of the `rivals` best experts' weights)
+    rivals: U32
+    least_total: F32
     sigmoid: U32
     groups: U32
     top_groups: U32
@@ -38,10 +39,10 @@ class Route(Struct):
 
 @dataclass(kw_only=True)
 class Mix(Struct):
-    x: Rows  # It has a row for each choice.
+    x: Rows  # one row per (token, chosen expert) pair
     out: OutRows
     residual: OptionalRows
-    shares: Floats  # Without them, each is 1.
+    shares: Floats  # the routing weights; if null, all are 1
     top_k: U32
     dim: U32
 

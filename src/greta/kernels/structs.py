@@ -34,18 +34,18 @@ from greta.kernels.fields import (
 @dataclass(kw_only=True)
 class Elementwise(Struct):
     shape: U32x4
-    out: OutOperand  # With one result a row, its last stride is 0.
+    out: OutOperand  # If there is one result per row, the last stride is 0.
     operands: Operands
 
 
 @dataclass(kw_only=True)
 class Gather(Struct):
-    """`out` gets the first operand's elements, each from as much further on as the second says."""
+    """Copies operand 0 to `out`, reading each element at the extra offset given by operand 1."""
 
     shape: U32x4
     out: OutOperand
-    reach: Address  # all that it may read
-    missing: U64  # the bits for a negative offset
+    reach: Address  # the whole source tensor, so that the runtime tracks every possible read
+    missing: U64  # the bits to write where the offset is negative
     operands: Operands
 
 
@@ -53,7 +53,7 @@ class Gather(Struct):
 class Checksum(Struct):
     x: Words
     out: OutWords
-    words: U32  # of a row
+    words: U32  # per row
 
 
 @dataclass(kw_only=True)
@@ -73,7 +73,7 @@ class Gemm(Struct):
     b: Matrices  # [columns, depth]
     out: OutRows
     m: U32
-    rows: U32  # of all the matrices
+    rows: U32  # m times the number of matrices
     columns: U32
     depth: U32
     operands: Terms  # of the epilogue
@@ -81,7 +81,7 @@ class Gemm(Struct):
 
 @dataclass(kw_only=True)
 class Linear(Struct):
-    """The product with one segment of a weight, and of an up weight if there is one."""
+    """The matmul with one segment of a weight, and of an up weight if there is one."""
 
     x: Rows  # in the form that the kernel reads
     out: OutRows
@@ -95,7 +95,7 @@ class Linear(Struct):
 
 @dataclass(kw_only=True)
 class ExpertLinear(Linear):
-    """A row of `out` is a pair: one choice of one token. Pair p reads row p / fan of x."""
+    """Each row of `out` is a (token, chosen expert) pair. Pair p reads row p / fan of x."""
 
     fan: U32
     choices: Words
@@ -108,8 +108,8 @@ class Embedding(Struct):
     ids: Rows
     table: Rows
     out: OutRows
-    start: U32  # The table is the segment from this id
-    stop: U32  # up to this one.
+    start: U32  # `table` is the segment for the ids in [start, stop).
+    stop: U32
     vocabulary: U32
     dim: U32
 
@@ -146,7 +146,7 @@ class Attention(Struct):
     k: Address
     v: Address
     out: OutAddress  # [batch, tokens, heads, v_dim]
-    page_table: Words  # Without it, sequence b is all of page b.
+    page_table: Words  # If null, page b holds all of sequence b.
     lengths: Ints
     q_strides: U32x3
     k_strides: U32x3
@@ -160,7 +160,7 @@ class Attention(Struct):
     page_size: U32
     table_width: U32
     pages: U32
-    window: U32  # 0 if not causal
+    window: U32  # the most keys that a causal query sees; 0 if not causal
     scale: F32
     v_strides: U32x3
     v_dim: U32
@@ -170,7 +170,7 @@ class Attention(Struct):
     mask: Address  # [batch, heads, tokens, keys]
     sinks: Floats
     lse: OutFloats  # [batch, tokens, heads]
-    k_scales: Address  # if k and v hold codes
+    k_scales: Address  # only for a quantised cache
     v_scales: Address
 
     @property

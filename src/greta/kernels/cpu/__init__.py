@@ -27,7 +27,7 @@ from greta.kernels.operands import tiles
 from greta.kernels.table import Encoder, Kernel, KernelFamily, Operands, with_portable
 from greta.runtime.tensor import Tensor
 
-_ELEMENTS = 16384  # of a task, as in elementwise.cpp
+_ELEMENTS = 16384  # per task, as in elementwise.cpp
 _WIDE_ROWS = 24  # as in attention.cpp
 
 
@@ -75,15 +75,18 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
 
 
 def _attention_rows(intent: Attention, queries: int, threads: int) -> int:
-    """The queries of a task, which have no bearing on the bits. Wide heads tend to share a single
-    key head, so a decode step has work for every thread only if their tiles are small."""
+    """The number of queries in a task's tile, which does not affect the bits.
+
+    Models with wide heads often have a single KV head, so a decode step has work for every thread
+    only if the tiles are small.
+    """
     if intent.wider_dim <= NARROW:
         return TILE_ROWS
     return min(max(tiles(queries, threads), 4), _WIDE_ROWS)
 
 
 def _joined(intent: Attention, q: Tensor, rows: int, threads: int) -> int:
-    """The entries of the batch that a task takes. Each thread is left two tasks or more."""
+    """How many batch entries one decode task takes, leaving at least two tasks per thread."""
     batch, heads, tokens, _ = q.shape
     if intent.phase != "decode" or intent.numerics == "portable" or tokens > 1:
         return 1

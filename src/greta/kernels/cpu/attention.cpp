@@ -1,7 +1,7 @@
-// Flash attention. A task takes a tile of the queries that share one key head.
+// Flash attention. A task takes a tile of the queries that share one KV head.
 //
-// Keys come in blocks of kPanel at absolute positions. A block that a query cannot see leaves its
-// sums as they are, so the result does not depend on which other queries are in the tile.
+// Keys are processed in blocks of kPanel at absolute positions. A fully masked block leaves a
+// query's accumulators unchanged, so its result does not depend on the other queries in the tile.
 #include "attention.h"
 
 #include "cache_codes.h"
@@ -9,7 +9,8 @@
 namespace greta {
 
 constexpr float kHidden = -1e30f;  // as in intents/attention.py
-constexpr int kWideRows = 24;  // With more, a task of wide heads would outgrow a thread's stack.
+// The queries per task for heads over kNarrow. More would overflow a thread's stack.
+constexpr int kWideRows = 24;
 
 // One block of keys and values as floats, for heads of up to kDim.
 template <int kDim>
@@ -41,7 +42,8 @@ struct KeyBlock {
     }
   }
 
-  // Key j's whole panels, which need no test for each vector. Gives how far they reach.
+  // Converts key j and its value to floats, in whole panels, which need no bounds checks. Returns
+  // the number of dimensions done.
   template <DType kType>
   INLINE size_t widen(const AttentionArguments& a, const Slot& slot, int32_t j) {
     const Elements k = Elements{a.k, kType} + slot.at, v = Elements{a.v, kType} + slot.value_at;
@@ -63,7 +65,7 @@ struct KeyBlock {
     for (size_t d = 0; d < a.v_dim; d += kPanel) (v + d).read_group(values[d / kPanel][j]);
   }
 
-  // For many queries it pays to transpose the keys.
+  // Prefill: with many queries, it pays to transpose the keys into a panel for multiply().
   void score_many(const float (*q)[kStride], size_t rows, size_t dim, Sums scores) const {
     alignas(64) float panel[kDim][kPanel];
     for (size_t d = 0; d < dim; d += kLanes) {
@@ -78,7 +80,7 @@ struct KeyBlock {
     multiply(Strided{q[0], kStride}, rows, panel[0], dim, scores[0]);
   }
 
-  // For few, it is less work to transpose their sums.
+  // Decode: with few queries, it is cheaper to run lanes along the head and then sum across lanes.
   __attribute__((noinline)) void score_few(const float (*q)[kStride], size_t rows, size_t dim,
                                            Sums scores) const {
     for (size_t r = 0; r < rows; r++) {
@@ -96,7 +98,8 @@ struct KeyBlock {
   }
 };
 
-// Where a tile is to start: after the last of these keys whose value is not finite.
+// Values before a query's window may be NaN, which a zero weight would not cancel. This scans
+// `keys` and returns the key after the last non-finite value, where the tile then starts.
 static int32_t screen(const AttentionArguments& a, const Queries& tile, Range keys) {
   for (int32_t key = keys.end - 1; key >= keys.begin; key--) {
     const Slot slot(a, tile, key, keys);
@@ -112,7 +115,7 @@ static int32_t screen(const AttentionArguments& a, const Queries& tile, Range ke
   return keys.begin;
 }
 
-// The soft cap and the mask, for query r's scores of the keys from `first` on.
+// Applies the soft cap and the mask to query r's scores for the block that starts at key `first`.
 static void adjust(const AttentionArguments& a, const Queries& tile, size_t r, size_t first,
                    float* scores) {
   const size_t stride = a.mask_strides[3];
@@ -141,7 +144,7 @@ struct Running {
   Floats total{};
   float peak = kHidden;
 
-  // Turns a block's scores into weights, and shrinks the earlier sums if the peak has risen.
+  // Turns a block's scores into weights, and rescales the accumulators if the maximum has risen.
   INLINE void absorb(float* scores, Range visible, float* sums, size_t dim) {
     Floats masked[kPanelVectors], top = splat(peak);
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
@@ -163,7 +166,8 @@ struct Running {
     }
   }
 
-  // What the sums are to be multiplied by. A sink is one more score.
+  // Returns the softmax normaliser for the accumulators, and writes the log-sum-exp if asked. A
+  // sink counts as one more score.
   float finish(float sink, float* lse) const {
     const float top = std::max(peak, sink), shrink = exp(splat(peak - top))[0];
     const float all = sum_of(total) * shrink + exp(splat(sink - top))[0];
@@ -172,7 +176,7 @@ struct Running {
   }
 };
 
-// Inlined side by side, the two sizes might each keep their room on the stack.
+// Not inlined, or the caller's frame might hold the buffers of both head sizes at once.
 template <bool kDecode, int kDim, int kRows>
 __attribute__((noinline)) void attend_tile(const AttentionArguments& a, const Queries& tile) {
   constexpr int kStride = KeyBlock<kDim>::kStride;
@@ -222,8 +226,8 @@ void attend(const AttentionArguments& a, const Queries& tile) {
   attend_tile<kDecode, kMaxDim, kWideRows>(a, tile);
 }
 
-// Takes in the next entry of the batch, if that is the same sequence one token on. Its value must
-// be finite, as the queries before it multiply that by zero.
+// Adds the next batch entry to the tile if it is the next token of the same sequence. That token's
+// value must be finite, because the earlier queries multiply it by a zero weight.
 static bool extend(const AttentionArguments& a, Queries& tile) {
   const Range keys{tile.visible(0).begin, tile.visible(tile.rows - 1).end};
   if (keys.end == 0 || tile.visible(tile.rows).end != keys.end + 1) return false;
@@ -241,7 +245,7 @@ static bool extend(const AttentionArguments& a, Queries& tile) {
 
 KERNEL(attention_prefill, AttentionArguments, task) { attend<false>(a, Queries(a, task)); }
 
-// A sequence's drafts read its keys once for all.
+// Consecutive rows of one sequence (speculative drafts) form one tile, and share their KV loads.
 KERNEL(attention_decode, AttentionArguments, task) {
   Queries tile(a, task);
   const size_t rows = tile.rows, end = std::min<size_t>(tile.first_batch + a.joined, a.batch);

@@ -13,17 +13,18 @@ struct Range {
   int32_t begin, end;
 };
 
-// Queries that share one key head. A row is a token and a head of the group. In decode, the tokens
-// may go on through several entries of the batch, if those are one sequence.
+// A tile of queries that share one KV head. Each row is a (token, query head) pair. In decode, the
+// tile may span several batch entries that are consecutive tokens of one sequence.
 struct Queries {
   const AttentionArguments& a;
   size_t group, first_batch, kv_head, first_row, rows;
-  size_t last_batch;  // Its page table has the keys of all.
+  size_t last_batch;  // This entry's page table covers the keys of the whole tile.
 
   Queries(const AttentionArguments& a, uint32_t task) : a(a), group(a.heads / a.kv_heads) {
     const size_t row_tiles = tiles(a.tokens * group, a.tile_rows);
     first_batch = task / row_tiles / a.kv_heads * a.joined, kv_head = task / row_tiles % a.kv_heads;
-    first_row = (row_tiles - 1 - task % row_tiles) * a.tile_rows;  // Late tiles see most keys.
+    // Late tiles see the most keys, so they run first.
+    first_row = (row_tiles - 1 - task % row_tiles) * a.tile_rows;
     rows = std::min<size_t>(a.tile_rows, a.tokens * group - first_row);
     last_batch = first_batch;
   }
@@ -54,8 +55,8 @@ struct Queries {
   }
 };
 
-// Where a key and its value lie. Those outside the wanted range read as zero, because unused slots
-// of the cache may hold anything.
+// The location of a key and its value in the pools. Keys outside `wanted` read as zero, because
+// unused cache slots may hold anything. A wanted key on an invalid page reads as NaN.
 struct Slot {
   size_t at, value_at;
   bool present;

@@ -5,7 +5,7 @@
 
 namespace greta {
 
-// A place among the codes, and that of its group's scale.
+// A pointer into the int8 codes, and one to the float16 scale of that code's group.
 struct CacheCodes {
   static constexpr int kGroup = 32, kVectors = kGroup / kLanes;
   static constexpr float kLargest = 127;
@@ -16,7 +16,7 @@ struct CacheCodes {
     return {codes + count, scales + count / kGroup * sizeof(uint16_t)};
   }
 
-  // The first group's, in every lane.
+  // The current group's scale, broadcast to all lanes.
   INLINE Floats scale() const {
     const Shorts repeated = Shorts{} + load<uint16_t>(scales);
     return load_f16(&repeated);
@@ -27,7 +27,7 @@ struct CacheCodes {
     UNROLL for (int i = 0; i < kGroup; i += kLanes) store(to + i, load_int8(codes + i) * factor);
   }
 
-  // A value that is not finite makes the scale NaN.
+  // Quantises one group. A non-finite value makes its scale NaN.
   INLINE void write_group(Elements from) const {
     Floats values[kVectors], peak{}, spoilt{};
     UNROLL for (int v = 0; v < kVectors; v++) {

@@ -1,4 +1,4 @@
-// The exclusive or of each row: as fast as memory can be read.
+// The XOR of each row's words. It is memory-bound, so it measures read bandwidth.
 #include "tensors.h"
 
 namespace greta {

@@ -1,21 +1,21 @@
-// The gated delta net. A task follows one sequence from token to token, in both phases.
+// Gated DeltaNet. In both phases, a task runs the recurrence of one sequence, token by token.
 //
-// A chunked rule pays where products are cheaper than loads and stores. Here a strip of the state
-// stays in the first-level cache, and the recurrence is bound by its arithmetic.
+// The chunked form pays where matmuls are cheaper than loads and stores. Here a strip of the
+// state's columns stays in the L1 cache, so the recurrence is already compute-bound.
 #include "tensors.h"
 
 namespace greta::delta {
 
-constexpr size_t kChannels = 256;  // of a task of the convolution
-constexpr size_t kColumns = 32;    // of a task's strip of the state
+constexpr size_t kChannels = 256;  // per convolution task
+constexpr size_t kColumns = 32;    // in a task's strip of the state
 constexpr size_t kMaxWidth = 8, kMaxKeyDim = 128;
 constexpr float kNormEps = 1e-6f;
 
 template <bool kDecode, class Arguments>
 struct Sequence {
   const Arguments& a;
-  size_t size, within;  // of a slot, and where the task's part of the state lies in it
-  size_t begin, end;    // its places
+  size_t size, within;  // a slot's size, and the offset of this task's part of it
+  size_t begin, end;    // the sequence's places (flat token indices, see kernels/delta.py)
 
   Sequence(const Arguments& a, size_t index, size_t size, size_t within)
       : a(a), size(size), within(within), begin(boundary(index)), end(boundary(index + 1)) {}
@@ -25,7 +25,8 @@ struct Sequence {
   }
   float* slot(uint32_t s) const { return s < a.slot_count ? a.state + s * size + within : nullptr; }
 
-  // Either is null if there is no such slot.
+  // The slots to read the initial state from, and to save the state to after `place`. Each is null
+  // if there is none.
   const float* initial() const { return slot(a.slots[begin / a.tokens * 2]); }
   float* kept_after(size_t place) const {
     return kDecode || place + 1 == end ? slot(a.slots[place / a.tokens * 2 + 1]) : nullptr;
@@ -68,7 +69,8 @@ void convolve(const ConvolutionArguments& a, uint32_t task) {
   };
   for (size_t place = sequence.begin; place < sequence.end; place++) {
     if (a.positions[place] >= 0) advance(place);
-    // Rows of the state only move towards its start, so this order overwrites none that is needed.
+    // The slot may be the one that `window` points into. Rows only move towards its start, so
+    // copying in ascending order overwrites none that is still needed.
     float* slot = sequence.kept_after(place);
     for (size_t i = 0; slot && i < kept; i++, slot += a.channels) {
       std::memmove(slot, window[i], count * sizeof(float));
@@ -80,11 +82,11 @@ void convolve(const ConvolutionArguments& a, uint32_t task) {
 KERNEL(convolution_prefill, ConvolutionArguments, task) { convolve<false>(a, task); }
 KERNEL(convolution_decode, ConvolutionArguments, task) { convolve<true>(a, task); }
 
-// Of one token in one value head. With these, q and k are read as they are.
+// The scalars of one token and value head. They let the recurrence read q and k unnormalised.
 struct Coefficients {
   float decay, beta;
   float q_scale, k_scale;
-  float overlap;  // of the scaled q and k
+  float overlap;  // the dot product of the scaled q and k
 };
 
 INLINE Coefficients* coefficients_of(const StagedDeltaArguments& a, size_t place) {
@@ -112,7 +114,7 @@ KERNEL(delta_coefficients, StagedDeltaArguments, place) {
     const float x = row_of(a.a, place)[head] + a.dt_bias[head];
     const float g = a.decay[head] * (std::max(x, 0.f) + std::log1p(std::exp(-std::abs(x))));
     Coefficients& own = coefficients_of(a, place)[head];
-    // A smaller factor than this would leave denormals, which are slow.
+    // A decay below e^-50 is flushed to zero, as it would produce denormals, which are slow.
     own.decay = g < -50 ? 0 : std::exp(g);
     own.beta = 1 / (1 + std::exp(-row_of(a.b, place)[head]));
     own.q_scale = 1 / std::sqrt((dot(q, q) + kNormEps) * a.key_dim);
@@ -129,7 +131,8 @@ void scan(const StagedDeltaArguments& a, size_t index, size_t head, size_t colum
                                                          head * size + column);
   if (sequence.begin >= sequence.end) return;
 
-  // In the slot, the rows of a strip would compete for a few sets of the cache.
+  // A contiguous copy of the strip. In the slot, its strided rows would map to only a few cache
+  // sets.
   Floats state[kMaxKeyDim][kVectors];
   const float* initial = sequence.initial();
   for (size_t d = 0; d < depth; d++) {

@@ -1,4 +1,4 @@
-"""The gated delta net on the CPU. Both phases take one token after another."""
+"""Gated DeltaNet on the CPU. Both phases are recurrent, one token at a time."""
 
 from greta import dtypes
 from greta.intents import GatedDelta, ShortConvolution

@@ -5,9 +5,9 @@
 
 namespace greta {
 
-constexpr size_t kElements = 16384;  // of a task
+constexpr size_t kElements = 16384;  // per task
 
-// Neighbours along the last axis.
+// Up to kBlock consecutive elements along the last axis.
 struct Run {
   size_t index[4], count;
 
@@ -21,7 +21,7 @@ struct Run {
     return x[offset];
   }
 
-  // A loop of its own for neighbours in memory lets the compiler take them as vectors.
+  // A separate loop for stride 1 lets the compiler vectorise it.
   template <class Each>
   INLINE void each(size_t stride, Each each) const {
     if (stride == 1) {
@@ -59,7 +59,8 @@ struct Run {
     });
   }
 
-  // The register that holds the sweep's value. `reduced` has the bits of earlier reductions.
+  // Runs one sweep (a pass over the elements), and returns the register that holds its value.
+  // `reduced` holds the bits of earlier reductions' results.
   uint32_t evaluate(const Instruction* sweep, const Operand* operands, Machine& machine,
                     const int64_t* reduced = nullptr) const {
     const auto read = [&](const Instruction& input) {
@@ -125,7 +126,7 @@ KERNEL(gather, GatherArguments, task) {
   });
 }
 
-// A reduction that is under way. Element i of a row of floats goes to lane i mod kLanes.
+// The accumulator of a row's reduction. For floats, element i goes to lane i mod kLanes.
 struct Fold {
   const Op op;
   Floats floats = splat(op == Op::row_sum ? 0 : -INFINITY);
@@ -154,14 +155,15 @@ struct Fold {
   static Floats larger(Floats x, Floats y) { return ((x > y) | (x != x)) ? x : y; }
 };
 
-// For an expression with reductions. Each takes a pass over the row, and so does the result.
+// An expression with reductions. Each reduction takes one pass over the row, and a last pass writes
+// the result.
 KERNEL(rowwise, ElementwiseArguments, row) {
   Machine machine;
   int64_t reduced[kRegisters];
   const Instruction* sweep = a.program;
   for (size_t done = 0;; done++) {
     const Instruction* end = sweep;
-    while (end->op > Op::row_max_int) end++;  // The ops that end a sweep stand first.
+    while (end->op > Op::row_max_int) end++;  // Ops that end a sweep come first in the enum.
     if (end->op == Op::result) break;
 
     Fold fold{end->op};

@@ -1,4 +1,4 @@
-// Rows of a table by id. A task is an id, and a launch is one segment of the table.
+// Embedding lookup. A task handles one id, and a launch handles one segment of the table.
 #include "formats.h"
 #include "tensors.h"
 

@@ -1,4 +1,4 @@
-// From the sums of a tile to its part of the result.
+// A matmul's epilogue: evaluates the fused expression on a tile's accumulators, and stores it.
 #pragma once
 
 #include "interpreter.h"
@@ -6,22 +6,23 @@
 
 namespace greta {
 
-// Where a strip of kPanel sums belongs in the result.
+// The position in the result of a strip: kPanel consecutive outputs of one row.
 struct Place {
   size_t row, column;
 };
 
 struct Epilogue {
-  static constexpr size_t kStrips = kBlock / kPanel;  // that are evaluated together
+  static constexpr size_t kStrips = kBlock / kPanel;  // strips per pass of the interpreter
 
   const Instruction* program;
   const Rows* operands;
   Rows out;
   size_t columns;
   bool portable;
-  uint32_t by_row;  // a bit for each operand that has one value a row
+  uint32_t by_row;  // Bit i is set if operand i has one value per row.
 
-  // For `count` strips of the weight's sums, and of the up weight's.
+  // Finishes `count` strips. `up` holds the accumulators of the up weight, if the matmul is gated,
+  // and `places(i)` gives the position of strip i.
   template <class Places>
   __attribute__((noinline)) void finish(const float* sums, const float* up, size_t count,
                                         Places places) const {
@@ -57,7 +58,7 @@ struct Epilogue {
   }
 };
 
-// Strips that lie below each other, or side by side.
+// The positions of evenly spaced strips: down a column, or along a row.
 struct Evenly {
   Place first, step;
 

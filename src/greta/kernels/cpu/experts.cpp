@@ -1,4 +1,4 @@
-// The steps of a mixture of experts.
+// Mixture of experts: routing, the expert matmuls, and the weighted sum of their results.
 #include "experts.h"
 
 #include "panel.h"

@@ -1,4 +1,4 @@
-// What the two modes' kernels for experts share. A pair is one choice of one row.
+// What the default and portable MoE kernels share. A pair is a token and one expert that it chose.
 #pragma once
 
 #include <numeric>
@@ -12,7 +12,7 @@ constexpr int kMaxExperts = 1024;
 
 INLINE float as_ranked(float key) { return std::isnan(key) ? INFINITY : key; }
 
-// The first `wanted` of `order` become the indices of the highest keys.
+// Puts the indices of the `wanted` highest keys first in `order`. Ties go to the lower index.
 inline void rank(const float* keys, size_t count, size_t wanted, int32_t* order) {
   std::iota(order, order + count, 0);
   std::partial_sort(order, order + wanted, order + count, [&](int32_t i, int32_t j) {
@@ -34,14 +34,14 @@ inline void keep_best_groups(const RouteArguments& a, float* keys) {
   }
 }
 
-// The choices and the rivals come first in `ranked`. It overwrites the keys.
+// Sorts the best max(rivals, top_k) experts to the front of `ranked`, and overwrites `keys`.
 inline void rank_experts(const RouteArguments& a, float* keys, int32_t* ranked) {
   std::transform(keys, keys + a.experts, keys, [](float key) { return as_ranked(key); });
   if (a.top_groups < a.groups) keep_best_groups(a, keys);
   rank(keys, a.experts, std::max(a.rivals, a.top_k), ranked);
 }
 
-// Rows that lie anywhere.
+// A matmul's input rows, given as a list of pointers.
 template <class T>
 struct Gathered {
   const T* const* rows;
@@ -56,8 +56,9 @@ template <class T>
 using PanelProduct = void (*)(Gathered<T> x, size_t rows, const char* weight, size_t column,
                               size_t depth, Sums sums);
 
-// A task is one panel of one expert, for all the pairs that chose it. With fewer pairs than
-// experts, the tasks count pairs instead, and the first to have chosen an expert stands for it.
+// A task computes one panel of one expert, for all the pairs that chose that expert. With fewer
+// pairs than experts, tasks are indexed by pair instead, and only an expert's first pair does the
+// work.
 template <class T>
 __attribute__((noinline)) void run_expert_task(const ExpertLinearArguments& a, uint32_t task,
                                                PanelProduct<T> multiply, bool portable) {

@@ -1,4 +1,4 @@
-"""A mixture of experts on the CPU, apart from its products."""
+"""MoE routing and mixing on the CPU. The expert matmuls are in products.py."""
 
 from greta.intents import Mix, Route
 from greta.kernels import routing

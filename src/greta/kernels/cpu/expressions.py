@@ -1,4 +1,4 @@
-"""A function as instructions for interpreter.h. There is no compiler at run time."""
+"""Compiles an expression to bytecode for interpreter.h, as no C++ is compiled at run time."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -13,19 +13,19 @@ from greta.expressions.program import Sweep
 
 REGISTERS = 32
 _EITHER = ("input", "constant", *(x.name for x in NATIVE if len(x.takes) > 1))
-# A sweep ends with what becomes of its value. An op on integers has a code of its own.
+# A sweep's last instruction is "result" or a reduction. Integer ops have their own opcodes.
 OPS = (
     *("result", "row_sum", "row_max", "row_sum_int", "row_max_int"),
     *("input", "column", "reduced", "reduced_int", "constant"),
     *(primitive.name for primitive in NATIVE),
     *(f"{name}_int" for name in _EITHER),
 )
-# A constant has its bits in the first two arguments, and an input its index in the first.
+# A constant's bits are in args[0] and args[1], and an input's index is in args[0].
 INSTRUCTION = "struct Instruction {\n  Op op;\n  uint32_t out, args[3];\n};"
 
 
 def address(function: Function, portable: bool = False) -> int:
-    """Of its instructions, which stay in the host's memory for good."""
+    """The address of the function's bytecode, which stays valid for the life of the process."""
     return _instructions(function, portable).ctypes.data
 
 

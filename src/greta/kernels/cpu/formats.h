@@ -1,8 +1,9 @@
 // Decoders of packed weights, in the layout of layouts.side_by_side.
 //
-// A weight [out, in] is cut into panels of kPanel outputs, and a panel into blocks of kBlock inputs
-// and kBytes. `Format(panel, k, column)` decodes kLanes outputs from `column` on, for the kShare
-// inputs from k on. Its `at(k, j)` gives input k + j, where k is a multiple of 4 and j is below 4.
+// A weight [out, in] is cut into panels of kPanel outputs, and a panel into blocks of kBlock
+// inputs, which take kBytes each. `Format(panel, k, column)` decodes kLanes outputs from `column`
+// on, for the kShare inputs from k on, which share one scale. Its `at(k, j)` gives the weights of
+// input k + j, where k is a multiple of 4 and j is below 4.
 #pragma once
 
 #include "product.h"
@@ -35,7 +36,7 @@ struct F16 : Plain<2> {
   }
 };
 
-// In pairs, so that a shift or a mask widens a whole vector.
+// Consecutive inputs are stored in pairs, so that one shift or mask widens a whole vector.
 struct BF16 : Plain<2> {
   using Plain::Plain;
   INLINE Words pair(size_t k, int j) const {
@@ -47,25 +48,26 @@ struct BF16 : Plain<2> {
   INLINE Floats at(size_t k, int j) const { return half(pair(k, j), j); }
 };
 
-// The same weight, for products that round x to bfloat16 as well.
+// The same layout, for matmuls that round x to bfloat16 too (paired.h).
 struct PairedBF16 : BF16 {};
 
-// The FP8 number in byte j of each word. No step has a denormal, which some processors are slow at.
+// Decodes the FP8 (E4M3) number in byte j of each word. No intermediate is a float32 denormal,
+// which some processors handle slowly.
 INLINE Floats e4m3(Words bytes, int j) {
   const Words on_top = bytes << (24 - 8 * j);
   const Floats normal = bits_as<Floats>((on_top >> 4 & 0x07f00000u) + (120u << 23));
-  // Without its leading one, a number is the smaller of the two only where its exponent is 0.
+  // Decode it as a denormal too. That reading is the smaller one only if the exponent field is 0.
   const Floats denormal = madd(normal, splat(2), splat(-0x1p-6f));
   const Floats magnitude = denormal < normal ? denormal : normal;
   return bits_as<Floats>(bits_as<Words>(magnitude) | (on_top & 0x80000000u));
 }
 
-// Its levels are too wide for 16-bit integers, so it is multiplied as floats are.
+// FP8 values span too wide a range for int16, so this format uses the float kernels.
 template <int kValues>
 struct FP8 {
   static constexpr bool kIntegral = false;
   static constexpr int kBlock = kValues, kShare = kGroup, kBytes = (4 + kBlock) * kPanel;
-  const char* codes;  // the block's
+  const char* codes;  // the start of the block's codes
   Floats scale;
 
   FP8() = default;
@@ -80,8 +82,8 @@ struct FP8 {
   }
 };
 
-// FOR_EACH_FORMAT gives the parameters, from intents.formats.Format. A share of 0 means that it has
-// no factors.
+// FOR_EACH_FORMAT supplies the parameters, from intents.formats.Format. kFactorShare is the number
+// of inputs per sub-block scale (factor), or 0 if the format has none.
 template <int kLow, int kHigh, int kZeroCode, bool kHasOffsets, int kValues, int kFactorShare,
           bool kE4M3Factors, class Table, DType kScales>
 struct Quantised {
@@ -96,7 +98,7 @@ struct Quantised {
   static constexpr int kLowPlane = kHighPlane + 4 * kHigh * kGroups * kPanel;
   static constexpr int kBytes = kLowPlane + 4 * kLow * kGroups * kPanel;
 
-  const char *low, *high;  // the group's
+  const char *low, *high;  // the group's two bit planes
   Floats scale, offset;
 
   Quantised() = default;
@@ -107,7 +109,7 @@ struct Quantised {
     high = block + kHighPlane + 4 * (group * kHigh * kPanel + column);
     const Elements scales{const_cast<char*>(block), kScales};
     scale = scales.read(column);
-    if constexpr (kOffsets && kScales == DType::f32) {  // The lowest bits are a zero point.
+    if constexpr (kOffsets && kScales == DType::f32) {  // Bits 0-3 hold a zero point.
       const Ints word = bits_as<Ints>(scale);
       scale = bits_as<Floats>(word & ~15);
       offset = -(scale * to_floats(word & 15));
@@ -129,7 +131,7 @@ struct Quantised {
     return to_floats(kOffsets ? bits_as<Ints>(on_top >> kDown) : bits_as<Ints>(on_top) >> kDown);
   }
 
-  // A plane's bits of inputs k to k + 3, from bit kPlace of each byte on.
+  // One plane's bits for inputs k to k + 3, one input per byte, shifted up to bit kPlace.
   template <int kBits, int kPlace = 0>
   static INLINE Words bits_of(const char* plane, size_t k) {
     const int quad = k % kGroup / 4, down = quad / kBits * kBits - kPlace;
@@ -137,7 +139,7 @@ struct Quantised {
     return (down < 0 ? word << -down : word >> down) & (0x01010101u * ((1 << kBits) - 1) << kPlace);
   }
 
-  // Inputs k and k + 2, or the odd two, as a pair of 16-bit integers. Each is its level plus kZero.
+  // Inputs k and k + 2 (if `odd`, k + 1 and k + 3) as two int16s. Each is its level plus kZero.
   INLINE Words pair(size_t k, bool odd) const {
     if constexpr (kLow < 8 && kHigh == 0 && !kTable) {  // One shift and one mask will do.
       const int quad = k % kGroup / 4, down = quad / kLow * kLow + 8 * odd;
@@ -162,12 +164,12 @@ INLINE const char* panel_of(const char* weight, size_t output, size_t depth) {
   return weight + output / kPanel * tiles(depth, Format::kBlock) * Format::kBytes;
 }
 
-// Asks for what lies `ahead` bytes beyond `kCount` inputs from k on. The hardware's own prefetch
-// stops at every page.
+// Prefetches the data `ahead` bytes past the `kCount` inputs from k on. The hardware prefetcher
+// stops at page boundaries.
 template <class Format, int kCount>
 INLINE void prefetch(const char* panel, size_t k, int ahead) {
   constexpr int kQuadBytes = Format::kBytes / (Format::kBlock / 4);
-  // A long block is read in several places at once, so all of it has to arrive early.
+  // A block of several groups is read at several offsets at once, so prefetch one block further.
   const char* next = panel + ahead + (Format::kBlock > kGroup ? Format::kBytes : 0);
   UNROLL for (int line = 0; line < kCount / 4 * kQuadBytes; line += 64) {
     __builtin_prefetch(next + k / 4 * kQuadBytes + line);
@@ -178,7 +180,8 @@ constexpr int kStreamAhead = 4096;
 template <class Format>
 constexpr int kSliceBytes = Format::kBytes * kDepth / Format::kBlock;
 
-// Calls `use(k, v, values)` for vector v of each input k of whole groups, with k ascending.
+// Calls `use(k, v, values)` for vector v of each input k, in ascending order of k. The range from
+// `start` to `stop` must consist of whole groups.
 template <class Format, class Use>
 INLINE void decode(const char* panel, size_t start, size_t stop, int ahead, Use use) {
   for (size_t share = start; share < stop; share += Format::kShare) {
@@ -195,7 +198,7 @@ INLINE void decode(const char* panel, size_t start, size_t stop, int ahead, Use 
   }
 }
 
-// `count` inputs from `start` on, rounded up to whole groups, as slice[count][kPanel].
+// Decodes `count` inputs from `start` on, rounded up to whole groups, into slice[count][kPanel].
 template <class Format>
 __attribute__((noinline)) void unpack(const char* panel, size_t start, size_t count, float* slice) {
   decode<Format>(panel, start, start + tiles(count, kGroup) * kGroup, kSliceBytes<Format>,

@@ -1,11 +1,12 @@
-// An epilogue of a @ b.T, for batches of matrices with any strides.
+// Batched a @ b.T with a fused epilogue, for matrices with any strides.
 #include "epilogue.h"
 #include "product.h"
 #include "tensors.h"
 
 namespace greta {
 
-// From [columns][depth]. Where the depth is contiguous, as in a plain weight, a square at a time.
+// Packs b[columns][depth] into panel[depth][kPanel]. If the depth is contiguous, as in a plain
+// weight, it transposes kLanes x kLanes squares in registers.
 static void fill_panel(float (*panel)[kPanel], Elements from, const Matrices& b, size_t columns,
                        size_t depth) {
   for (size_t c = 0; c < columns; c += kLanes) {

@@ -25,7 +25,7 @@ def write(path: str) -> None:
 
 
 def signature(struct: type[Struct]) -> int:
-    """A kernel exports that of its arguments. It changes with anything in the header."""
+    """The hash that a kernel exports for its argument struct. It covers all the declarations."""
     return zlib.crc32(f"{struct.__module__}.{struct.__name__}{_declarations()}".encode())
 
 
@@ -67,13 +67,13 @@ def _struct(name: str, members: Iterable[Field], *methods: str) -> Iterator[str]
 
 
 def _table(table: tuple[int, ...]) -> str:
-    """It is named for the first format that has it, so that like formats share their code."""
+    """A look-up table's C++ name. Formats with equal tables share it, and so share their code."""
     first = next(format for format in FORMATS.values() if format.table == table)
     return f"{first.name.upper()}_Table" if table else "void"
 
 
 def _decoder(format: Format) -> str:
-    """Its type in formats.h."""
+    """The C++ type of the format's decoder, in formats.h."""
     if format.dtype is not None:
         return format.name.upper()
     if format.e4m3_codes:

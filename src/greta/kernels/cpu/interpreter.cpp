@@ -7,7 +7,7 @@ namespace greta {
 
 namespace {
 
-// simd.h's stops at e^88.
+// exp over the whole float32 range; the one in simd.h saturates at e^88.
 INLINE Floats full_exp(Floats x) {
   const Ints large = x > 80.f;
   return exp(large ? x - 16.f : x) * (large ? splat(8886110.5f) : splat(1));
@@ -27,7 +27,8 @@ INLINE Floats rounded(Floats x, DType type) {
 
 }  // namespace
 
-// `value` is that of the arguments' vectors x, y and z, or of element `at`.
+// `value` is an expression: of the argument vectors x, y and z in VECTORS, and of the element index
+// `at` in SCALARS.
 #define VECTORS(arity, value)                                                      \
   {                                                                                \
     const Register a = registers[args[0]], b = arity > 1 ? registers[args[1]] : a; \
@@ -86,7 +87,7 @@ const Instruction* Machine::execute(const Instruction* next, size_t count) {
       case Op::to_float: SCALARS(floats, whole(0, at))
       case Op::to_int: SCALARS(ints, truncated(single(at)))
       default:
-        if (next == first) __builtin_trap();  // A missing primitive must not pass for the identity.
+        if (next == first) __builtin_trap();  // An unimplemented op must not be a no-op.
         return next - 1;
     }
   }

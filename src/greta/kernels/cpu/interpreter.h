@@ -1,6 +1,6 @@
-// Evaluating an expression. expressions.py writes the instructions.
+// The interpreter of expressions. expressions.py writes its bytecode.
 //
-// Each instruction runs over a whole block of elements, so that choosing it costs next to nothing.
+// Each instruction runs over a whole block of elements, which amortises the cost of dispatch.
 #pragma once
 
 #include "tensors.h"
@@ -15,7 +15,8 @@ union alignas(64) Values {
   int64_t ints[kBlock];
 };
 
-// A register's floats may lie elsewhere than in its own room, and may be one vector for all.
+// A view of a register's floats, in its own storage (its room) or in the caller's memory. A mask of
+// 0 broadcasts one vector to every position.
 struct Register {
   const float* first;
   size_t mask;
@@ -31,7 +32,7 @@ class Machine {
 
   INLINE void view(uint32_t r, const float* values) { registers[r] = {values, ~size_t{0}}; }
 
-  // The register's own room, for the caller to fill.
+  // Points register r at its own storage, and returns that for the caller to fill.
   INLINE Values& room(uint32_t r) {
     view(r, rooms_[r].floats);
     return rooms_[r];
@@ -44,8 +45,8 @@ class Machine {
 
   INLINE const int64_t* ints(uint32_t r) const { return rooms_[r].ints; }
 
-  // Runs one sweep for `count` elements, and perhaps the rest of their last vector. It gives the
-  // instruction that ends the sweep. `read(instruction)` brings an input into its register.
+  // Runs one sweep over `count` elements; float ops round that up to whole vectors. Returns the
+  // instruction that ends the sweep. `read(instruction)` loads an input into its register.
   template <class Read>
   INLINE const Instruction& evaluate(const Instruction* next, size_t count, Read read) {
     for (;; next++) {
@@ -67,14 +68,14 @@ class Machine {
   }
 
  private:
-  // Runs primitives and constants up to the next other instruction, and gives the last that it ran.
+  // Runs consecutive primitives and constants, and returns the last instruction that it ran.
   const Instruction* execute(const Instruction* next, size_t count);
 
   Values rooms_[kRegisters];
   bool portable_;
 };
 
-// What fits neither int64 nor uint64 gives 0.
+// Rounds towards zero. NaN, and values outside (-2^63, 2^64), give 0.
 INLINE int64_t truncated(float x) {
   if (x >= 0x1p63f && x < 0x1p64f) return static_cast<uint64_t>(x);
   return std::fabs(x) < 0x1p63f ? static_cast<int64_t>(x) : 0;

@@ -12,7 +12,7 @@ from greta.kernels.cpu import header
 from greta.kernels.fields import Struct
 from greta.kernels.table import Encoder
 
-# The shapes of a product's task, as in product.h.
+# The outputs per panel and the rows per matmul task, as in product.h.
 PANEL = 32
 TILE_ROWS = 96
 

@@ -1,4 +1,4 @@
-// Rows of x times a weight, and an up weight if there is one. x is made of Input<Format>.
+// Rows of x times a weight, and times an up weight if there is one. x's elements are Input<Format>.
 #include "linear.h"
 
 #include "panel.h"

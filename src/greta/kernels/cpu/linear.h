@@ -15,13 +15,15 @@ struct LinearTile {
   }
 };
 
-// Runs start long and get shorter, so that threads end together even at unlike speeds.
+// The first panel of a run, which is one task's consecutive panels. Later runs are shorter, so that
+// threads finish together even if their speeds differ.
 INLINE size_t first_panel(size_t run, size_t runs, size_t panels) {
   const size_t spare = panels - runs, left = runs - run;
   return run + spare - spare * left / runs * left / runs;
 }
 
-// `kTile(a, tile, sums)` gives the weight's sums, and the up weight's.
+// `kTile(a, tile, sums)` writes the weight's accumulators to sums[0], and the up weight's to
+// sums[1].
 template <auto kTile>
 INLINE void run_task(const LinearArguments& a, uint32_t task, bool portable) {
   const size_t panels = tiles(a.columns, kPanel), run = task % a.runs;
@@ -30,7 +32,7 @@ INLINE void run_task(const LinearArguments& a, uint32_t task, bool portable) {
   const size_t end = first_panel(run + 1, a.runs, panels);
   const Epilogue epilogue{a.epilogue, a.operands, a.out, a.columns, portable, a.by_row};
   alignas(64) Sums sums[2];
-  // One row's sums wait for the next panels', as a single strip cannot keep the interpreter busy.
+  // With one row, several panels share an epilogue call: one strip would not amortise its overhead.
   alignas(64) float waiting[2][Epilogue::kStrips][kPanel];
   size_t count = 0;
   for (size_t panel = first_panel(run, a.runs, panels); panel < end; panel++) {

@@ -1,4 +1,4 @@
-// Rows of bfloat16 times one panel of a bfloat16 weight, two inputs an instruction.
+// Rows of bfloat16 times one panel of a bfloat16 weight, by VDPBF16PS: two inputs per instruction.
 //
 // Each output is one chain over the pairs in ascending order, whatever the number of rows.
 #pragma once
@@ -17,7 +17,7 @@ void multiply_pairs(Inputs x, size_t rows, const char* panel, size_t depth, Sums
   const size_t pairs = tiles(depth, kGroup) * kGroup / 2;
   each_tile(rows, [&](size_t row, auto tile) {
     constexpr int kRows = tile;
-    // The first tile asks for this panel's next bytes. The others share out the next panel.
+    // The first row tile prefetches ahead in this panel. The others each prefetch part of the next.
     const char* wanted = panel + (row ? pairs * kPairBytes * (rows + row) / rows : kStreamAhead);
     const size_t step = row ? kPairBytes * kRows / rows : kPairBytes;
     Floats sum[kRows][kPanelVectors];

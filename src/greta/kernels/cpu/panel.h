@@ -6,7 +6,8 @@
 
 namespace greta {
 
-// One row is bound by memory, so whole groups go straight from the decoder into the sums.
+// A single row is memory-bound, so decoded weights go straight into the accumulators. `depth` must
+// consist of whole groups.
 template <class Format>
 __attribute__((noinline)) void stream_panel(const float* x, const char* panel, size_t depth,
                                             float* sums) {
@@ -21,7 +22,8 @@ __attribute__((noinline)) void stream_panel(const float* x, const char* panel, s
 // Up to this many rows, storing an unpacked slice would cost more than it saves.
 constexpr size_t kFewRows = 16;
 
-// Each tile of rows widens the weights for itself, and asks for its share of those that come next.
+// For a few rows and 16-bit weights. Each row tile widens the weights again, and prefetches its
+// part of the next slice.
 template <class Format, class Inputs>
 __attribute__((noinline)) void stream_rows(Inputs x, size_t rows, const char* panel, size_t depth,
                                            Sums sums) {
@@ -48,7 +50,8 @@ __attribute__((noinline)) void stream_rows(Inputs x, size_t rows, const char* pa
               const Floats value = splat(x(row + r)[k + j]);
               UNROLL for (int v = 0; v < 2; v++) sum[r][v] = madd(value, w[v], sum[r][v]);
             }
-            asm("" ::: "memory");  // Else GCC keeps a pair's word in a register that the sums need.
+            // Without this barrier, GCC keeps a bf16 pair in a register that an accumulator needs.
+            asm("" ::: "memory");
           }
         }
         UNROLL for (int r = 0; r < kRows; r++) {
@@ -59,7 +62,8 @@ __attribute__((noinline)) void stream_rows(Inputs x, size_t rows, const char* pa
   }
 }
 
-// More rows share one decoding of each slice of the panel. The bits are those of stream_panel.
+// Streams the weights for few rows. Otherwise it unpacks each slice of the panel once for all the
+// rows. Every path gives the same bits.
 template <class Format, class Inputs>
 void multiply_floats(Inputs x, size_t rows, const char* panel, size_t depth, Sums sums) {
   size_t start = 0;

@@ -1,4 +1,4 @@
-// The functions of intents/portable/arithmetic.py. The build fuses nothing but madd().
+// The functions of intents/portable/arithmetic.py. The compiler emits an FMA only for madd().
 #pragma once
 
 #include "tensors.h"
@@ -8,13 +8,15 @@ namespace greta::portable {
 constexpr int kRun = 8, kChains = 32;
 constexpr float kLog2E = 1.44269504f, kLowest = -0x1.fffffep127f, kLeast = 0x1p-50f;
 
-// Enough for a factor of a sum that is tidied in the end.
+// tidy() without canonicalising NaN and infinity. That suffices for the operands of a dot product
+// whose result is tidied.
 INLINE Floats flushed(Floats x) { return abs(x) < kLeast ? Floats{} : x; }
 
 INLINE Floats tidy(Floats x) { return abs(x) < INFINITY ? flushed(x) : splat(NAN); }
 INLINE float tidy(float x) { return tidy(splat(x))[0]; }
 
-// So that its product with an `other` is exact, and may be fused. That with a float32 may not.
+// Rounds off x's low bits, so that its product with a value of type `other` is exact and an FMA
+// gives the same bits. With float32, x is only tidied, and the product must not be fused.
 INLINE Floats shorten(Floats x, DType other) {
   const uint32_t unit = other == DType::f32 ? 1 : other == DType::f16 ? 1 << 11 : 1 << 8;
   return bits_as<Floats>((bits_as<Words>(tidy(x)) + unit / 2) & -unit);
@@ -65,7 +67,7 @@ INLINE void unit_circle(Words turn, Floats& cos, Floats& sin) {
   sin = (quarter % 2 == 0 ? across : along) * sign;
 }
 
-// Neighbours in pairs, then pairs in pairs. `chain(i)` gives the sum of chain i.
+// Adds kCount chains by a pairwise tree. `chain(i)` gives the sum of chain i.
 template <int kCount, class Chain>
 INLINE auto tree(Chain chain, int first = 0) {
   if constexpr (kCount == 1) {
@@ -75,7 +77,8 @@ INLINE auto tree(Chain chain, int first = 0) {
   }
 }
 
-// The total of `count` terms, of which `terms(at)` gives a vector.
+// Sums `count` terms in portable mode's order: run i of kRun terms goes to chain i mod kCount.
+// `terms(at)` gives the vector of terms from `at` on.
 template <int kCount = kChains, class Terms>
 INLINE float total(size_t count, Terms terms) {
   float chains[kCount] = {}, round[kCount * kRun];

@@ -1,11 +1,11 @@
-// Attention in the portable arithmetic. A task takes a tile of the queries that share one key head.
+// Attention in portable mode. A task takes a tile of the queries that share one KV head.
 #include "attention.h"
 #include "portable_tile.h"
 
 namespace greta::portable {
 
 constexpr int kKeys = 64;
-constexpr size_t kTogether = 12;  // rows, whose sums then stay in the L1 cache
+constexpr size_t kTogether = 12;  // rows at a time, so that their sums stay in the L1 cache
 
 // One block of keys and values, as panels for extend().
 struct KeyBlock {
@@ -38,7 +38,7 @@ struct KeyBlock {
   }
 };
 
-// No chain has more than one run.
+// A portable matmul over at most kChains runs, so that each run is a whole chain.
 static void product(DType type, Strided<float> x, size_t rows, const float* panel, size_t runs,
                     Sums sums) {
   Tree tree;
@@ -50,12 +50,12 @@ static void product(DType type, Strided<float> x, size_t rows, const float* pane
   }
 }
 
-// A query's blocks so far.
+// A query's online softmax over the key blocks so far.
 struct Merged {
   float mass = 0, peak = kLowest;
-  float old, fresh;  // the factors of their sums, and of the latest block's
+  float old, fresh;  // the rescaling factors of the earlier blocks, and of the latest
 
-  // From the query's products with a block's keys to their weights.
+  // Turns the query's dot products with a block's keys into weights, and updates the softmax.
   INLINE void weigh(const AttentionArguments& a, const Sums* dots, size_t row, Range visible,
                     float* weights) {
     const auto seen = [&](int j) {
@@ -100,8 +100,8 @@ KERNEL(portable_attention, AttentionArguments, task) {
   for (int32_t first = wanted.begin / kKeys * kKeys; first < wanted.end; first += kKeys) {
     const size_t runs =
         tiles(std::min(kKeys, wanted.end - first), kRun);  // The rest weigh nothing.
-    // A weight of zero does not hide a value that is not finite. Each query then gets a block of
-    // its own, with only what it may see.
+    // A zero weight does not cancel a non-finite value. If the block has one, it is fetched again
+    // for each query, with only the keys that the query may see.
     const bool shared = block.fetch(a, tile, first, runs, wanted);
     const size_t together = shared ? kTogether : 1;
     for (size_t row = 0; row < tile.rows; row += together) {

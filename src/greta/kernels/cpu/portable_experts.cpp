@@ -4,7 +4,7 @@
 
 namespace greta::portable {
 
-// That of expressions/functions.py.
+// The sigmoid of expressions/functions.py.
 INLINE Floats sigmoid(Floats x) {
   const Floats t = x * kLog2E, small = exp2(-abs(t)), large = reciprocal(1.f + small);
   return t < 0.f ? small * large : large;

@@ -1,6 +1,8 @@
-// Products in the portable arithmetic. One row streams the weights, and more go chain by chain.
+// Matmuls in portable mode. A single row streams the weights in storage order; several rows are
+// computed one chain at a time.
 //
-// A layer's rows are listed as an expert's are, so that each format's product is compiled once.
+// Linear passes its rows as a list of pointers, as ExpertLinear does, so that each format's matmul
+// is compiled only once.
 #include "experts.h"
 #include "linear.h"
 #include "portable_tile.h"
@@ -8,7 +10,8 @@
 
 namespace greta::portable {
 
-// Where a run lies in a staged row of floats, in which each chain's runs are together.
+// The offset of a run (kRun consecutive inputs) in a staged row of floats, which stores each
+// chain's runs contiguously.
 INLINE size_t place_of(size_t run, size_t runs) {
   return (run % kChains * tiles(runs, kChains) + run / kChains) * kRun;
 }
@@ -32,7 +35,7 @@ KERNEL(stage_chains_for_f32, StageArguments, row) { stage_chains(a, row, DType::
 KERNEL(stage_chains_for_f16, StageArguments, row) { stage_chains(a, row, DType::f16); }
 KERNEL(stage_chains_for_bf16, StageArguments, row) { stage_chains(a, row, DType::bf16); }
 
-// The tree over one row's chains, which are the first rows of `sums`.
+// Adds up a single row's chains, which are the first kChains rows of `sums`, into sums[0].
 static void join(Sums sums) {
   for (int column = 0; column < kPanel; column += kLanes) {
     store(sums[0] + column, tree<kChains>([&](int chain) { return load(sums[chain] + column); }));
@@ -46,9 +49,9 @@ INLINE Floats flushed_at(Format weights, size_t k, int j) {
 
 INLINE Floats flushed_at(F16 weights, size_t k, int j) {
   return weights.at(k, j);
-}  // None is tiny.
+}  // No nonzero float16 is below kLeast, so nothing needs flushing.
 
-// Both values of a pair at once.
+// Flushes both bfloat16 values of a pair at once.
 INLINE Floats flushed_at(BF16 weights, size_t k, int j) {
   const Pairs pair = bits_as<Pairs>(weights.pair(k, j));
   const auto least = static_cast<int16_t>(bits_as<uint32_t>(kLeast) >> 16);
@@ -108,10 +111,10 @@ void multiply_floats(Gathered<float> x, size_t rows, const char* panel, size_t d
   }
 }
 
-// A run is a group.
+// For quantised weights, each run is one group of kGroup inputs.
 template <class Format>
 void multiply_codes(Gathered<Staged> x, size_t rows, const char* panel, size_t depth, Sums sums) {
-  constexpr bool kFused = !Format::kOffsets;  // which is then the default mode's own code
+  constexpr bool kFused = !Format::kOffsets;  // Without offsets, reuse the default mode's code.
   if (rows == 1) {
     std::memset(sums, 0, kChains * sizeof sums[0]);
     stream_codes<Format, kFused>(x(0), panel, depth, sums, kChains);

@@ -1,4 +1,4 @@
-// A row of logits as integer weights, whose sums are exact.
+// A row of logits as fixed-point softmax weights, whose sums are exact in any order.
 #pragma once
 
 #include "portable.h"
@@ -14,7 +14,7 @@ INLINE int64_t part_of(int64_t mass, float fraction) {
   return (mass >> 24) * by + ((mass & 0xffffff) * by >> 24);
 }
 
-// A sum of weights, each of which is cut into two halves that fit a lane.
+// An exact sum of weights. Each is split into two 19-bit halves, which are added in int32 lanes.
 class Mass {
  public:
   INLINE void add(Floats weights) {
@@ -38,7 +38,7 @@ class Mass {
 struct Logits {
   const float* values;
   size_t size;
-  float peak;  // not finite for a bad row
+  float peak;  // not finite if the row has a NaN or +inf, or is all -inf
 
   Logits(const float* values, size_t size) : values(values), size(size) {
     Floats top = splat(-INFINITY);
@@ -47,7 +47,7 @@ struct Logits {
     peak = max_of(top);
   }
 
-  // Beyond the end, -inf.
+  // Lanes past the end of the row read as -inf.
   INLINE Floats at(size_t i) const {
     if (i + kLanes <= size) return tidy_logits(load(values + i));
     const Ints inside = lane_indices() < static_cast<int32_t>(size - i);
@@ -56,7 +56,7 @@ struct Logits {
 
   INLINE float operator[](size_t i) const { return tidy_logits(splat(values[i]))[0]; }
 
-  // With their fractions, which do not count.
+  // The weights from i on, as floats that callers truncate. `coldness` is log2(e) / temperature.
   INLINE Floats weights(size_t i, float coldness) const {
     const Floats x = at(i);
     return x == -INFINITY ? Floats{} : exp2(max(x - peak, splat(kLowest)) * coldness) * kWhole;

@@ -1,4 +1,4 @@
-// The register tile of the portable products, which finishes one chain after another.
+// The register tile of portable matmuls, which computes one chain at a time.
 #pragma once
 
 #include "portable.h"
@@ -6,11 +6,12 @@
 
 namespace greta::portable {
 
-// The tree over the chains, as a binary counter: level i holds the sum of 2^i finished ones.
+// The pairwise sum of the chains, kept like a binary counter: level i holds the sum of 2^i finished
+// chains.
 struct Tree {
   alignas(64) Sums levels[5];
 
-  // Bit i says that level i joins the chain's sums. They then go to `to`.
+  // How to finish a chain: add level i for each bit i of `joins`, and store the result at `to`.
   struct Step {
     unsigned joins;
     float* to;
@@ -35,7 +36,8 @@ struct Tree {
   }
 };
 
-// x[rows][runs * kRun] @ panel[runs * kRun][kPanel], on top of the sums `from` if there are any.
+// Computes x[rows][runs * kRun] @ panel[runs * kRun][kPanel], starting from the accumulators `from`
+// unless that is null, and then applies `step`.
 template <bool kExact, class Inputs>
 __attribute__((noinline)) void extend(Inputs x, size_t rows, const float* panel, size_t runs,
                                       const float* from, const Tree& tree, Tree::Step step) {

@@ -1,7 +1,7 @@
-// The register tile under every product.
+// The register-tiled float32 microkernel, and the tile sizes of every matmul.
 //
-// Lanes run along the output, never along the sum. So each output is one chain of multiply-adds in
-// ascending order, whatever the number of rows, the blocking or the vector width.
+// SIMD lanes run along N, never along K. So each output is one chain of multiply-adds in ascending
+// order, whatever the number of rows, the blocking or the vector width.
 #pragma once
 
 #include <type_traits>
@@ -10,11 +10,11 @@
 
 namespace greta {
 
-constexpr int kPanel = 32;     // the outputs of a task
-constexpr int kTileRows = 96;  // and its rows
-constexpr int kDepth = 128;    // how much of the sum is unpacked at a time, to stay in the L1 cache
+constexpr int kPanel = 32;     // outputs per panel
+constexpr int kTileRows = 96;  // rows per task
+constexpr int kDepth = 128;    // inputs unpacked at a time, to stay in the L1 cache
 constexpr int kPanelVectors = kPanel / kLanes;
-// This many rows of two vectors leave the registers that the operands need, of 32 or of 16.
+// Each row takes two accumulators. This leaves enough of the 32 or 16 registers for the operands.
 constexpr int kRegisterRows = kLanes == 16 ? 12 : 6;
 
 using Sums = float[kTileRows][kPanel];
@@ -24,7 +24,7 @@ INLINE Floats add_product(Floats a, Floats b, Floats sum) {
   return kFused ? madd(a, b, sum) : a * b + sum;
 }
 
-// Rows of a product's left side that lie `stride` apart.
+// A matmul's input rows, `stride` elements apart.
 template <class T>
 struct Strided {
   const T* first;
@@ -36,7 +36,7 @@ struct Strided {
 template <class T>
 Strided(const T*, size_t) -> Strided<T>;
 
-// Calls `tile(row, count)` for runs of rows that fit the registers. The count is a constant.
+// Calls `tile(row, count)` for row tiles that fit in registers. `count` is a compile-time constant.
 template <int kRows = kRegisterRows, class Tile>
 INLINE void each_tile(size_t rows, Tile tile, size_t row = 0) {
   for (; row + kRows <= rows; row += kRows) tile(row, std::integral_constant<int, kRows>());

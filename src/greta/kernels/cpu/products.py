@@ -20,7 +20,7 @@ _Product: TypeAlias = Linear | ExpertLinear
 
 _RUN_BYTES = 2 << 20
 
-# A layout is the name of its kernel in stage.cpp. The groups are those of staged.h.
+# A layout names the kernel that writes it, `stage_<layout>`. staged.h defines the int16 groups.
 _GROUPS = Form(dtypes.int16, "group", "groups", GROUP, spare=8)
 _FLUSHED_GROUPS = Form(dtypes.int16, "group", "flushed_groups", GROUP, spare=8)
 _PAIRS = Form(dtypes.bfloat16, None, "pairs", GROUP)
@@ -43,7 +43,11 @@ def _operands(intent: _Product, device: DeviceInfo) -> dict[str, Operands]:
 
 
 def writes_groups(intent: Any, form: Form) -> bool:
-    """What a portable op gives is flushed already. Segments of several formats may cut a group."""
+    """Whether the op can write its result directly in `form`.
+
+    A portable op's result is already flushed. A weight with several formats does not qualify, as a
+    boundary between its segments may fall inside a group.
+    """
     own = _FLUSHED_GROUPS if intent.numerics == "portable" else _GROUPS
     return form == own and len(getattr(intent, "format", ())) <= 1
 
@@ -63,9 +67,10 @@ def _gemm(work: Encoder, intent: GEMM, out: Tensor, **given: Any) -> None:
 
 
 def _runs(device: DeviceInfo, rows: int, segment: Segment) -> int:
-    """Few rows are bound by memory, which streams best where a task takes many panels in a row.
+    """Into how many runs (tasks of consecutive panels) to cut a segment.
 
-    Runs get shorter, as in linear.h, so a thread's share is a long one and a short one.
+    A matmul of few rows is memory-bound, and long runs stream best. Later runs are shorter
+    (linear.h), so there are two per thread or more: a long one and a short one.
     """
     step = 2 * device.threads
     wanted = step * tiles(rows * segment.data.nbytes, step * _RUN_BYTES)

@@ -1,15 +1,15 @@
 // Staged rows times one panel of a quantised weight.
 //
-// The values that share a scale are summed exactly, in integers. Those sums then join one chain in
-// ascending order, whatever the number of rows or the vector width.
+// The products that share a scale are summed exactly, in integers. Those sums are then scaled and
+// added to one chain in ascending order, whatever the number of rows or the vector width.
 #pragma once
 
 #include "staged.h"
 
 namespace greta {
 
-// Adds the share of inputs from k on, given the sums of their products with the levels. A
-// product with x's scale is exact, so only that with the offset can tell whether it is fused.
+// Adds the kShare inputs from k on to `sum`, given their integer dot products with the weight's
+// levels. x's scale is a power of two, so kFused matters only for the offset's multiply-add.
 template <int kShare, bool kOffsets, bool kFused>
 INLINE Floats add_share(Floats sum, Ints dots, Floats scale, Floats offset, const Staged& x,
                         size_t k) {
@@ -18,8 +18,8 @@ INLINE Floats add_share(Floats sum, Ints dots, Floats scale, Floats offset, cons
   return madd(part, splat(x.scale), sum);
 }
 
-// One row is bound by memory, so codes go straight from the decoder into the sums. The groups are
-// dealt to `chains` rows of those, a power of two.
+// A single row is memory-bound, so decoded codes go straight into the dot products. Group i is
+// added to row i mod `chains` of `chained`, and `chains` must be a power of two.
 template <class Format, bool kFused = true>
 __attribute__((noinline)) void stream_codes(const Staged* x, const char* panel, size_t depth,
                                             Sums chained, size_t chains) {

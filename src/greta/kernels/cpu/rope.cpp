@@ -9,7 +9,7 @@ INLINE Floats kept(Floats x) {
   return kPortable ? portable::tidy(x) : x;
 }
 
-// Turns `count` pairs of a head, from `pair` on.
+// Rotates `count` pairs of a head, from `pair` on.
 template <bool kPortable>
 INLINE void turn(const RopeArguments& a, Elements from, Elements to, size_t pair, size_t count,
                  Floats cos, Floats sin) {
@@ -40,7 +40,7 @@ void rope(const RopeArguments& a, uint32_t task) {
     return Elements{a.v, a.type} + (token * a.v_stride + head * a.dim);
   };
 
-  // Calls `move(from, to, turned)` for each head. Its first `turned` values are to be turned.
+  // Calls `move(from, to, turned)` for each head, whose first `turned` values are to be rotated.
   const auto each_head = [&](auto move) {
     for (size_t head = 0; head < a.heads; head++) {
       move(Elements{a.q, a.type} + (token * a.q_stride + head * a.dim),

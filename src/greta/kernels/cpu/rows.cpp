@@ -4,7 +4,7 @@
 
 namespace greta {
 
-// Of f(element) over a row, lane by lane.
+// The sum of f(element) over a row, with one accumulator per lane.
 template <class Map>
 INLINE float sum_over(Elements x, size_t dim, Map f) {
   Floats sums{};

@@ -17,7 +17,7 @@ struct Row {
   float* weights;
   size_t size;
 
-  // Beyond the end, -inf.
+  // Lanes past the end of the row read as -inf.
   INLINE Floats at(size_t i) const {
     if (i + kLanes <= size) return load(logits + i);
     return lane_indices() < static_cast<int32_t>(size - i) ? floats(logits).read(i, size - i)
@@ -41,7 +41,8 @@ struct Row {
   }
 };
 
-// The largest float that passes a test which all smaller ones pass, found a bit at a time.
+// The largest float that passes a monotonic test (all smaller floats pass too), by bisection on its
+// bits.
 template <class Test>
 float highest(Test passes) {
   const auto as_float = [](uint32_t rank) {
@@ -87,7 +88,7 @@ KERNEL(sample, SampleArguments, r) {
   Floats top = splat(-INFINITY);
   for (size_t i = 0; i < row.size; i += kLanes) top = max(row.at(i), top);
   const float peak = max_of(top);
-  // Every kind of bad row makes this NaN.
+  // This is NaN if the row has a NaN or +inf, or is all -inf.
   const float total = row.sum([&](size_t i) { return exp(row.at(i) - peak); });
 
   int32_t token = -1;
@@ -107,7 +108,7 @@ static int32_t draw(const SampleArguments& a, uint32_t r, const Logits& row, flo
   for (size_t i = 0; i < row.size; i += kLanes) {
     weights.write(i, row.weights(i, coldness), row.size - i);
   }
-  // The count, or the weight, of the logits from `least` up.
+  // The number of logits that are at least `least`, or their total weight if `weighed`.
   const auto above = [&](float least, bool weighed) {
     Mass mass;
     for (size_t i = 0; i < row.size; i += kLanes) {

@@ -1,4 +1,4 @@
-// The one vector type that every kernel is written over. Nothing else names an instruction set.
+// The vector types that all kernels use. This is the only file with intrinsics.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-// The build defines GRETA_AVX2, GRETA_NEON or neither. GRETA_AVX512 widens the first.
+// The build defines GRETA_AVX2, GRETA_NEON or neither. GRETA_AVX512 comes with GRETA_AVX2.
 #if defined(GRETA_AVX2)
 #include <immintrin.h>
 #elif defined(GRETA_NEON)
@@ -20,7 +20,7 @@
 #if defined(GRETA_AVX2) || defined(GRETA_NEON)
 #define UNROLL_HOT _Pragma("GCC unroll 4")
 #else
-#define UNROLL_HOT NO_UNROLL  // The portable build has to compile fast more than to run fast.
+#define UNROLL_HOT NO_UNROLL  // The fallback build favours compile time over speed.
 #endif
 
 namespace greta {
@@ -70,7 +70,7 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats abs(Floats x) { return bits_as<Floats>(bits_as<Words>(x) & 0x7fffffffu); }
 
-// As a float, which AMD's processors copy to all lanes as they load it.
+// Broadcasts the word as a float, which AMD's processors do as part of the load.
 INLINE Words splat_word(const uint32_t* word) {
 #if defined(GRETA_AVX2)
   return bits_as<Words>(X86(set1_ps)(load<float>(word)));
@@ -96,7 +96,7 @@ INLINE Floats madd(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// Lane i of the result is lane `from(i)` of x. Compilers make one instruction of it.
+// Lane i of the result is lane `from(i)` of x. This compiles to one shuffle.
 template <class From>
 INLINE Floats permuted(Floats x, From from) {
   Floats result;
@@ -156,7 +156,7 @@ INLINE void transpose(Floats (&square)[kLanes]) {
 
 // Lane i of the result is the sum of vector i. It overwrites the vectors.
 INLINE Floats sums_of(Floats (&square)[kLanes]) {
-#if defined(GRETA_AVX512)  // Adding after each round of a transposition halves the next.
+#if defined(GRETA_AVX512)  // Adding after each transpose round halves the next one's work.
   UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
     const Ints lane = lane_indices(), first = (lane & width) != 0 ? lane - width + kLanes : lane;
     UNROLL for (int i = 0; i < width; i++) {
@@ -180,7 +180,7 @@ INLINE Words widen(const void* shorts) {
 #endif
 }
 
-// Exact sums of products of 16-bit integers. Each word holds a pair, and its lane gets both.
+// Exact int16 dot products, as by PMADDWD: each 32-bit lane accumulates the products of one pair.
 class Dots {
  public:
 #if defined(GRETA_AVX2)
@@ -272,7 +272,7 @@ INLINE Floats load_f16(const void* from) {
 #endif
 }
 
-// Both round to nearest even.
+// to_bf16 and to_f16 round to nearest even.
 INLINE Shorts to_bf16(Floats x) {
   const Words bits = bits_as<Words>(x);
   const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

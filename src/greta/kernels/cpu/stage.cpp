@@ -1,4 +1,4 @@
-// Rows of floats in the forms that products read. A task is a row.
+// Converts rows of floats to the forms that matmuls read. A task is a row.
 #include "portable.h"
 #include "staged.h"
 

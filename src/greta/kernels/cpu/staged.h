@@ -1,4 +1,4 @@
-// The left side of a quantised product: rows of 16-bit integers, with a scale for each group.
+// The activations of a quantised matmul: rows of int16, with a scale for each group of kGroup.
 #pragma once
 
 #include "formats.h"
@@ -6,8 +6,8 @@
 namespace greta {
 
 struct Staged {
-  uint32_t pairs[kGroup / 2];  // of each four values, the even two and then the odd two
-  int32_t totals[3];           // of the first half, the second, and both
+  uint32_t pairs[kGroup / 2];  // Each four values are stored in the order 0, 2, 1, 3.
+  int32_t totals[3];           // the sums of the first half, the second half, and the group
   float scale;                 // a power of two, or NaN if a value was not finite
 
   template <int kShare>
@@ -18,7 +18,7 @@ struct Staged {
   INLINE Words pair(size_t k, bool odd) const { return splat_word(pairs + k % kGroup / 2 + odd); }
 };
 
-// The largest magnitude comes to lie in [2^14, 2^15). Values are rounded to nearest even.
+// Quantises a group: scales its largest magnitude into [2^14, 2^15), and rounds to nearest even.
 INLINE void stage(const Floats (&values)[kGroup / kLanes], Staged& group) {
   Floats powers{};  // A NaN counts as an infinity.
   for (Floats x : values) powers = max(powers, bits_as<Floats>(bits_as<Words>(x) & 0x7f800000u));
@@ -38,8 +38,9 @@ INLINE void stage(const Floats (&values)[kGroup / kLanes], Staged& group) {
   group.totals[2] = group.totals[0] + group.totals[1];
 }
 
-// Writes the group from `first` on of a row that is `width` long. `value(at)` gives each vector. A
-// row of integers is one of Staged, and so an op can write what the next product reads.
+// Writes the group that starts at `first` in a row of `width` values; `value(at)` gives each
+// vector. A row of an integer type is written as Staged groups, which the next matmul reads
+// directly.
 template <class Value>
 INLINE void write_group(Elements row, size_t first, size_t width, Value value) {
   if (is_float(row.type)) {
@@ -57,7 +58,7 @@ INLINE void write_group(Elements row, size_t first, size_t width, Value value) {
   stage(values, reinterpret_cast<Staged*>(row.address)[first / kGroup]);
 }
 
-// What a row of x is made of, for a weight of that format.
+// The element type of x's rows, for a weight of that format.
 template <class Format>
 using Input =
     std::conditional_t<Format::kIntegral, Staged,

@@ -19,13 +19,13 @@ class Elementwise(shared.Elementwise):
 
 @dataclass(kw_only=True)
 class Gemm(shared.Gemm):
-    by_row: U32  # a bit for each operand that has one value a row
+    by_row: U32  # Bit i is set if operand i has one value per row.
     epilogue: Program
 
 
 @dataclass(kw_only=True)
 class Linear(shared.Linear):
-    runs: U32  # into how many tasks the panels are cut
+    runs: U32  # the number of tasks among which one row tile's panels are divided
     by_row: U32
     epilogue: Program
 
@@ -44,19 +44,19 @@ class Stage(Struct):
 
 @dataclass(kw_only=True)
 class Rope(shared.Rope):
-    pairs: U32  # that are turned
+    pairs: U32  # rotated pairs per head
     interleaved: U32
     scale: F32
-    key_scales: OutAddress  # if the pools hold codes
+    key_scales: OutAddress  # only for a quantised cache
     value_scales: OutAddress
-    staged_keys: OutFloats  # scratch for those, where k waits to be quantised
+    staged_keys: OutFloats  # scratch for the rotated k, before it is quantised
 
 
 @dataclass(kw_only=True)
 class Attention(shared.Attention):
-    tile_rows: U32  # the most queries of a task
+    tile_rows: U32  # the maximum number of queries per task
     batch: U32
-    joined: U32  # In decode, a task takes that many entries of the batch.
+    joined: U32  # batch entries per task; more than 1 only in decode
 
 
 @dataclass(kw_only=True)

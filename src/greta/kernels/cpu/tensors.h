@@ -4,8 +4,8 @@
 #include "generated.h"  // by header.py
 #include "simd.h"
 
-// A kernel runs one task of a launch, whose arguments are `a`. It also exports which struct that
-// is.
+// KERNEL defines a function that runs one task of a launch with arguments `a`. It also exports the
+// signature of the argument struct, which launch.py checks.
 #if defined(_WIN32)
 #define EXPORT extern "C" __declspec(dllexport)
 #else
@@ -34,7 +34,7 @@ struct Elements {
   char* address;
   DType type;
 
-  // A digit for each type, the first on the right.
+  // The constant holds each DType's size as one hex digit, with the first type in the lowest.
   INLINE size_t size() const { return 0x8421'8421'224 >> 4 * static_cast<int>(type) & 15; }
 
   INLINE Elements operator+(size_t count) const { return {address + count * size(), type}; }
@@ -90,7 +90,7 @@ struct Elements {
     }
   }
 
-  // The integer types. `use` gets a pointer of the right one, which may not be aligned.
+  // Calls `use` with the address as a pointer to its integer type. The pointer may be unaligned.
   template <class Use>
   INLINE auto as_integers(Use use) const {
     switch (type) {
