@@ -1,1 +1,1 @@
-"""greta beside its peers, in one run on one device."""
+"""Benchmarks of greta against other libraries (its peers), in one run on one device."""

@@ -69,7 +69,10 @@ def _versions() -> dict[str, str]:
 
 
 def _scratch(trials: list[Trial]) -> Path | None:
-    """A model in bf16 has a second file, in F16, for llama.cpp. A little is left for the rest."""
+    """/dev/shm if all the model files fit in it with 2% to spare, and otherwise None.
+
+    A bf16 model counts twice, because llama.cpp gets a second file in F16.
+    """
     works = (work for side, work in trials if side != VLLM and isinstance(work, Generation))
     models = {work.model.stored for work in works}
     needed = 1.02 * sum(model.nbytes * (1 + (model.format == "bf16")) for model in models)

@@ -12,7 +12,7 @@ from benchmarks.models import PERIOD, Matrix, Model, distinct_rows
 
 
 class Forward:
-    """The gguf package decodes the weights. A product is taken with the distinct rows alone."""
+    """The gguf package decodes the weights. Matmuls compute only the PERIOD distinct rows."""
 
     def __init__(self, model: Model) -> None:
         self._shape, self._matrices = model.shape, model.matrices
@@ -35,7 +35,7 @@ class Forward:
         return self._linear(self._norm(x[-last:], "output_norm"), s.head.split(".")[0]).cpu()
 
     def route(self, x: Tensor, layer: str) -> tuple[Tensor, Tensor]:
-        """Each token's experts, and their shares."""
+        """Each token's experts, and their routing weights."""
         scores = self._linear(x, f"{layer}ffn_gate_inp")
         scores, chosen = scores.topk(self._shape.feed_forward.top_k)
         return chosen, scores.softmax(1)
@@ -118,13 +118,13 @@ class Forward:
 
 
 def _rope(x: Tensor, block: shapes.Attention) -> Tensor:
-    """Of [tokens, heads, head_dim]. Pairs are left as two halves, which changes no score."""
+    """x is [tokens, heads, head_dim]. Rotated pairs come out as halves, which changes no score."""
     dim, scale = block.rotary_dim, 1.0
     pairs = torch.arange(dim // 2, device=x.device)
     frequencies = shapes.ROPE_BASE ** (-2 * pairs / dim)
     if isinstance(block, shapes.SinkAttention):
-        # YaRN slows a pair that turns under once in the first context, and spares one that turns
-        # over 32 times.
+        # YaRN interpolates the pairs that rotate less than once over the original context, keeps
+        # those that rotate over 32 times, and blends the rest.
         fast, slow = (
             dim / 2 * math.log(block.yarn_context / (2 * math.pi * turns), shapes.ROPE_BASE)
             for turns in (32, 1)
@@ -134,7 +134,7 @@ def _rope(x: Tensor, block: shapes.Attention) -> Tensor:
         scale += 0.1 * math.log(block.yarn_factor)
     angles = torch.arange(len(x), device=x.device)[:, None, None] * frequencies
     cos, sin = scale * angles.cos(), scale * angles.sin()
-    if type(block) is shapes.Attention:  # Llama's files pair neighbours.
+    if type(block) is shapes.Attention:  # Llama's GGUF files interleave the pairs.
         a, b = x[..., :dim:2], x[..., 1:dim:2]
     else:
         a, b = x[..., :dim].chunk(2, -1)
@@ -150,7 +150,7 @@ def _with_sinks(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, sinks: Tensor) ->
 
 
 def _delta_rule(q: Tensor, k: Tensor, v: Tensor, decays: Tensor, strengths: Tensor) -> Tensor:
-    """Token by token, each head's memory fades, and what it holds for the key nears the value."""
+    """The recurrence: decay each head's state, then move its value for the key towards v."""
     memory, results = q.new_zeros(v.shape[1], k.shape[2], v.shape[2]), []
     rows = (y[:, :, None] for y in (q, k, v, decays[..., None], strengths[..., None]))
     for query, key, value, decay, strength in zip(*rows, strict=True):

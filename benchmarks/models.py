@@ -1,7 +1,7 @@
 """Random models, as GGUF files that greta and llama.cpp both read.
 
-A matrix repeats a prime number of random rows, each matrix from another start. That makes a file
-quick to write and its reference cheap to compute, and a device gains nothing by it.
+Every matrix cycles through PERIOD random rows (a prime number), each from a different start. That
+makes a file quick to write and its reference cheap to compute, but runs no faster on a device.
 """
 
 import math
@@ -23,7 +23,7 @@ from greta.dtypes import Array
 
 PERIOD = 1021
 
-# Where a block has its half-precision scales, and the ratio of them that makes its mean zero.
+# The byte offset of a block's float16 scales, and their ratio that gives random codes zero mean.
 _SCALES = {
     Kind.Q8_0: (0, [1]),
     Kind.Q5_0: (0, [1]),
@@ -33,7 +33,7 @@ _SCALES = {
 
 
 class Matrix(NamedTuple):
-    """Row i is `distinct_rows(kind, columns)[(start + i) % PERIOD]`. Experts follow each other."""
+    """Row i is `distinct_rows(kind, columns)[(start + i) % PERIOD]`, counting through experts."""
 
     kind: Kind
     shape: tuple[int, ...]
@@ -53,7 +53,7 @@ class Matrix(NamedTuple):
 class Model:
     shape: Shape
     format: str  # "bf16", "f16", "q8_0", "q4_k_m" or "mxfp4"
-    quantize: str | None = None  # "fp8" or "q8_0": what a 16-bit file becomes as it loads
+    quantize: str | None = None  # "fp8" or "q8_0", to quantise a 16-bit file at load time
 
     @property
     def name(self) -> str:
@@ -87,7 +87,7 @@ class Model:
 
     @property
     def loaded_bytes(self) -> int:
-        """About. Nine bits a weight allow for scales, and for a matrix that stays as it is."""
+        """An estimate. Nine bits per weight allow for scales, and for an unquantised matrix."""
         return self.nbytes * 9 // 16 if self.quantize else self.nbytes
 
     @property
@@ -104,7 +104,7 @@ class Model:
         return replace(self, shape=self.shape.tiny())
 
     def file(self, folder: Path) -> Path:
-        """The first process to ask writes it, and the others wait."""
+        """The GGUF file's path. The first process to ask writes the file, and the others wait."""
         path = folder / f"{self.name}.gguf"
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
@@ -115,7 +115,7 @@ class Model:
         return path
 
     def _kind(self, name: str, columns: int) -> Kind:
-        """The mixes are llama-quantize's, with its stand-ins where 256 does not divide a row."""
+        """The type that llama-quantize picks, with its fallbacks if 256 does not divide a row."""
         part = name.split(".")[-2]
         if part == "ffn_gate_inp":
             return Kind.F32
@@ -138,7 +138,7 @@ class Model:
             else:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
-        contents = []  # of each tensor: its bytes, the rows that it repeats, and the first of them
+        contents = []  # for each tensor: its size, the rows that it repeats, and its first row
         for name, values in self.floats.items():
             writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
             contents.append((values.nbytes, values.view(np.uint8).reshape(1, -1), 0))
@@ -152,7 +152,7 @@ class Model:
         writer.write_ti_data_to_file()
         writer.close()
 
-        # The package would write with one thread, which takes longer than all the timing.
+        # The gguf package writes with one thread, which would take longer than all the timed runs.
         sizes = [path.stat().st_size, *(nbytes for nbytes, _, _ in contents)]
         offsets = np.cumsum([writer.ggml_pad(size, writer.data_alignment) for size in sizes])
         data = np.memmap(path, np.uint8, "r+", shape=int(offsets[-1]))
@@ -172,7 +172,7 @@ def _seed(name: str) -> int:
 
 @cache
 def distinct_rows(kind: Kind, columns: int) -> Array:
-    """The bytes of PERIOD rows, whose values keep a product's inputs and outputs of one size."""
+    """The bytes of PERIOD random rows, scaled so that a matmul preserves its input's variance."""
     random, deviation = np.random.default_rng([kind, columns]), columns**-0.5
     if kind not in _SCALES:
         values = deviation * random.standard_normal((PERIOD, columns), np.float32)

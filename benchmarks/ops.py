@@ -16,16 +16,19 @@ from greta.dtypes import Array
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
-FEW_ROWS = 16  # up to here, a product is one of a decode step
+FEW_ROWS = 16  # A matmul of up to this many rows runs as decode.
 
 
 class Op(Work):
-    """Its operands are `inputs`, then `streamed`. Calls take turns over copies of the latter, so
-    that they come from memory as in a model, and not from a cache. A matrix is a weight."""
+    """One op, whose operands have the shapes `inputs` and then `streamed`.
+
+    Calls rotate through copies of the streamed operands, so that these come from memory, as in a
+    model, and not from a cache. By default they are weights.
+    """
 
     inputs: Shapes = ()
     streamed: Shapes = ()
-    calls = 4  # the fewest in one graph: enough to hide the graph's own launch
+    calls = 4  # the minimum per graph, enough to amortise the graph's launch
 
     def place(self, device: greta.Device, *streamed: Array) -> tuple[Any, ...]:
         """One copy of the streamed operands, as greta wants them."""
@@ -151,7 +154,7 @@ class GatedMLP(Product):
 
 
 class EagerCall(Product):
-    """The host's part of a product that is too small to keep the device busy."""
+    """The host overhead of a matmul that is too small to keep the device busy."""
 
     unit, amount = "calls/s", 1
 
@@ -190,13 +193,13 @@ class CausalAttention(Op):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
     def expected(self, q, k, v):
-        """In float32, only kernels that do not share heads can do without the whole of q @ k.T."""
+        """Repeats the KV heads: in float32, PyTorch's GQA path would materialise q @ k.T."""
         k, v = (x.float().repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
         return F.scaled_dot_product_attention(q.float(), k, v, is_causal=True)
 
 
 class MaskedAttention(CausalAttention):
-    """Every head has keys of its own, and one mask is added to the scores of all."""
+    """Multi-head attention without GQA, and with one additive mask for all heads."""
 
     @property
     def amount(self) -> float:
@@ -216,7 +219,7 @@ class MaskedAttention(CausalAttention):
 
 
 class Streaming(Op):
-    """An op that only the memory bounds."""
+    """A memory-bound op."""
 
     unit = "GB/s"
     calls = 16
@@ -228,7 +231,7 @@ class Streaming(Op):
 
 @dataclass(frozen=True)
 class DecodeAttention(Streaming):
-    """One query, over a cache whose pages are in no order."""
+    """One query, over a paged cache whose pages are shuffled."""
 
     tokens: int
 

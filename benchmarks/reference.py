@@ -7,11 +7,11 @@ import torch
 from benchmarks.forward import Forward
 from benchmarks.models import Model
 
-_MOST_ERROR = 0.03  # of a row's norm. Rounding to bfloat16 costs 0.002 each time.
-_MOST_REGRET = 0.5  # in deviations of the logits. A token taken blindly has about 3.
-# Of sampled tokens' mean score, in the same deviations. Blind tokens have 1.4, and greedy ones 1.8.
+_MOST_ERROR = 0.03  # relative to a row's norm. Each rounding to bfloat16 adds 0.002.
+_MOST_REGRET = 0.5  # in standard deviations of the logits. A random token has about 3.
+# The bias of sampled tokens' mean logit, in the same unit. Random tokens have 1.4, and greedy 1.8.
 _MOST_BIAS = 0.1
-_CHANCE = 4.5  # standard errors beyond that, which right tokens pass once in 150,000 checks
+_CHANCE = 4.5  # further standard errors, which a correct sampler exceeds once in 150,000 checks
 
 
 class WrongResult(Exception):
@@ -25,9 +25,10 @@ def check_rows(result: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def check_greedy(model: Model, ids: list[int], chosen: list[int]) -> None:
-    """`chosen` has the token that was taken after each of the last ids.
+    """`chosen` holds the token that was picked after each of the last `len(chosen)` ids.
 
-    Rounding may settle a near tie either way, so a token counts by how far it is behind.
+    Rounding may settle a near tie either way, so this checks how far each token's logit is below
+    the reference's maximum.
     """
     scores = Forward(model).logits(ids, last=len(chosen))
     behind = scores.amax(1) - scores.gather(1, torch.tensor(chosen)[:, None])[:, 0]
@@ -41,8 +42,8 @@ def check_sampled(
 ) -> None:
     """Each pair is a prompt and its answer.
 
-    No sampled token is wrong by itself. But on average the tokens must score what draws from the
-    reference's own distribution would, in each answer and over all of them.
+    No single sampled token can be called wrong. But the tokens' mean logit must match its
+    expectation under the reference's distribution, in each answer and over all of them.
     """
     forward, errors, variances = Forward(model), [], []
     for prompt, answer in pairs:

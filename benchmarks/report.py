@@ -20,7 +20,7 @@ FIGURES = Path(__file__).with_name("figures")
 _ENDS = "lowest", "highest"
 _AHEAD, _BEHIND = "#2a7f62", "#d1803a"
 _VERDICTS = {True: "", False: ", missed", None: ", open"}
-# A comment that names a file of FIGURES and globs for its rows, and the table that follows it.
+# An HTML comment that names a file in FIGURES and globs for its rows, and the table that follows.
 _TABLE = re.compile(r"^(<!-- (\S+\.json)(.*) -->\n\n)(?:\|.*\n)*", re.MULTILINE)
 _HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
 
@@ -44,7 +44,7 @@ def table(rows: Sequence[Json], targets: bool = False) -> str:
 
 
 def refreshed(page: str) -> tuple[str, list[Json]]:
-    """The page with each table made from the file that it names, and the runs that it shows."""
+    """The page with each table rebuilt from the JSON file named above it, and the runs shown."""
     runs = []
 
     def replacement(found: re.Match[str]) -> str:

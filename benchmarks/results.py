@@ -12,7 +12,7 @@ TOO_BUSY = "the machine was too busy for work this short"
 
 
 def summary(row: Row, outcomes: Mapping[Trial, Outcome]) -> dict[str, Any]:
-    """A ratio counts the peers that ran. Whether the target is met is said only if all did."""
+    """A row's JSON. The ratio uses the peers that ran; "met" is None unless every side ran."""
     cases = [_case(case, outcomes) for case in row.cases]
     ratios = [case["ratio"] for case in cases]
     ratio = None if None in ratios else geometric_mean(ratios)

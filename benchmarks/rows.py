@@ -26,19 +26,19 @@ _CHAINS = "chain", "rows"
 
 
 class Case(NamedTuple):
-    """Its ratio is our rate over the fastest peer's."""
+    """One comparison, whose ratio is greta's rate over the fastest peer's."""
 
     ours: Trial
     peers: tuple[Trial, ...]
 
 
 class Row(NamedTuple):
-    """Its ratio is the geometric mean of its cases'."""
+    """One row of the report, whose ratio is the geometric mean of its cases' ratios."""
 
     name: str
     target: float
     cases: tuple[Case, ...]
-    h100_target: float | None = None  # where its slower memory makes another share the aim
+    h100_target: float | None = None  # replaces `target` on an H100, whose memory is slower
 
     @property
     def trials(self) -> list[Trial]:
@@ -81,7 +81,7 @@ def _share(name: str, work: Work, target: float, on_h100: float) -> Row:
 
 
 def _engine() -> Iterator[Row]:
-    """Whole models and their attention on CUDA. The last part of a name stands for the peers."""
+    """Whole models and attention on CUDA. The last part of a row's name identifies its peers."""
     for model, target in (LARGE, 1.1), (LARGE_Q4, 1.0), (LARGE_FP8, 1.0):
         yield _row(f"requests/{model.name}/vllm", target, [Requests(model)], VLLM)
     for model, target in (LARGE, 1.1), (LARGE_Q4, 1.15):
@@ -96,8 +96,9 @@ def _engine() -> Iterator[Row]:
         yield _row(f"prefill/{model.name}/{tokens}/vllm", target, [Prefill(model, tokens)], VLLM)
     yield _share(f"decode/{LARGE.name}", Decode(LARGE), 0.85, on_h100=0.89)
     yield _share(f"decode/{LARGE_Q4.name}", Decode(LARGE_Q4), 0.52, on_h100=0.65)
-    # These stand for rates, on an H200 that reads 4,710 GB/s and an H100 that reads 3,240:
-    # 1,250 and 1,030 tokens a second for the 1B, and on both cards 400 and 18,000 for the experts.
+    # These targets are absolute rates, as shares of 4,710 GB/s on an H200 and 3,240 on an H100:
+    # 1,250 and 1,030 tokens/s for the 1B, and on both cards 400 (decode) and 18,000 (prefill) for
+    # the MoE model.
     yield _share(f"decode/{SMALL.name}", Decode(SMALL), 0.657, on_h100=0.787)
     yield _share(f"decode/{EXPERTS_Q4.name}", Decode(EXPERTS_Q4), 0.164, on_h100=0.238)
     yield _share(f"prefill/{EXPERTS_Q4.name}/512", Prefill(EXPERTS_Q4, 512), 0.137, on_h100=0.199)
@@ -143,7 +144,7 @@ def _cuda() -> Iterator[Row]:
 
 
 def _shared(rows: Iterable[Row]) -> Iterator[Row]:
-    """Each of their works once, over greta with all of its kernels."""
+    """Each distinct work of `rows`, on the kernels shared with AMD, against unrestricted greta."""
     named = {row.name.rpartition("/")[0]: [case.ours.work for case in row.cases] for row in rows}
     for name, works in named.items():
         work = works[0]
@@ -169,7 +170,7 @@ def _vulkan() -> Iterator[Row]:
         for depth in 8192, 32768:
             deep = Decode(model, tokens=32, depth=depth)
             yield _row(f"deep/{model.name}/{depth}", 1.3, [deep], LLAMA_CPP)
-        # Four rows in 1.3 times the time of one are a rate of 3.08 times its.
+        # 3.08 = 4 / 1.3: a step of four sequences may take 1.3 times as long as a step of one.
         for sequences, target in (4, 3.08), (16, 10 if model.format == "bf16" else 8):
             batch = Trial(GRETA, Decode(model, tokens=32, sequences=sequences))
             case = Case(batch, (Trial(GRETA, Decode(model)),))

@@ -28,12 +28,13 @@ from benchmarks.sides.vllm import Vllm
 from benchmarks.works import Embed, Trial, Work
 from greta.kernels.triton import tables
 
-# Forking saves every process the import of PyTorch. This one must never touch a GPU.
+# Forking spares each worker the import of PyTorch. So the parent must never initialise a GPU.
 FORK = multiprocessing.get_context("fork")
 
-# The order of turns. The loaded models leave first, which makes room for the other peers' copies.
+# The order in which teams are timed. Those that hold loaded models go first and exit, which frees
+# memory for the peers that load theirs later.
 _TURNS = GretaModel, Vllm, Bandwidth, SingleOps, Embedders, TorchModel, LlamaCpp
-_WAITING_SHARE = 0.7  # of the device's memory. The rest is for checks and for the peers' models.
+_WAITING_SHARE = 0.7  # of device memory for waiting jobs; the rest is for checks and peers' models
 _EXIT_SECONDS = 10  # that a killed process may take to give its memory back
 
 
@@ -60,8 +61,11 @@ class Job(NamedTuple):
 
 @contextmanager
 def steady_clocks(setup: Setup) -> Iterator[None]:
-    """NVIDIA's driver lowers its clocks under a light load through Vulkan, but not while any
-    process has a CUDA context. greta's sides have one for their checks, so this gives all one."""
+    """Hold a CUDA context during a Vulkan run, so that all sides get the same clocks.
+
+    NVIDIA's driver lowers its clocks under a light Vulkan load, unless some process has a CUDA
+    context. greta's sides have one anyway for their reference checks.
+    """
     if setup.kind != "vulkan":
         yield
         return
@@ -78,7 +82,10 @@ def _open_cuda() -> None:
 def waves(
     trials: Iterable[Trial], setup: Setup, memory_bytes: int, processes: int
 ) -> list[list[Job]]:
-    """Jobs that can wait side by side. Where sides alternate, those that have work in common."""
+    """Group the trials into jobs (one process each), and the jobs into waves that prepare together.
+
+    A wave must fit in device memory. Where sides alternate, its jobs also have work in common.
+    """
     grouped = defaultdict(list)
     for trial in dict.fromkeys(trials):
         grouped[_assignment(trial)].append(trial)
@@ -99,7 +106,7 @@ def waves(
 
 
 def _assignment(trial: Trial) -> tuple[type[Team], Hashable]:
-    """A trial's team, and what sets its process apart from that team's others."""
+    """A trial's team, and a key: trials with the same team and key share a process."""
     side, work = trial
     if side == base.BANDWIDTH:
         return Bandwidth, None
@@ -117,7 +124,7 @@ def _assignment(trial: Trial) -> tuple[type[Team], Hashable]:
 
 
 def run(wave: Sequence[Job], setup: Setup, patience: float) -> Iterator[Outcome]:
-    """An outcome for every trial. A process gets `patience` seconds for each of its two parts."""
+    """Yield an outcome for every trial. A job gets `patience` seconds to prepare, then to time."""
     with ExitStack() as stack:
         workers = [stack.enter_context(closing(_Worker(job, setup))) for job in wave]
         deadline = time.monotonic() + patience
@@ -135,7 +142,7 @@ def run(wave: Sequence[Job], setup: Setup, patience: float) -> Iterator[Outcome]
 
 
 def _time(sides: dict[Trial, "_Worker"], repeats: int, deadline: float) -> Iterable[Outcome]:
-    """The sides take turns, so that each meets the same clocks, heat and neighbours."""
+    """The sides alternate run by run, so that all see the same clocks, heat and other load."""
     outcomes = {trial: Outcome(trial, []) for trial in sides}
     for _ in range(repeats):
         for trial, worker in sides.items():
@@ -155,7 +162,7 @@ class _Worker:
         far_end.close()
 
     def receive(self, deadline: float) -> Any:
-        """None once the process has failed."""
+        """The worker's next message, or None once its process has failed."""
         if self._failure:
             return None
         try:
@@ -168,8 +175,8 @@ class _Worker:
         self.close()
 
     def time(self, trial: Trial, deadline: float) -> Outcome:
-        """Of one run."""
-        with suppress(OSError):  # `receive` says what became of it.
+        """Time one run of the trial."""
+        with suppress(OSError):  # `receive` reports a dead process.
             self._pipe.send(trial)
         return self.receive(deadline) or Outcome(trial, [], self._failure)
 
@@ -186,7 +193,8 @@ class _Worker:
 
 def _work(job: Job, setup: Setup, pipe: Connection) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The other processes fill the cores.
-    os.register_at_fork(after_in_child=pipe.close)  # Else a child would hide this process's death.
+    # Otherwise a child would keep the pipe open, and hide this process's death from the parent.
+    os.register_at_fork(after_in_child=pipe.close)
     shared = job.trials[0].side == base.GRETA_SHARED
     with tables.shared_only() if shared else nullcontext():
         start = time.monotonic()
@@ -199,7 +207,7 @@ def _work(job: Job, setup: Setup, pipe: Connection) -> None:
             runs = {other: run for other, run in runs.items() if other.work == trial.work}
             failed = trial in errors
             pipe.send(Outcome(trial, [], errors[trial]) if failed else _once(team, trial, runs))
-    os.killpg(os.getpid(), signal.SIGKILL)  # The parent is gone, and nobody else ends the children.
+    os.killpg(os.getpid(), signal.SIGKILL)  # The parent has died, so end this process group.
 
 
 def _prepare(job: Job, setup: Setup) -> tuple[Any, dict[Trial, str]]:

@@ -1,4 +1,4 @@
-"""The shapes of real models. A block states its options and tensors as a GGUF file names them."""
+"""The shapes of real models. Each block lists its options and tensors under their GGUF names."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def _norm(length: int) -> Floats:
 
 
 def _biases(tensors: Tensors) -> Tensors:
-    """One for each matrix. Large ones would make all tokens alike, and so their experts."""
+    """A small bias for each matrix. Large ones would make all tokens choose the same experts."""
     return {
         name.replace(".weight", ".bias"): Floats(shape[:-1], -0.05, 0.05)
         for name, shape in tensors.items()
@@ -33,7 +33,7 @@ def _biases(tensors: Tensors) -> Tensors:
 
 
 class Block(ABC):
-    token_bytes = 0  # that it keeps for each token, in a 16-bit cache
+    token_bytes = 0  # KV cache bytes per token, at 16 bits
 
     @abstractmethod
     def options(self) -> Options: ...
@@ -94,7 +94,7 @@ class GatedAttention(NormedAttention):
         return self.head_dim // 4
 
     def options(self) -> Options:
-        pairs = self.rotary_dim // 2  # They are dealt out to an image's three coordinates.
+        pairs = self.rotary_dim // 2  # M-RoPE assigns the pairs in turn to three coordinates.
         sections = [len(range(first, pairs, 3)) for first in range(3)]
         return super().options() | {"rope.dimension_sections": [*sections, 0]}
 
@@ -149,7 +149,7 @@ class DeltaNet(Block):
             "ssm_beta.weight": (self.v_heads, hidden),
             "ssm_alpha.weight": (self.v_heads, hidden),
             "ssm_conv1d.weight": Floats((qkv, self.taps), -0.5, 0.5),
-            # With these two, a head remembers from one token to some hundreds.
+            # These two ranges give a head's state a memory of one to several hundred tokens.
             "ssm_a": Floats((self.v_heads,), -16, -1),
             "ssm_dt.bias": Floats((self.v_heads,), -7, -2),
             "ssm_norm.weight": _norm(self.head_dim),
@@ -232,7 +232,7 @@ class Shape:
     vocabulary: int
     hidden: int
     layers: int
-    mixers: tuple[Block, ...]  # The layers take them in turn.
+    mixers: tuple[Block, ...]  # a pattern that repeats through the layers
     feed_forward: MLP
     tied: bool = False
 
@@ -242,11 +242,11 @@ class Shape:
 
     @property
     def token_bytes(self) -> int:
-        """In a 16-bit cache, while no window is full."""
+        """KV cache bytes per token, at 16 bits and before any sliding window is full."""
         return sum(mixer.token_bytes for _, mixer in self.each_layer())
 
     def each_layer(self) -> Iterator[tuple[str, Block]]:
-        """The prefix of its tensors' names, and its mixer."""
+        """For each layer, the prefix of its tensors' names and its mixer."""
         return ((f"blk.{i}.", self.mixers[i % len(self.mixers)]) for i in range(self.layers))
 
     def options(self) -> Options:
@@ -277,7 +277,7 @@ class Shape:
 
 
 def _hybrid(delta_net: DeltaNet, attention: GatedAttention) -> tuple[Block, ...]:
-    """A file that names no pattern has this one."""
+    """The default pattern of layers, for a GGUF file that specifies none."""
     return delta_net, delta_net, delta_net, attention
 
 

@@ -60,9 +60,9 @@ def _open(args: argparse.Namespace, speculate: str) -> greta.LLM:
 
 
 def gain(args: argparse.Namespace) -> dict[str, Any]:
-    """The sides take turns answer by answer, once their graphs are captured.
+    """Compare speculation off and on, alternating answer by answer after graph capture.
 
-    An answer's time is that of all its tokens, less that of the first alone.
+    An answer's time is that of all its tokens, minus that of the first token alone.
     """
     plain, drafting = _open(args, "off"), _open(args, args.speculate)
     options = dict(temperature=args.temperature, logprobs=True)
@@ -115,7 +115,7 @@ class _Stubborn(Drafter):
 
 
 def cost(args: argparse.Namespace) -> dict[str, Any]:
-    """A step with drafts over one without, neither overlapping another. They take turns."""
+    """The time of a step with n drafts over one with none, alternating and without overlap."""
     llm, counts = _open(args, "lookup"), (0, 1, 2, 3, 4, 5, 7, 8, 11, 15)
     engine, drafter = llm._engine, _Stubborn()
     engine.speculator.drafter = drafter

@@ -15,7 +15,7 @@ class Work(ABC):
     name: str
     unit: str
     amount: float
-    traffic: int  # the bytes that it must move, where those bound it
+    traffic: int  # the bytes that it must move, for comparison with the memory bandwidth
 
     @abstractmethod
     def tiny(self) -> "Work":
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 
 
 class Generation(Work):
-    """What an engine does in one call: it answers each of some prompts with as many tokens."""
+    """One call to an engine, which generates `answer_tokens` tokens for each prompt."""
 
     model: Model
     prompt_lengths: list[int]
@@ -110,7 +110,7 @@ class Decode(Generation):
 
 @dataclass(frozen=True)
 class Requests(Generation):
-    """New prompts that arrive at once. The rate is of sampled tokens, with prefill in the time."""
+    """New prompts that arrive at once. The rate is of sampled tokens, timed with prefill."""
 
     model: Model
     count: int = 192

@@ -1,1 +1,1 @@
-"""Those who do the work: greta, its peers, and the memory's own limit."""
+"""The sides of a comparison: greta, its peers, and the memory bandwidth as a bound."""

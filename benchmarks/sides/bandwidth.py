@@ -1,4 +1,4 @@
-"""The time that work would take if it ran at the speed at which the device can read."""
+"""The time that a work would take at the device's measured read bandwidth."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -30,7 +30,7 @@ class Bandwidth(Team):
 
     @cached_property
     def _rates(self) -> list[float]:
-        """Those of the faster kernel: greta's checksum, or PyTorch's sum."""
+        """The read rates of the faster kernel: greta's checksum, or PyTorch's sum."""
         return self._torch() if self.setup.tiny else max(self._ours(), self._torch(), key=median)
 
     def _ours(self) -> list[float]:

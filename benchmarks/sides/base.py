@@ -63,7 +63,7 @@ class Setup:
 
     @property
     def alternates(self) -> bool:
-        """Whether processes take turns run by run. A GPU has no room for all their models."""
+        """Whether processes alternate run by run. Only on the CPU do all their models fit."""
         return self.kind == "cpu"
 
     def open(self, side: str) -> greta.Device:
@@ -80,7 +80,7 @@ class Setup:
         return {"device": device, "experts_device": "cpu" if side == GRETA_HOST_EXPERTS else None}
 
     def _open_again(self) -> greta.Device:
-        """With memory and streams of its own, as a second card would have."""
+        """The same card as a second Device, with its own memory pool and streams."""
         index = greta.hardware.select(self.device)[1]
         if self.kind == "vulkan":
             return greta.Device(VulkanDriver(adapters()[index]))
@@ -90,17 +90,20 @@ class Setup:
 
 
 class Team(ABC):
-    """Trials that share a process. Making it and `prepare` are slow, and overlap with other teams'.
-    `seconds` has the machine to itself."""
+    """Trials that share a process.
 
-    opens_gpu = True  # through PyTorch, before the team is made
+    The constructor and `prepare` are slow, and run in parallel with other teams'. `seconds` runs
+    with nothing else on the machine.
+    """
+
+    opens_gpu = True  # whether the worker opens the GPU in PyTorch before it makes the team
 
     def __init__(self, setup: Setup, trials: Sequence[Trial]) -> None:
         self.setup, self.trials = setup, trials
 
     @staticmethod
     def memory(trials: Sequence[Trial]) -> int:
-        """About how many of the device's bytes it holds while it waits for its turn."""
+        """An estimate of the device memory that the team holds while it waits to be timed."""
         return PROCESS_BYTES
 
     @abstractmethod
@@ -109,7 +112,7 @@ class Team(ABC):
 
     @abstractmethod
     def seconds(self, trial: Trial) -> Iterator[float]:
-        """The time of one run after another, warm."""
+        """Yield the times of successive warm runs."""
 
     def versions(self) -> dict[str, str]:
         return {}
@@ -122,7 +125,7 @@ def wall_seconds(run: Callable[[], object]) -> float:
 
 
 def torch_seconds(run: Callable[[], object], setup: Setup, replays: int = 1) -> Iterator[float]:
-    """On a GPU, in a graph and by the device's clock."""
+    """Yield the times of successive runs. On a GPU, they are graph replays timed by events."""
     run()
     while not setup.has_graphs:
         yield wall_seconds(run)

@@ -15,7 +15,7 @@ _BATCH = 32  # sentence-transformers' default. It sorts by length first, as is d
 
 
 class Embedders(Team):
-    """Both sides, so that they can be compared."""
+    """Runs greta and PyTorch in one process, so that their results can be compared."""
 
     def __init__(self, setup: Setup, trials: Sequence[Trial]) -> None:
         import transformers

@@ -12,12 +12,12 @@ from benchmarks.works import Decode, Generation, Trial
 
 Tokens: TypeAlias = list[list[int]]  # of each sequence
 
-SEQUENCES_UNDER_LOAD = 256  # the most that an engine may run at once, where the work has many
-_SPARE = 32  # tokens a sequence: its last page may be a copy, and it keeps one to grow into
+SEQUENCES_UNDER_LOAD = 256  # an engine's maximum batch for a `Requests` work
+_SPARE = 32  # extra tokens per sequence: one page for a copy of its last, and one to grow into
 
 
 class Generating(Team):
-    """Trials of one model. Scheduling and sampling are in the time."""
+    """Trials of one model. The times include scheduling and sampling."""
 
     def __init__(self, setup: Setup, trials: Sequence[Trial]) -> None:
         super().__init__(setup, trials)
@@ -26,7 +26,7 @@ class Generating(Team):
 
     @abstractmethod
     def generate(self, prompts: Tokens, tokens: int, **sampling: float) -> Tokens:
-        """Exactly `tokens` after each prompt, and the likeliest ones unless `sampling` is given."""
+        """Generate exactly `tokens` after each prompt, greedily unless `sampling` is given."""
 
     def answer(self, work: Generation, prompts: Tokens) -> Tokens:
         return self.generate(prompts, work.answer_tokens, **work.sampling)
@@ -42,9 +42,9 @@ class Generating(Team):
 
     def seconds(self, trial: Trial) -> Iterator[float]:
         work = trial.work
-        while not isinstance(work, Decode):  # A repeat would come from the prefix cache.
+        while not isinstance(work, Decode):  # A repeated prompt would hit the prefix cache.
             yield wall_seconds(partial(self.answer, work, self._new_prompts(work)))
-        # Here the prompts do, and what remains of their prefill is timed alone and taken off.
+        # Decode does reuse cached prompts. The prefill that remains is timed alone and subtracted.
         first_token = partial(self.generate, self.prompts[work], 1)
         all_tokens = partial(self.answer, work, self.prompts[work])
         first_token()

@@ -63,9 +63,12 @@ class GretaModel(Generating):
         return [answer.token_ids for answer in answers]
 
     def _check_prefill(self, model: Model, prompt: list[int], answer: list[int]) -> None:
-        """Rounding changes some choices of experts, and each change leads to more in later layers.
-        That puts one right token in twenty far behind, so experts are judged by many tokens. So is
-        a model that is quantised as it loads, as the reference keeps the file's weights."""
+        """Check the first token, or for noisier models the token after each of several prefixes.
+
+        In an MoE model, rounding changes some routing choices, and the changes compound through the
+        layers. That leaves one correct token in twenty far below the reference's best. A model
+        quantised at load time is noisy too, as the reference keeps the file's weights.
+        """
         noisy = isinstance(model.shape.feed_forward, Experts) or model.quantize
         count = _JUDGED_POSITIONS if noisy else 1
         prefixes = (prompt[:length] for length in range(1, len(prompt) + 1)[-count:-1])

@@ -1,4 +1,4 @@
-"""llama.cpp, by its best settings. It does not sample, and has no results to check."""
+"""llama.cpp, with its fastest settings. It does not sample, so it has no results to check."""
 
 import json
 import logging
@@ -15,8 +15,8 @@ from benchmarks.sides.base import Setup, Team, wall_seconds
 from benchmarks.works import Decode, Prefill, Trial
 from greta.hardware.cpu import usable_cores
 
-_GPU_BATCH = 2048  # tokens that it runs at once. Its default, 512, leaves a large GPU idle.
-_DEEPEST_WITHOUT_FLASH = 8192  # tokens. With both kernels, 32,768 take minutes on an H200.
+_GPU_BATCH = 2048  # llama.cpp's ubatch. Its default, 512, leaves a large GPU idle.
+_DEEPEST_WITHOUT_FLASH = 8192  # tokens. At 32,768, timing both ways takes minutes on an H200.
 _AS_ON_A_RADEON = {"GGML_VK_DISABLE_COOPMAT2": "1"}  # That extension is NVIDIA's alone.
 _VARIABLES = {
     base.LLAMA_CPP_KHR: _AS_ON_A_RADEON,
@@ -40,7 +40,7 @@ class LlamaCpp(Team):
             self._version = f"llama-cpp-python {_package(setup).__version__}"
         model = trials[0].work.model
         formats = [model.format]
-        if model.format == "bf16":  # Its GPU kernels are written for F16 first.
+        if model.format == "bf16":  # llama.cpp's GPU kernels are written mainly for F16.
             formats = ["f16", "bf16"] if setup.kind == "cpu" else ["f16"]
         self._files = [replace(model, format=format).file(setup.scratch) for format in formats]
 
@@ -58,7 +58,7 @@ class LlamaCpp(Team):
         return {"llama.cpp": self._version} if self._version else {}
 
     def _by_program(self, trial: Trial) -> Iterator[float]:
-        """It times all of its runs at once."""
+        """The first call runs llama-bench for all of the team's trials."""
         if not self._runs:
             self._runs = {trial: [] for trial in self.trials}
             for file in self._files:
@@ -110,7 +110,7 @@ class LlamaCpp(Team):
             self._runs[trial].append([nanoseconds / 1e9 for nanoseconds in run["samples_ns"]])
 
     def _load(self, file: Path) -> Callable[[Prefill | Decode], float]:
-        """Gives what times one run. The model stays until the process ends."""
+        """Load a model for the life of the process, and return a function that times one run."""
         api = _package(self.setup)
         api.llama_backend_init()
         loading, settings = api.llama_model_default_params(), api.llama_context_default_params()

@@ -30,7 +30,7 @@ class SingleOps(Team):
         super().__init__(setup, trials)
         self._device = setup.open(trials[0].side)
         self._placed: dict[tuple[bool, Shapes], list[tuple[Any, ...]]] = {}
-        # Kernels that are captured together compile side by side. A failure recurs in `prepare`.
+        # One capture compiles all the kernels in parallel. Any error recurs in `prepare`.
         calls = [self._greta_call(work) for side, work in trials if side in OURS]
         with suppress(greta.Error), self._device.default_stream.capture():
             for call in calls:
@@ -131,7 +131,7 @@ def _nbytes(shapes: Shapes) -> int:
 
 
 def _copies(streamed: Shapes) -> int:
-    """Only a test's operands and an eager call's are so small that no cache would lose them."""
+    """Enough copies to overflow the caches. The tiny operands of tests and eager calls get one."""
     nbytes = _nbytes(streamed)
     return math.ceil(_STREAMED_BYTES / nbytes) if nbytes > 1 << 20 else 1
 
@@ -147,7 +147,7 @@ def _compiled(op: Op) -> Callable[..., torch.Tensor]:
 
 
 def _arrays(shapes: Shapes, streamed: bool = False) -> list[Array]:
-    """Windows on one normal sequence. Weights keep a product's inputs and outputs of one size."""
+    """Slices of one normally distributed sequence. Weights are scaled to preserve variance."""
     arrays = []
     for index, shape in enumerate(shapes):
         deviation = shape[1] ** -0.5 if streamed and len(shape) == 2 else 1

@@ -23,7 +23,7 @@ def layer(x: Tensor, positions: Tensor, angles: Tensor, weights: list[Tensor], c
     q, k, v = heads.transpose(1, 2).split([x.shape[1] // dim, kv_heads, kv_heads], dim=1)
     q, k = _rope(q, angles[positions]), _rope(k, angles[positions])
     keys[:, :, positions], values[:, :, positions] = k, v
-    if len(positions) == 1:  # The queries that share a head of keys count as its tokens.
+    if len(positions) == 1:  # Treat the query heads of one KV head as its tokens.
         seen = (torch.arange(slots, device=x.device) <= positions)[None]
         grouped = q.reshape(sequences, kv_heads, -1, dim)
         mixed = F.scaled_dot_product_attention(grouped, keys, values, seen)
@@ -49,7 +49,7 @@ def _rope(x: Tensor, angles: Tensor) -> Tensor:
 
 
 class TorchModel(Team):
-    """One trial. The layer is compiled alone, so the rest need no memory until they are timed."""
+    """One trial. Only one layer is compiled and checked; the others are allocated for timing."""
 
     def __init__(self, setup: Setup, trials: Sequence[Trial]) -> None:
         super().__init__(setup, trials)

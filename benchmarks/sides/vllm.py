@@ -19,10 +19,11 @@ from benchmarks.sides.generating import SEQUENCES_UNDER_LOAD, Generating, Tokens
 from benchmarks.works import Trial
 from greta.config import cache_directory
 
-# Of the context and of the cache. A constant lets runs of different rows share compiled code.
+# The minimum size of the context and the cache. A fixed size lets different rows share compiled
+# code.
 _LEAST_TOKENS = 16640
 _WORKING_BYTES = 4 << 30  # its CUDA context, its graphs, and the activations of its largest step
-_MOST_EXCESS = 1.15  # of its weights' size. Scales and norms add 2%.
+_MOST_EXCESS = 1.15  # the limit on actual over expected weight bytes. Scales and norms add 2%.
 
 
 class _Format(NamedTuple):
@@ -41,7 +42,7 @@ _GPTQ = {
     "group_size": 128,
     "sym": True,
     "desc_act": False,
-    # Otherwise it looks in the weight files for what is quantised, and finds nothing.
+    # Without this list, vLLM looks for the quantised modules in weight files, and there are none.
     "modules_in_block_to_quantize": [
         *(f"self_attn.{part}_proj" for part in "qkvo"),
         *(f"mlp.{part}_proj" for part in ("gate", "up", "down")),
@@ -87,8 +88,8 @@ class Vllm(Generating):
             quantization=format.quantization,
             max_model_len=context,
             max_num_seqs=SEQUENCES_UNDER_LOAD,
-            # With a given size it does not measure free memory, which other processes change.
-            # The share is then only what it wants to find free as it starts.
+            # Given a cache size, vLLM does not measure free memory, which other processes change.
+            # gpu_memory_utilization is then only the share that must be free at start-up.
             kv_cache_memory_bytes=_cache_bytes(trials),
             gpu_memory_utilization=0.05,
             attention_backend="FLASH_ATTN" if lacks_flashinfer else None,
@@ -134,7 +135,7 @@ def _weight_bytes(model: Model) -> int:
 
 
 def _cache_bytes(trials: Sequence[Trial]) -> int:
-    """It keeps one block back, and wants a whole context to fit in the others."""
+    """vLLM reserves one block, and requires a whole context to fit in the others."""
     tokens = max(generating.cache_tokens(trials), _LEAST_TOKENS) + 256
     return tokens * trials[0].work.model.shape.token_bytes
 
@@ -172,7 +173,7 @@ def _set_environment(setup: Setup, folder: Path, lacks_flashinfer: bool) -> None
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
         "HF_HUB_OFFLINE": "1",
-        "VLLM_USE_DEEP_GEMM": "0",  # It serves FP8 with scales by block, which no row has.
+        "VLLM_USE_DEEP_GEMM": "0",  # It is for block-scaled FP8, which no row uses.
     }
     if lacks_flashinfer:
         os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
