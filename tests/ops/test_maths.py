@@ -50,6 +50,13 @@ def test_the_widest_integers_are_exact(each):
     same(greta.top_k(x, 3)[1], [0, 1, 3])
 
 
+def test_floats_at_the_ends_of_the_widest_integers_are_cast_exactly(each):
+    for dtype, ends in ("int64", [-(2**63), 2**63 - 2**39]), ("uint64", [2**63, 2**64 - 2**40]):
+        x = each.tensor(np.array(ends, np.float32))
+        assert greta.cast(x, dtype).numpy().tolist() == ends
+        assert greta.fuse(greta.cast)(x, dtype).numpy().tolist() == ends
+
+
 def test_top_k_orders_nan_first_and_ties_by_index(each):
     values = np.array([[1, np.nan, 3, -np.inf, 3, -np.nan], [0, -0.0, 1e-40, -1, -1, 7]], "f")
     best, where = greta.top_k(each.tensor(values), 5)

@@ -231,7 +231,7 @@ def _alike(name: str, values: tuple[Value, ...], allowed: tuple[Kind, ...]) -> t
 
 def _truncated(x: Array) -> Array:
     """What fits neither int64 nor uint64 gives 0."""
-    x = np.where((abs(x) < 2.0**63) | ((x > 0) & (x < 2.0**64)), x, 0)
+    x = np.where((abs(x) <= 2.0**63) | ((x > 0) & (x < 2.0**64)), x, 0)
     return np.where(x < 2.0**63, x, x - 2.0**64).astype(np.int64)
 
 

@@ -75,10 +75,10 @@ class Machine {
   bool portable_;
 };
 
-// Rounds towards zero. NaN, and values outside (-2^63, 2^64), give 0.
+// Rounds towards zero. NaN, and values outside [-2^63, 2^64), give 0.
 INLINE int64_t truncated(float x) {
   if (x >= 0x1p63f && x < 0x1p64f) return static_cast<uint64_t>(x);
-  return std::fabs(x) < 0x1p63f ? static_cast<int64_t>(x) : 0;
+  return std::fabs(x) <= 0x1p63f ? static_cast<int64_t>(x) : 0;
 }
 
 }  // namespace greta

@@ -35,7 +35,7 @@ float opToFloat(int64_t x) { return float(x); }
 int64_t opToInt(float x) {
     static const float LIMIT = 9223372036854775808.0;
     if (x >= LIMIT && x < 2 * LIMIT) return int64_t(uint64_t(x));
-    return abs(x) < LIMIT ? int64_t(x) : 0;
+    return abs(x) <= LIMIT ? int64_t(x) : 0;
 }
 
 // A compiler may assume that no float is NaN, so tests for one look at the bits.

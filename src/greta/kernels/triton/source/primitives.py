@@ -75,7 +75,7 @@ def to_int(x: Tile) -> Tile:
     if x.dtype.is_floating():
         x = x.to(tl.float32)
         x = tl.where(
-            (x >= 2.0**63) & (x < 2.0**64), x - 2.0**64, tl.where(tl.abs(x) < 2.0**63, x, 0.0)
+            (x >= 2.0**63) & (x < 2.0**64), x - 2.0**64, tl.where(tl.abs(x) <= 2.0**63, x, 0.0)
         )
     return x.to(tl.int64)
 
