@@ -127,6 +127,8 @@ def cost(args: argparse.Namespace) -> dict[str, Any]:
     def seconds(count: int) -> float:
         drafter.count, length, started = count, len(request.ids), time.perf_counter()
         while len(request.ids) == length:
+            if request.outcome:
+                raise SystemExit(f"the request ended ({request.outcome}); try fewer --repeats")
             engine.step()
         return time.perf_counter() - started
 

@@ -2,6 +2,7 @@
 
     python examples/decode_graph.py [MODEL] [DEVICE]
 
+MODEL is a Llama in one safetensors file and without RoPE scaling, such as SmolLM2.
 The graph feeds its own sampled token and next position back in, so the host only launches it.
 """
 
