@@ -45,8 +45,9 @@ from greta.ops.maths import (
 )
 from greta.ops.planner import Plan, plan
 from greta.ops.products import gated_mlp, gemm, linear, mixture_of_experts
-from greta.ops.reductions import argmax, cumulative_sum, max, mean, min, sum, top_k
+from greta.ops.reductions import argmax, cumulative_sum, max, mean, min, sum
 from greta.ops.rows import embedding, layer_norm, rms_norm, sample, softmax
+from greta.ops.top_k import top_k
 from greta.ops.weight import Weight
 from greta.runtime.device import Device, device
 from greta.runtime.event import Event

@@ -10,7 +10,7 @@ import pytest
 import greta
 from greta import dtypes
 from greta.diagnostics.cases.table import CLASSIC, QUANTISED, random_blocks
-from greta.intents import blocks
+from greta.intents import blocks, quantisers
 from greta.intents.formats import FORMATS
 from greta.ops import weight
 from greta.ops.experts import expert_linear
@@ -70,7 +70,7 @@ def test_quantising_gives_ggufs_bytes(format):
     matrix[0], matrix[1, :32] = 0, [127, *np.arange(31) - 15.5]
     matrix[2, :2], matrix[3, :2] = [9, -9], [-9, 9]
     want = gguf.quantize(matrix, gguf.GGMLQuantizationType[format.upper()])
-    np.testing.assert_array_equal(blocks.encode(FORMATS[format], matrix), want)
+    np.testing.assert_array_equal(quantisers.encode(FORMATS[format], matrix), want)
 
 
 def test_fp8_has_the_nearest_numbers_to_each_rows_scaled_values():
@@ -79,7 +79,7 @@ def test_fp8_has_the_nearest_numbers_to_each_rows_scaled_values():
     ties = (numbers[1:] + numbers[:-1]) / 2
     edges = np.concatenate([ties, -np.nextafter(ties, 0), np.nextafter(ties, 999), [448]])
     matrix[0], matrix[1, : len(edges)] = 0, edges
-    got = greta.Blocks("fp8", blocks.encode(FORMATS["fp8"], matrix), matrix.shape).decode()
+    got = greta.Blocks("fp8", quantisers.encode(FORMATS["fp8"], matrix), matrix.shape).decode()
     scales = np.abs(matrix[1:]).max(axis=1, keepdims=True) / np.float32(448)
     want = (matrix[1:] * (1 / scales)).astype(dtypes.float8).astype(np.float32) * scales
     np.testing.assert_array_equal(got[1:], want)

@@ -11,7 +11,7 @@ from greta.llm.prompter import Prompter
 from greta.llm.tokenizer import Tokenizer
 from greta.serve.http.apis import chat
 from greta.serve.http.errors import Refusal
-from greta.serve.http.task import Intake
+from greta.serve.http.intake import Intake
 from tests.support.models import EOS
 
 EACH = "{% for m in messages %}", "{% endfor %}"

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 import greta
-from greta.intents import Attention, ExpertLinear, Linear, Norm, RoPE, blocks
+from greta.intents import Attention, ExpertLinear, Linear, Norm, RoPE, blocks, quantisers
 from greta.intents.formats import FORMATS
 from greta.intents.portable import experts, ops
 from greta.llm.checkpoints.base import Checkpoint, Stored
@@ -85,7 +85,7 @@ def encoded(matrix):
     if isinstance(matrix, greta.Blocks):
         return blocks.split(FORMATS[matrix.format], matrix.data)
     format = greta.intents.formats.resolve(matrix.dtype)
-    return blocks.split(format, blocks.encode(format, matrix))
+    return blocks.split(format, quantisers.encode(format, matrix))
 
 
 def reference_logits(model, ids):

@@ -6,8 +6,8 @@ from numbers import Integral
 
 from greta.errors import InvalidArgument, Unsupported
 from greta.intents import Numerics
-from greta.intents.blocks import QUANTISERS
 from greta.intents.formats import FORMATS
+from greta.intents.quantisers import QUANTISERS
 from greta.llm import budget, template
 from greta.llm.checkpoints import Checkpoint, ModelName, open_checkpoint
 from greta.llm.drafting import Drafting, DraftSource

@@ -12,9 +12,10 @@ import numpy as np
 from greta import dtypes
 from greta.dtypes import Array, DType
 from greta.errors import InvalidArgument
-from greta.intents import Linear, blocks, formats
-from greta.intents.blocks import QUANTISERS, Blocks
+from greta.intents import Linear, blocks, formats, quantisers
+from greta.intents.blocks import Blocks
 from greta.intents.formats import Format, Packed, Segment
+from greta.intents.quantisers import QUANTISERS
 from greta.kernels import layouts
 from greta.kernels.operands import tiles
 from greta.kernels.table import KernelFamily
@@ -39,7 +40,7 @@ class _Source(NamedTuple):
 
     def read(self, rows: slice) -> Array:
         part = self.matrix[rows]
-        return part.data if isinstance(part, Blocks) else blocks.encode(self.format, part)
+        return part.data if isinstance(part, Blocks) else quantisers.encode(self.format, part)
 
 
 class Transposed(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from greta import dtypes
 from greta.dtypes import Array
-from greta.intents import Intent, blocks
+from greta.intents import Intent, quantisers
 from greta.intents.blocks import Blocks
 from greta.intents.formats import FORMATS
 
@@ -42,7 +42,7 @@ class Matrices(NamedTuple):
             yield (
                 x
                 if isinstance(x, Blocks)
-                else Blocks(name, blocks.encode(FORMATS[name], x), padded)
+                else Blocks(name, quantisers.encode(FORMATS[name], x), padded)
             )
 
 

@@ -18,8 +18,9 @@ from greta.serve.http.answer import Answer, Courier
 from greta.serve.http.apis import chat, completions, embeddings, messages, responses, tokens
 from greta.serve.http.errors import Refusal, json_response
 from greta.serve.http.gate import Gate, check_key, origins_of, route_of
+from greta.serve.http.intake import Intake
 from greta.serve.http.metrics import Metrics
-from greta.serve.http.task import Intake, Json, Task
+from greta.serve.http.task import Json, Task
 from greta.serve.limits import Limits
 from greta.serve.link import WorkerLost
 from greta.serve.pool import WorkerPool, by_readiness

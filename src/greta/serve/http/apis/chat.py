@@ -12,7 +12,8 @@ from greta.llm.tokenizer import Tokenizer
 from greta.serve.http.apis.choices import IMPOSSIBLE, Choice, Choices, ChoicesBody
 from greta.serve.http.bodies import Function, Listed, Object, parse, refusing, text_of
 from greta.serve.http.errors import Refusal
-from greta.serve.http.task import Intake, Json
+from greta.serve.http.intake import Intake
+from greta.serve.http.task import Json
 
 
 class Tool(Object):

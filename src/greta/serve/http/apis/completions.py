@@ -10,7 +10,8 @@ from greta.llm.engine.job import MAX_ALTERNATIVES
 from greta.llm.tokenizer import Detokenizer, Tokenizer
 from greta.serve.http.apis.choices import IMPOSSIBLE, Choice, Choices, ChoicesBody
 from greta.serve.http.bodies import parse, prompts_of, refusing
-from greta.serve.http.task import Intake, Json
+from greta.serve.http.intake import Intake
+from greta.serve.http.task import Json
 
 
 class Body(ChoicesBody):

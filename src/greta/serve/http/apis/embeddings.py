@@ -11,7 +11,8 @@ from greta.llm.engine import Job, Update
 from greta.llm.pooling import unit
 from greta.serve.http.bodies import Object, parse, prompts_of, refusing
 from greta.serve.http.errors import Refusal
-from greta.serve.http.task import Intake, Json, Task
+from greta.serve.http.intake import Intake
+from greta.serve.http.task import Json, Task
 
 
 class Body(Object):

@@ -23,7 +23,8 @@ from greta.serve.http.bodies import (
     text_of,
 )
 from greta.serve.http.errors import Refusal
-from greta.serve.http.task import Intake, Json, new_id
+from greta.serve.http.intake import Intake
+from greta.serve.http.task import Json, new_id
 
 # Claude Code begins its system prompt with a line for Anthropic's billing. It differs in every
 # request, so the prefix cache would never be of use.

@@ -24,7 +24,8 @@ from greta.serve.http.bodies import (
     unsupported,
 )
 from greta.serve.http.errors import Refusal
-from greta.serve.http.task import Intake, Json, new_id
+from greta.serve.http.intake import Intake
+from greta.serve.http.task import Json, new_id
 
 _STATELESS = "the server stores nothing, so send the whole conversation as input"
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}

@@ -5,7 +5,8 @@ from pydantic import AliasChoices, Field, StrictInt
 from greta.serve.http.apis import chat
 from greta.serve.http.bodies import Object, parse
 from greta.serve.http.errors import Refusal
-from greta.serve.http.task import Intake, Json
+from greta.serve.http.intake import Intake
+from greta.serve.http.task import Json
 
 
 class TokenizeBody(Object):
