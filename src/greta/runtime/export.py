@@ -101,14 +101,13 @@ def capsule(
     if any(tensor.memory._block() in capture.blocks for capture in list(device._captures)):
         raise CaptureError("cannot export a tensor of a graph that is still being captured")
     tensor = _duplicate(tensor) if copy else tensor
-    dispatcher = device._dispatcher
-    with dispatcher.lock:
-        points = dispatcher.pending(tensor.memory._block())
-        if stream != dlpack.UNORDERED:
+    dispatcher, block = device._dispatcher, tensor.memory._block()
+    if stream != dlpack.UNORDERED:
+        with dispatcher.lock:
+            points = dispatcher.pending(block)
             dispatcher.sharing.hold(stream, [(at.timeline.queue, at.ticket) for at in points])
-    if copy and stream == dlpack.UNORDERED:
-        for point in points:  # The consumer cannot wait for the copy's stream.
-            dispatcher.wait(point)
+    elif copy:
+        dispatcher.synchronize(block)  # The consumer cannot wait for the copy's stream.
     return dlpack.make(_lend(tensor), here, max_version, bool(copy))
 
 
