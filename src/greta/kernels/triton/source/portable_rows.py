@@ -8,9 +8,9 @@ bytes.
 
 For quantised weights each integer is `256 * high + low + 128`, in two signed bytes, which could not
 reach 32,767 without the 128. A row is all its high digits and then all its low ones. In a group,
-the two halves are interleaved every four digits, as they do in the words of 4-bit weights. A row's
-`groups` are four float32 planes: each group's power of two, the sum of its integers, and the sums
-of its two halves.
+the two halves are interleaved every four digits, as they are in the words of 4-bit weights. A
+row's `groups` are four float32 planes: each group's power of two, the sum of its integers, and the
+sums of its two halves.
 """
 
 import triton
