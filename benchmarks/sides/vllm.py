@@ -1,4 +1,4 @@
-"""vLLM 0.26, with its own dummy weights in the model's shape. It has no results to check.
+"""vLLM 0.26, with random weights in the model's shape. It has no results to check.
 
 This process only sends requests. vLLM forks its engine, which it can do while CUDA is untouched.
 """
@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from benchmarks import shapes
 from benchmarks.models import Model
@@ -24,6 +26,7 @@ from greta.config import cache_directory
 _LEAST_TOKENS = 16640
 _WORKING_BYTES = 4 << 30  # its CUDA context, its graphs, and the activations of its largest step
 _MOST_EXCESS = 1.15  # the limit on actual over expected weight bytes. Scales and norms add 2%.
+_FP8_DEVIATION, _INT4_DEVIATION = 56, 4.6  # of the codes
 
 
 class _Format(NamedTuple):
@@ -60,6 +63,33 @@ class WorkerExtension:
 
     def benchmark_weight_bytes(self: Any) -> int:
         return sum(p.numel() * p.element_size() for p in self.get_model().parameters())
+
+    def benchmark_randomise(self: Any, deviation: float) -> None:
+        """Give the weights the spread of greta's, in place.
+
+        vLLM's dummy weights leave integer codes unset, and are so small that float16 activations
+        underflow. A card draws less power on zeros, and so runs faster at its power limit.
+        """
+        for name, parameter in self.get_model().named_parameters():
+            _randomise(name, parameter.data, deviation)
+
+
+@torch.inference_mode()
+def _randomise(name: str, values: torch.Tensor, deviation: float) -> None:
+    match name.rpartition(".")[2]:
+        case "weight" if values.ndim == 1:  # a norm's
+            values.fill_(1)
+        case "weight" if values.dtype.itemsize == 1:
+            drawn = torch.randn(values.shape, dtype=torch.float16, device=values.device)
+            values.copy_(drawn.clamp_(-4, 4).mul_(_FP8_DEVIATION))
+        case "weight":
+            values.normal_(0, deviation)
+        case "weight_scale":
+            values.fill_(deviation / _FP8_DEVIATION)
+        case "qweight":
+            values.random_(-(2**31), 2**31)
+        case "scales":
+            values.fill_(deviation / _INT4_DEVIATION)
 
 
 class Vllm(Generating):
@@ -102,6 +132,8 @@ class Vllm(Generating):
                 f"vLLM left weights unquantised: it holds {held:,} bytes of them, "
                 f"and {format.name} takes about {expected:,}"
             )
+        deviation = model.shape.hidden**-0.5
+        self._llm.collective_rpc(WorkerExtension.benchmark_randomise.__name__, args=(deviation,))
 
     @staticmethod
     def memory(trials: Sequence[Trial]) -> int:

@@ -8,6 +8,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -20,7 +21,7 @@ from benchmarks.models import Model
 from benchmarks.rows import LARGE, LARGE_FP8, LARGE_Q4, NEWER, SUITES
 from benchmarks.sides import base
 from benchmarks.sides.greta_model import GretaModel
-from benchmarks.sides.vllm import Vllm
+from benchmarks.sides.vllm import Vllm, WorkerExtension
 from benchmarks.works import Decode, Prefill, Requests, Trial
 from greta.diagnostics.random_model import random_checkpoint
 from greta.intents.blocks import Blocks
@@ -63,12 +64,13 @@ class LLM:
         bits = 8 if quantization == "fp8" else 4 if len(listed) == 7 else 16
         bits = 16 if os.environ.get("IGNORES_QUANTISATION") else bits
         sizes = 4 * config["vocab_size"] * d, layers * d * (2 * d + 2 * kv + 3 * width) * bits // 8
-        model = Fields(parameters=lambda: [torch.empty(n, dtype=torch.uint8) for n in sizes])
+        held = [torch.empty(n, dtype=torch.uint8) for n in sizes]
+        model = Fields(parameters=lambda: held, named_parameters=tuple)
         self.worker = pkgutil.resolve_name(worker_extension_cls)()
         self.worker.get_model = lambda: model
 
-    def collective_rpc(self, method):
-        return [getattr(self.worker, method)()]
+    def collective_rpc(self, method, args=()):
+        return [getattr(self.worker, method)(*args)]
 
     def generate(self, requests, sampling, use_tqdm):
         prompts, count = [each["prompt_token_ids"] for each in requests], sampling["max_tokens"]
@@ -211,6 +213,28 @@ def test_vllm_is_not_timed_with_weights_that_it_left_unquantised(time_vllm, monk
     assert time_vllm(work).error is None
     monkeypatch.setenv("IGNORES_QUANTISATION", "1")
     assert "left weights unquantised" in time_vllm(work).error
+
+
+def test_vllm_gets_weights_with_the_spread_of_gretas():
+    held = {
+        "norm.weight": torch.zeros(256),
+        "plain.weight": torch.zeros(256, 256, dtype=torch.bfloat16),
+        "fp8.weight": torch.zeros(256, 256, dtype=torch.float8_e4m3fn).T,
+        "fp8.weight_scale": torch.zeros(1),
+        "int4.qweight": torch.zeros(32, 256, dtype=torch.int32),
+        "int4.scales": torch.zeros(256, dtype=torch.float16),
+    }
+    worker = WorkerExtension()
+    worker.get_model = lambda: SimpleNamespace(named_parameters=held.items)
+    worker.benchmark_randomise(1 / 16)
+    codes = held["int4.qweight"][..., None] >> torch.arange(0, 32, 4) & 15
+    weights = (
+        held["plain.weight"].float(),
+        held["fp8.weight"].float() * held["fp8.weight_scale"],
+        (codes - 8) * held["int4.scales"][:, None].float(),
+    )
+    assert [float(each.std()) for each in weights] == pytest.approx([1 / 16] * 3, rel=0.02)
+    assert (held["norm.weight"] == 1).all()
 
 
 def test_without_vllm_its_side_says_so(time_vllm, monkeypatch):
