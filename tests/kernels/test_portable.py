@@ -233,6 +233,18 @@ def test_a_value_that_a_query_may_not_see_does_not_reach_it(dev, random, phase):
     assert_same_bits(plan(intent, dev)(*map(dev.tensor, (q, k, v))), want[None])
 
 
+@pytest.mark.parametrize("rule", [dict(top_p=0.9), dict(top_k=9000, top_p=0.5)], ids=str)
+def test_sampling_among_many_likely_tokens(dev, random, rule):
+    """The rows are ever flatter, so a search for the threshold keeps more candidates for longer.
+    In the last, many logits are equal."""
+    logits = random.standard_normal((4, 20_011), np.float32) * np.float32([[4], [1], [1e-3], [1]])
+    logits[-1] = np.round(logits[-1], 2)
+    want = [ops.sample(row, position=i, **rule) for i, row in enumerate(logits)]
+    positions = dev.tensor(range(4), "int32")
+    tokens = greta.sample(dev.tensor(logits), position=positions, **rule, **PORTABLE)
+    assert tokens.numpy().tolist() == want
+
+
 def test_sampling_and_scoring(dev, random):
     settings = [
         dict(temperature=0),

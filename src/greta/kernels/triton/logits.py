@@ -29,6 +29,7 @@ def _shape(work: Encoder, vocabulary: int) -> tuple[int, Options]:
 def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
     struct = sample(work, out, **given)
     block, options = _shape(work, intent.vocabulary)
+    shortlist = tiles(intent.vocabulary, 2)
     launch(
         work,
         "logits.sample",
@@ -39,8 +40,11 @@ def _sample(work: Encoder, intent: Sample, out: Tensor, **given: Any) -> None:
         out=Out(out),
         logprobs=None if struct.logprobs is None else Out(struct.logprobs),
         settings=tuple(getattr(struct, name) for name in SETTINGS),
+        shortlists=Out(work.empty((out.size, shortlist), dtypes.float32)),
         vocabulary=intent.vocabulary,
+        SHORTLIST=shortlist,
         BLOCK=block,
+        BLOCKS=next_power_of_two(tiles(intent.vocabulary, block)),
         PORTABLE=intent.numerics == "portable" or None,
     )
 
