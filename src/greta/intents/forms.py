@@ -32,6 +32,13 @@ class Form:
     def stored(self) -> DType:
         return self.dtype if self.dtype in dtypes.CODES else dtypes.uint8
 
+    @property
+    def passed(self) -> DType:
+        """The type for activations on their way to or from a product that reads this form. Where
+        products round them to bfloat16 or further anyway, bfloat16 halves their bytes."""
+        coarse = self == Form(dtypes.bfloat16) or self.dtype in (dtypes.float8, dtypes.float8_fnuz)
+        return dtypes.bfloat16 if coarse else dtypes.float32
+
     def width(self, depth: int) -> int:
         """The length of a stored row, in elements of `dtype`."""
         return -(-depth // self.unit) * (self.unit + self.spare)

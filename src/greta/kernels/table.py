@@ -32,8 +32,8 @@ class Encoder(Work, ABC):
     def input_for(self, product: Intent, shape: Shape, writer: Intent) -> Tensor | Staged:
         """Allocate the input of `product` in the form that it reads, for `writer` to `write`.
 
-        If the writer's kernel cannot write that form, the buffer is float32, and the product
-        converts it itself.
+        If the writer's kernel cannot write that form, the buffer has the form's `passed` type, and
+        the product converts it itself.
         """
 
     @abstractmethod

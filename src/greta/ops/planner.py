@@ -270,7 +270,7 @@ class _Encoder(Encoder):
         if (form := input_form(product, self.device)).plain:
             return self.empty(shape, form.dtype)
         if not plan(writer, self.device)._kernel.writes(writer, form):
-            return self.empty(shape, dtypes.float32)
+            return self.empty(shape, form.passed)
         tensors = (self.empty(x.shape or (), x.dtype) for x in forms.results(form, shape))
         return Staged(form, shape, *tensors)
 

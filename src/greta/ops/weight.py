@@ -15,6 +15,7 @@ from greta.errors import InvalidArgument
 from greta.intents import Linear, blocks, formats, quantisers
 from greta.intents.blocks import Blocks
 from greta.intents.formats import Format, Packed, Segment
+from greta.intents.forms import Form
 from greta.intents.quantisers import QUANTISERS
 from greta.kernels import layouts
 from greta.kernels.operands import tiles
@@ -110,8 +111,7 @@ class Weight(Packed, Closing):
     @property
     def input_dtype(self) -> DType:
         """A dtype for x that gives the same bits as float32, and can save a conversion pass."""
-        product = Linear(in_features=self.shape[-1], out_features=1, format=self.formats)
-        form = input_form(product, self.device)
+        form = form_for(self)
         return form.dtype if form.plain else dtypes.float32
 
     def close(self) -> None:
@@ -120,6 +120,12 @@ class Weight(Packed, Closing):
 
     def __repr__(self) -> str:
         return f"Weight({self.shape}, {'+'.join(self.formats)}, {self.device.id})"
+
+
+def form_for(weight: Weight) -> Form:
+    """The form in which a plain matmul with that weight reads x."""
+    product = Linear(in_features=weight.shape[-1], out_features=1, format=weight.formats)
+    return input_form(product, weight.device)
 
 
 def packed_nbytes(device: Device, format: str, shape: Sequence[int]) -> int:

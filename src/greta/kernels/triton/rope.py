@@ -11,8 +11,6 @@ from greta.kernels.triton.launch import Options, Varying, launch
 from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
-_ROPE_ELEMENTS = 512  # that a thread block rotates
-
 
 def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
     s = arguments.rope(work, intent, out, **given)
@@ -23,12 +21,14 @@ def _rope(work: Encoder, intent: RoPE, out: Tensor, **given: Tensor) -> None:
     if isinstance(intent, RoPECache) and intent.norm_eps is not None:
         gains = (dense(work, given[name], dtypes.float32) for name in ("q_norm", "k_norm"))
         norms = (*gains, float(intent.norm_eps))
-    together = max(1, _ROPE_ELEMENTS // next_power_of_two(dim))
+    # With many tokens, a thread takes several heads, which share its sines and cosines.
+    elements, warps = (1024, 1) if batch * tokens > work.info.sms else (512, 4)
+    together = max(1, elements // next_power_of_two(dim))
     launch(
         work,
         "rope.rope",
         batch * tokens * (tiles(heads, together) + tiles(s.kv_heads, together)),
-        Options(),
+        Options(warps),
         0,
         2 * sum(x.nbytes for x in (s.q, s.k, s.v) if x is not None),
         q=s.q,

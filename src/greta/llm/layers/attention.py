@@ -131,14 +131,15 @@ class SelfAttention(Sublayer):
     def forward(
         self, x: Tensor, w: Weights, state: KVCache, inputs: Inputs, run: Pass, fused: Fused
     ) -> Tensor:
-        heads = self._heads(run.project(x, w, "attn_qkv", **fused.first), w, run)
+        qkv = run.result_for(x, w.matrices["attn_qkv"])
+        heads = self._heads(run.project(x, w, "attn_qkv", out=qkv, **fused.first), w, run)
         table = inputs.window_table if self.window else inputs.page_table
         q = self._turned(heads, w, state, table, inputs, run)
         if (scaling := self.query_scaling) and table.shape[1] * state.page_size > scaling.period:
             by_period = w.vectors["attn_q_factors"]
             factors = run.once(scaling, lambda: scaling.at(inputs.positions, by_period, run))
             mul(q, factors[:, None], out=q)
-        wanted = w.matrices["attn_output"].input_dtype if run.numerics == "invariant" else None
+        direct = run.numerics == "invariant" and not self.gated
         mixed = paged_attention(
             q,
             state,
@@ -149,7 +150,7 @@ class SelfAttention(Sublayer):
             window=self.window,
             scale=self.softmax_scale,
             sinks=w.vectors.get("attn_sinks"),
-            out_dtype=None if self.gated else wanted,
+            out_dtype=w.matrices["attn_output"].input_dtype if direct else x.dtype,
             phase=run.phase,
             numerics=run.numerics,
         ).transpose(1, 2)
