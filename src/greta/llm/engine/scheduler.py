@@ -159,7 +159,8 @@ class Scheduler:
         for request in ready:
             self._grow(request, min(request.length, request.cached + self.shapes.decode_rows))
         rows, spare, drafts = [], self.shapes.decode_rows - len(self.running), draft()
-        for request in ready:
+        # Attention starts with the last rows, and ends soonest if those are the longest.
+        for request in sorted(ready, key=lambda request: request.cached):
             if request.allocation:  # Otherwise it has been preempted.
                 replayed = min(spare, min(request.length, request.last) - request.cached - 1)
                 wanted = drafts.get(request, ())[: spare - replayed]
