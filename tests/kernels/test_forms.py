@@ -47,7 +47,12 @@ def test_on_the_cpu_a_quantised_mlp_takes_no_pass_to_stage_its_rows(cpu):
 @pytest.mark.parametrize(
     ("target", "format", "variants", "input_dtype"),
     [
-        ("sm_90", "bf16", ["lone_row", "persistent", "specialised", "tiled"], "bfloat16"),
+        (
+            "sm_90",
+            "bf16",
+            ["overlapped_row", "lone_row", "persistent", "specialised", "tiled"],
+            "bfloat16",
+        ),
         ("sm_90", "q4_0", ["specialised", "streaming", "tiled"], "float32"),
         ("gfx942", "bf16", ["lone_row", "tiled"], "bfloat16"),
         ("gfx942", "f16", ["tiled"], "float32"),

@@ -29,7 +29,7 @@ SHAPES = {
 }
 RECENT = {"qwen3.5-9b": "q4_k_m", "qwen3.6-35b-a3b": "q4_k_m", "gpt-oss-20b": "mxfp4"}
 FORMATS = ["bf16", "q4_k_m"]
-MATRIX_KERNELS = {"linear", "attention", "stream"}
+MATRIX_KERNELS = {"linear", "lone", "attention", "stream"}
 
 
 @pytest.fixture
@@ -162,7 +162,7 @@ def product(target, format, rows, phase):
         weight = greta.Weight(matrix, dev)
         plan = greta.plan(greta.Linear(**sizes, activation="silu", phase=phase), dev)
         plan(dev.empty((rows, 4096)), weight, weight).numpy()
-    (binary,) = (each for each in binaries if each.name in ("linear", "stream", "specialised"))
+    (binary,) = (each for each in binaries if each.name not in ("stage", "finish", "elementwise"))
     return binary
 
 
@@ -203,6 +203,8 @@ def test_hoppers_own_kernels_compile_with_the_newest_triton(started, newest_trit
     for format in "q4_k", "fp8":
         assert product("sm_90", format, 2048, "prefill").name == "specialised"
     assert product("sm_90", "bf16", 192, "decode").name == "specialised"
+    assert product("sm_90", "bf16", 2048, "prefill").name == "persistent"
+    assert product("sm_90", "bf16", 1, "decode").name == "overlapped"
     dev, binaries = dry.device("sm_90")
     with dev:
         q = dev.empty((1, 8, 256, 128), "bfloat16")

@@ -15,6 +15,7 @@ from greta.intents.formats import FORMATS
 from greta.kernels import triton, tuning
 from greta.kernels.triton import narrow, tables
 from greta.kernels.triton.tuning import SEARCH
+from greta.ops.planner import explanation
 from tests.support import dry
 
 
@@ -190,3 +191,49 @@ def test_hoppers_own_product_has_the_bits_of_the_shared_one(gpu, format, phase, 
         shared = greta.gated_mlp(x, *weights, norm=gain, residual=x, phase=phase).numpy()
     assert np.isfinite(shared).all()
     np.testing.assert_array_equal(own.numpy().view(np.uint32), shared.view(np.uint32))
+
+
+@pytest.mark.parametrize(("depth", "hidden"), [(2048, 8192), (1024, 5024), (4096, 14336)])
+@pytest.mark.usefixtures("no_replay")
+def test_hoppers_own_product_of_one_row_has_the_bits_of_the_shared_one(gpu, depth, hidden):
+    """It starts before the previous kernel has ended, so a long chain of them is compared."""
+    if gpu._info.target != "sm_90":
+        pytest.skip("only Hopper has a kernel of its own")
+    random = np.random.default_rng(0)
+    x, gain = (gpu.tensor(random.standard_normal(s), "float32") for s in ((1, depth), depth))
+    shapes = (hidden, depth), (hidden, depth), (depth, hidden), (depth, depth)
+    *mlp, square = (greta.Weight(random_matrix(FORMATS["bf16"], s, random), gpu) for s in shapes)
+
+    def chain():
+        y = x
+        for _ in range(200):
+            y = greta.gated_mlp(y, *mlp, norm=gain, residual=y, phase="decode")
+            y = greta.linear(y, square, norm=gain, residual=y, phase="decode")
+        return y
+
+    with gpu.default_stream.capture() as graph:
+        own = chain()
+    graph.launch()
+    assert graph._commands[0].program.name == "hopper_lone.overlapped"
+    with tables.shared_only():
+        shared = chain().numpy()
+    assert np.isfinite(shared).all()
+    np.testing.assert_array_equal(own.numpy().view(np.uint32), shared.view(np.uint32))
+
+
+@pytest.mark.parametrize("depth", [2048, 2600])
+@pytest.mark.parametrize("normed", [False, True])
+def test_one_row_takes_one_launch_and_has_its_bits_among_others(gpu, depth, normed):
+    """K is split, with 2,600 into parts of unequal length."""
+    random = np.random.default_rng(0)
+    x, gain = (gpu.tensor(random.standard_normal(s), "float32") for s in ((3, depth), depth))
+    gate, up = (greta.Weight(random.standard_normal((37, depth)), gpu, "bf16") for _ in range(2))
+    sizes = dict(in_features=depth, out_features=37, up_format="bf16", phase="decode")
+    intent = greta.Linear(**sizes, activation="silu", norm_eps=1e-5 if normed else None)
+    assert explanation(intent, gpu).settings["split_k"] > 1
+    product, norm = greta.plan(intent, gpu), gain if normed else None
+    with gpu.default_stream.capture() as graph:
+        alone = product(x[1:2], gate, up, norm)
+    graph.launch()
+    assert len(graph._commands) == 1
+    assert alone.numpy().tobytes() == product(x, gate, up, norm).numpy()[1].tobytes()

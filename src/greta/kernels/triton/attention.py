@@ -132,13 +132,14 @@ def _tiled(call: _Call) -> None:
         SPLITS=splits,
         WINDOWED=intent.window is not None,
         SCREENED=paged and intent.window is not None and tokens > 1,
+        EARLY=paged and workers > 1 and _prefetches(call),
         WGMMA=work.info.target == "sm_90" and tile.rows >= 64,
     )
     if statistics is not None:
         width, crowded = next_power_of_two(dim, 16), batch * tokens * heads > work.info.sms
         launch(
             work,
-            "attention.merge",
+            "merge.merge",
             batch * tokens * heads,
             Options(
                 warps=next_power_of_two(width // (128 if crowded else 32), most=4),
@@ -156,8 +157,14 @@ def _tiled(call: _Call) -> None:
             WIDTH=width,
             SPAN=span,
             SPLITS=splits,
-            BATCH=min(splits, 32 if call.keys > 4096 and width <= 128 and not crowded else 8),
+            BATCH=min(splits, 64 if call.keys > 4096 and width <= 128 and not crowded else 8),
         )
+
+
+def _prefetches(call: _Call) -> bool:
+    s = call.struct
+    alike = s.v_strides == s.k_strides and s.dim == s.v_dim in (64, 128, 256)
+    return alike and call.intent.window is None and tables.hopper_features(call.work.info)
 
 
 def _specialised(call: _Call) -> None:

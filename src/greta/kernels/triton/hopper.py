@@ -11,12 +11,12 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Work
 
 WHEN = "many rows that start on 16 bytes, with tiles fed by TMA"
-_EARLY_BYTES = 512  # the most epilogue vectors to preload for a tile; more would spill
+RING_BYTES = 208 << 10  # The epilogue takes the rest of the shared memory.
 
 
 def offered(format: str, device: DeviceInfo) -> bool:
     tiles = tables.table(device).products[tables.kind(format, device)]
-    return tables.hopper_features(device) and any(tile.persistent for tile in tiles)
+    return has_wgmma(device) and any(tile.persistent for tile in tiles)
 
 
 def has_wgmma(device: DeviceInfo) -> bool:
@@ -32,24 +32,21 @@ def persistent(
     work: Work, tile: Tile, x: Tensor, weights: tuple[Tensor, ...], epilogue: Epilogue
 ) -> None:
     (rows, depth), sides, columns = x.shape, len(weights), len(weights[0])
-    down, slots = tiles(rows, tile.rows), tile.persistent * work.info.sms
+    down, slots = tiles(rows, tile.rows), work.info.sms
     count = down * tiles(sides * columns, tile.columns)
-    blocks = min(count, slots)
     # A last wave that would leave half of the SMs idle takes tiles of half the width.
     cut = (count - count % slots) // down * tile.columns // sides
     left = down * tiles(sides * (columns - cut), tile.columns)
     if tile.columns == 256 and cut > 0 and count < 8 * slots and 0 < 2 * left <= slots:
-        narrow = tile._replace(columns=128, stages=5)
+        narrow = tile._replace(columns=128)
         for own, span in ((tile, slice(cut)), (narrow, slice(cut, None))):
             persistent(work, own, x, tuple(weight[span] for weight in weights), epilogue.of(span))
         return
-    tensors = [y for y in epilogue.operands if isinstance(y, Tensor)]
-    held = sum(y.dtype.itemsize for y in tensors) * tile.columns // sides
     launch(
         work,
         "hopper.persistent",
-        blocks,
-        Options(tile.warps, tile.stages, descriptors=1 + sides),
+        min(count, slots),
+        Options(descriptors=1 + sides),
         2 * rows * sides * columns * depth,
         x=x,
         x_stride=Varying(x.strides[0]),
@@ -59,9 +56,6 @@ def persistent(
         rows=Varying(rows),
         columns=columns,
         depth=Varying(depth),
-        blocks=Varying(blocks),
-        ROWS=tile.rows,
         COLUMNS=tile.columns // sides,
-        DEPTH=tile.depth,
-        EARLY=held <= _EARLY_BYTES and all(y.ndim == 1 for y in tensors),
+        STAGES=RING_BYTES // (128 * (tile.rows + tile.columns)),
     )

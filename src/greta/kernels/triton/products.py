@@ -60,7 +60,7 @@ def _gemm_persistent(call: _Gemm) -> None:
 def _fits_persistent(call: _Gemm) -> bool:
     s = call.struct
     readable = all(x.strides[2] == 1 and hopper.tma_reads(x[0]) for x in (s.a, s.b))
-    return call.tile.persistent > 0 and len(s.a) == 1 and readable
+    return call.tile.persistent and len(s.a) == 1 and readable
 
 
 _GEMM_VARIANTS = (

@@ -28,10 +28,10 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    persistent: int = 0  # If set, the thread blocks per SM of the persistent TMA kernel.
+    persistent: bool = False  # Selects Hopper's kernel for many rows and 16-bit weights.
     part: int = 0  # If set, the most rows that one dot takes.
     streamed: bool = False  # Selects the streaming kernel: split-K over warps, on one panel.
-    specialised: bool = False  # Selects Hopper's warp-specialised kernel.
+    specialised: bool = False  # Selects Hopper's other warp-specialised kernel.
 
     @property
     def part_rows(self) -> int:
@@ -77,12 +77,12 @@ _HOPPER = Table(
     products={
         "float32": _FLOAT32,
         "16-bit": (
-            Tile(128, 256, 64, 8, 4, persistent=1),
-            Tile(128, 128, 64, 8, 5, persistent=1),
+            Tile(128, 256, 64, 8, 4, persistent=True),
+            Tile(128, 128, 64, 8, 5, persistent=True),
             Tile(192, 128, 64, 8, 5, specialised=True),
             Tile(96, 128, 64, 8, 5, specialised=True),
             Tile(96, 64, 64, 4, 5, specialised=True),
-            Tile(64, 128, 128, 4, 4, specialised=True),
+            Tile(64, 128, 128, 4, 4),
             Tile(64, 64, 128, 4, 6),
             Tile(32, 128, 128, 4, 4),
             Tile(32, 64, 128, 4, 8),
@@ -99,9 +99,9 @@ _HOPPER = Table(
             Tile(8, 16, 64, 1, 1, streamed=True),
         ),
     },
-    fill={"8-bit": 1, "quantised": 11},
+    fill={"16-bit": 1, "8-bit": 1, "quantised": 11},
     prefill=AttentionTile(64, 64, 4, 3),
-    decode=AttentionTile(16, 64, 4, 2, splits=64, run=2, fill=2, registers=128),
+    decode=AttentionTile(16, 64, 4, 2, splits=64, fill=2, registers=128),
     wide=AttentionTile(16, 32, 8, 1),
     masked=AttentionTile(128, 64, 8, 3),
 )

@@ -11,11 +11,8 @@ from greta.kernels.tuning import Problem, Search
 def variants(device: DeviceInfo, problem: Problem, usual: Tile) -> list[Tile]:
     """The table's tiles of about that many rows, and the usual one with one number changed."""
     kind = tables.kind(problem.format, device)
-    found = [
-        t
-        for t in tables.table(device).products[kind]
-        if usual.rows // 2 <= t.rows <= 2 * usual.rows
-    ]
+    listed = tables.table(device).products[kind]
+    found = [t for t in listed if usual.rows // 2 <= t.rows <= 2 * usual.rows]
     found += [usual._replace(stages=usual.stages + step) for step in (-1, 1, 2)]
     for name in ("columns", "depth", "warps"):
         size = getattr(usual, name)
@@ -33,6 +30,7 @@ def variants(device: DeviceInfo, problem: Problem, usual: Tile) -> list[Tile]:
         and (kind != "8-bit" or (t.columns >= 64 and t.warps >= 4))  # as wgmma needs
         and t.rows * t.columns <= 256 * t.warps * 32  # The sums must fit the registers.
         and (not t.specialised or t.columns in (64, 128))  # for one group of warps, or two
+        and (not t.persistent or t in listed)
     ]
 
 

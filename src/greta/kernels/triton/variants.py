@@ -7,7 +7,7 @@ from greta.drivers.protocol import DeviceInfo
 from greta.intents.forms import Staged
 from greta.kernels.operands import tiles
 from greta.kernels.table import Variant
-from greta.kernels.triton import hopper, staging, tables
+from greta.kernels.triton import hopper, lone, staging, tables
 from greta.kernels.triton.epilogue import Epilogue
 from greta.kernels.triton.launch import Options, Varying, launch
 from greta.kernels.triton.layout import PANEL, STEP
@@ -16,17 +16,13 @@ from greta.runtime.tensor import Tensor
 from greta.runtime.work import Out
 
 _FINISH_BLOCK = 512
-_RING_BYTES = 200 << 10
-_STREAM_AHEAD = 1
 _STREAM_REGISTERS = 128  # so that an SM holds 16 warps, and a layer runs in one wave
-_LONGEST_LONE_NORM = 8192  # The whole row is kept in registers.
 
 
-def _tiled(call: Call, lone: Tensor | None = None) -> None:
+def _tiled(call: Call) -> None:
     work, intent, splits, tile = call.work, call.intent, call.splits, call.tile
-    x, epilogue = call.staged() if lone is None else (lone, call.epilogue)
+    (x, epilogue), down = call.staged(), call.down()
     sides, columns, depth = len(call.weights), call.columns, intent.in_features
-    down, gain = call.down(), None if lone is None else call.source.gain
     mfma = tables.product_mfma(work.info, call.form.dtype, intent.phase, intent.out_features)
     partial = _partial(call)
     launch(
@@ -45,7 +41,6 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
         rows=Varying(down.tiles * tile.rows if down.routing else call.rows),
         columns=columns,
         depth=depth,
-        norm=None if gain is None else (gain, float(intent.norm_eps or 0)),
         **call.decoder,
         ROWS=tile.rows,
         PART=tile.part_rows,
@@ -53,7 +48,6 @@ def _tiled(call: Call, lone: Tensor | None = None) -> None:
         DEPTH=tile.depth,
         RAGGED=call.codec is None and depth % tile.depth != 0,
         SPLITS=splits,
-        LONE=lone is not None if gain is None else staging.block_for(depth),
         MMA=work.info.backend == "cuda" and not tables.has_tensor_memory(work.info.target),
         DIES=tables.table(work.info).dies,
     )
@@ -114,7 +108,7 @@ def _specialised(call: Call) -> None:
         PART=tile.part_rows,
         GROUPS=tile.columns // 64,
         SPLITS=call.splits,
-        STAGES=min(_RING_BYTES // stage_bytes, 12),
+        STAGES=min(hopper.RING_BYTES // stage_bytes, 12),
     )
     _finish(call, partial, epilogue, len(x))
 
@@ -128,17 +122,6 @@ def _tma_reads(call: Call) -> bool:
     return call.form.width(call.intent.in_features) % 8 == 0 if x is None else hopper.tma_reads(x)
 
 
-def _lone_row(call: Call) -> None:
-    assert isinstance(call.source.x, Tensor)
-    call.source.latest = None
-    _tiled(call, lone=call.source.x)
-
-
-def _fits_lone_row(call: Call) -> bool:
-    held = call.source.gain is None or call.intent.in_features <= _LONGEST_LONE_NORM
-    return call.rows == call.splits == 1 and call.as_given is None and held
-
-
 def _persistent(call: Call) -> None:
     x, epilogue = call.staged()
     weights = tuple(weight[: call.columns] for weight in call.weights)
@@ -146,7 +129,7 @@ def _persistent(call: Call) -> None:
 
 
 def _fits_persistent(call: Call) -> bool:
-    return call.splits == 1 and call.tile.persistent > 0 and _tma_reads(call)
+    return call.splits == 1 and call.tile.persistent and _tma_reads(call)
 
 
 def _streaming(call: Call) -> None:
@@ -173,7 +156,6 @@ def _streaming(call: Call) -> None:
         **call.decoder,
         ROWS=call.tile.rows,
         SPLITS=call.splits,
-        AHEAD=_STREAM_AHEAD if overlaps else 0,
         BESIDE=overlaps and beside and down.routing is None,
     )
 
@@ -196,13 +178,7 @@ _STREAMING = Variant(
 _PERSISTENT = Variant("persistent", hopper.WHEN, _persistent, _fits_persistent, hopper.offered)
 _TILED = Variant("tiled", "any other rows", _tiled)
 OF_LINEAR = (
-    Variant(
-        "lone_row",
-        "one row, which the product norms and casts itself",
-        _lone_row,
-        _fits_lone_row,
-        lambda format, device: format == "bf16",
-    ),
+    *lone.VARIANTS,
     _PERSISTENT,
     Variant(
         "specialised",

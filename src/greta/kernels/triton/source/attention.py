@@ -20,6 +20,7 @@ from greta.kernels.triton.source.common import (
     Tile,
     begin,
     nan,
+    prefetch_lines,
     wide,
 )
 from greta.kernels.triton.source.flash import (
@@ -70,22 +71,26 @@ def attention(
     SPLITS: tl.constexpr,
     WINDOWED: tl.constexpr,
     SCREENED: tl.constexpr,
+    EARLY: tl.constexpr,
     WGMMA: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Attention is causal if there is a `window`. With several SPLITS (split-KV), run i of RUN
     blocks of keys goes to split i mod SPLITS. With one worker, a thread block merges its splits
     itself. With several `workers`, `out` gets each split's sums and `statistics` its maximum and
-    total, for `merge`.
+    total, for `merge.merge`.
 
     Without `v_strides`, v has the strides of k. With scales, k and v hold codes, which are
     multiplied as float16. SCREENED says that keys before a row's window may be NaN, as
-    `PagedAttention` allows.
+    `PagedAttention` allows. With EARLY, a worker prefetches its first run.
     """
-    begin(OVERLAP)
     worker = tl.program_id(0) % workers
     index = (tl.num_programs(0) - 1 - tl.program_id(0)) // workers  # Later rows see more keys.
     batch, kv_head, top = tile_of(index, kv_heads, tokens * SHARING, ROWS)
+    if EARLY:
+        run = batch, kv_head, worker
+        _prefetch_run((k, v), k_strides, paging, lengths, run, RUN * KEYS, DIM, PAGE)
+    begin(OVERLAP)
     r = top + tl.arange(0, ROWS)
     token, head = r // SHARING, kv_head * SHARING + r % SHARING
     at = batch * q_strides[0] + (wide(head) * q_strides[1] + wide(token) * q_strides[2])[:, None]
@@ -141,6 +146,31 @@ def attention(
     if statistics is None:
         share = finish(joined[0], joined[1], ending, slots, head, token < tokens)
         _store(out + slots[:, None] * V_DIM, joined[2], share[:, None], token < tokens, V_DIM)
+
+
+@triton.jit
+def _prefetch_run(
+    pools: Several,
+    strides: Several,
+    paging: Several,
+    lengths: Pointer,
+    run: Several,
+    SPAN: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """Bring a run of keys and values into L2 while the previous kernel ends. That kernel may yet
+    change the page table or the lengths, so their loads bypass L1, and affect no result."""
+    table, table_width, pages = paging
+    batch, kv_head, index = run
+    at = tl.arange(0, SPAN * DIM // 32) * 32
+    key = index * SPAN + at // DIM
+    length = tl.load(lengths + batch, cache_modifier=".cg")
+    entry, listed = batch * table_width + key // PAGE, key // PAGE < table_width
+    page = tl.load(table + entry, listed, -1, cache_modifier=".cg")
+    at = wide(page) * strides[0] + wide(kv_head) * strides[1] + key % PAGE * strides[2] + at % DIM
+    for side in tl.static_range(2):
+        prefetch_lines(pools[side] + at, (key < length) & (page.to(tl.uint32) < pages))
 
 
 @triton.constexpr_function
@@ -370,42 +400,3 @@ def _block(
         faded = sums[i] * fade[:, None]
         mixed += (tl.dot(weights.to(values.dtype), values, faded, input_precision="ieee"),)
     return peak, total, mixed, unmapped
-
-
-@triton.jit
-def merge(
-    sums: Pointer,
-    statistics: Pointer,
-    lengths: Pointer,
-    out: Pointer,
-    ending: Several,
-    heads: Scalar,
-    rows: Scalar,
-    keys: Scalar,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BATCH: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """Merge one head's splits in ascending order, with the loads of BATCH splits in flight."""
-    begin(OVERLAP)
-    head, d = wide(tl.program_id(0)), tl.arange(0, WIDTH)
-    if lengths is not None:
-        keys = tl.minimum(tl.load(lengths + head // rows), keys)
-    used = tl.minimum(tl.cdiv(keys, SPAN), SPLITS)
-
-    nothing = tl.full((), -INFINITY, tl.float32)
-    joined = nothing, tl.zeros((), tl.float32), (tl.zeros((WIDTH,), tl.float32),)
-    for first in range(0, used, BATCH):
-        splits: Several = ()
-        for index in tl.static_range(BATCH):
-            slot, there = head * SPLITS + first + index, first + index < used
-            peak = tl.load(statistics + 2 * slot, there, -INFINITY)
-            total = tl.load(statistics + 2 * slot + 1, there, 0.0)
-            splits += ((peak, total, tl.load(sums + slot * DIM + d, there & (d < DIM), 0.0)),)
-        for index in tl.static_range(BATCH):
-            joined = join(joined, splits[index][0], splits[index][1], splits[index][2:])
-    share = finish(joined[0], joined[1], ending, head, head % heads, True)
-    tl.store(out + head * DIM + d, joined[2][0] * share, d < DIM)

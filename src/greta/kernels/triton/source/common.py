@@ -40,6 +40,20 @@ def prefetch(start: Tile, size: Tile) -> None:
 
 
 @triton.jit
+def prefetch_lines(at: Tile, wanted: Tile) -> None:
+    """Like `prefetch`, for the cache line at each address. A warp issues all of its lines at once,
+    where it would issue its lanes' ranges one by one."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+        "=r,l,r",
+        [at.to(tl.int64), wanted.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def load_first(PTX: tl.constexpr) -> None:
     """A scheduling fence. Without it, ptxas delays earlier loads to save registers."""
     if PTX:

@@ -41,6 +41,21 @@ def _read(operand: Several, m: Tile, n: Tile, inside: Tile, columns: Scalar) -> 
     return value
 
 
+@triton.constexpr_function
+def has_matrix(operands: Several) -> bool:
+    return any(len(operand) == 2 for operand in operands)
+
+
+@triton.jit
+def result(
+    sums: Tile, ups: Tile, epilogue: Several, fetched: Several, FUNCTION: tl.constexpr
+) -> Tile:
+    scale, values = fetched
+    if epilogue[3] is not None:
+        sums, ups = sums * epilogue[3][0], ups * epilogue[3][1]
+    return FUNCTION((sums * scale, ups * scale) + values, 0)  # noqa: RUF005
+
+
 @triton.jit
 def apply(
     sums: Tile,
@@ -52,8 +67,5 @@ def apply(
     inside: Tile,
     FUNCTION: tl.constexpr,
 ) -> None:
-    scale, values = fetched
-    if epilogue[3] is not None:
-        sums, ups = sums * epilogue[3][0], ups * epilogue[3][1]
-    result = FUNCTION((sums * scale, ups * scale) + values, 0)  # noqa: RUF005
-    tl.store(epilogue[0] + wide(m) * epilogue[1] + n, result, inside)
+    values = result(sums, ups, epilogue, fetched, FUNCTION)
+    tl.store(epilogue[0] + wide(m) * epilogue[1] + n, values, inside)

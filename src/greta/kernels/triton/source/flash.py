@@ -74,15 +74,26 @@ def softmax(scores: Tile, factor: Tile, peak: Tile, total: Tile) -> Several:
 
 
 @triton.jit
+def factors(earlier: Tile, peak: Tile) -> Several:
+    """The higher of two maxima, and the factors that rescale the sums under each to it."""
+    higher = tl.maximum(earlier, peak)
+    base = tl.where(higher == -INFINITY, 0.0, higher)
+    return higher, tl.exp2(earlier - base), tl.exp2(peak - base)
+
+
+@triton.jit
+def joined_sum(earlier: Tile, old: Tile, sums: Tile, new: Tile) -> Tile:
+    # Merging an empty split would turn -0 into +0, so always do that.
+    return tl.fma(earlier, old, sums * new) + 0.0
+
+
+@triton.jit
 def join(joined: Several, peak: Tile, total: Tile, sums: Several) -> Several:
     """Merge the next split's maximum, total and sums into those of the earlier splits."""
-    higher = tl.maximum(joined[0], peak)
-    base = tl.where(higher == -INFINITY, 0.0, higher)
-    old, new = tl.exp2(joined[0] - base), tl.exp2(peak - base)
+    higher, old, new = factors(joined[0], peak)
     both: Several = ()
     for i in tl.static_range(len(sums)):
-        summed = tl.fma(joined[2][i], tl.expand_dims(old, -1), sums[i] * tl.expand_dims(new, -1))
-        both += (summed + 0.0,)  # Merging an empty split would turn -0 into +0, so always do that.
+        both += (joined_sum(joined[2][i], old[:, None], sums[i], new[:, None]),)
     return higher, tl.fma(joined[1], old, total * new), both
 
 

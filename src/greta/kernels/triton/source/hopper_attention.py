@@ -185,11 +185,10 @@ def _attend(
         ring.wait(held[2], done)
         scores = hopper.warpgroup_mma_wait(0, (_scores(held, queries, done),))
         peak = gl.full([ROWS], -INFINITY, gl.float32, BY_ROW)
-        weights, _fade, peak, total = softmax(
+        weights, fade, peak, total = softmax(
             _hidden(scores, view, done, window), factor, peak, total
         )
-        sums = gl.zeros([ROWS, DIM], gl.float32, SUMS)
-        state = _operand(weights, sums, held[1].dtype), sums, peak, total
+        state = weights, fade, peak, total, gl.zeros([ROWS, DIM], gl.float32, SUMS)
         ring.wait(held[2], done + 1, done + 1 < end)
         for block in range(done + 1, whole):
             state = _block(state, held, view, block, end, None)
@@ -197,7 +196,7 @@ def _attend(
             state = _block(state, held, view, block, end, window)
         if stop % KEYS != 0 or stop <= 0:
             _clear(ring.at(held[1], end - 1), stop % KEYS)
-        sums = hopper.warpgroup_mma(state[0], ring.at(held[1], end - 1), state[1])
+        sums = hopper.warpgroup_mma_wait(0, _mixed(held, state, end - 1))[0]
         ring.release(held[2], end - 1)
         done = end
 
@@ -249,25 +248,52 @@ def _hidden(scores: Tile, view: Several, block: Scalar, window: Scalar) -> Tile:
 
 
 @gluon.jit
-def _operand(weights: Tile, sums: Tile, TYPE: gl.constexpr) -> Tile:
-    return gl.convert_layout(weights.to(TYPE), gl.DotOperandLayout(0, sums.type.layout, 2))
+def _mixed(held: Several, state: Several, block: Scalar) -> Several:
+    """Start the asynchronous wgmma of a block's weights and values. The weights are returned too,
+    as their registers stay in use until it ends."""
+    weights, fade, _, _, sums = state
+    weights = gl.convert_layout(
+        weights.to(held[1].dtype), gl.DotOperandLayout(0, sums.type.layout, 2)
+    )
+    fade = gl.convert_layout(fade, gl.SliceLayout(1, sums.type.layout))[:, None]
+    OWN: gl.constexpr = sums.shape[1] // 2  # the sums of one thread
+    sums = gl.inline_asm_elementwise(
+        _rescaling(OWN), _constraints(OWN), [sums, fade], gl.float32, True, OWN
+    )
+    return hopper.warpgroup_mma(weights, ring.at(held[1], block), sums, is_async=True), weights
+
+
+@gluon.constexpr_function
+def _rescaling(count: int) -> str:
+    """PTX that multiplies `count` sums by their factors, unless all of the warp's factors are 1.
+    Deep in a sequence, few blocks raise a row's maximum. Gluon has no branch for a single warp."""
+    factors = [f"${2 * count + i}" for i in range(count)]
+    # A thread's first and third sums are in its two rows.
+    tests = f"setp.neu.f32 p, {factors[0]}, 1.0; setp.neu.or.f32 p, {factors[2]}, 1.0, p;"
+    products = "".join(f"mul.rn.f32 ${i}, ${i}, {factor};" for i, factor in enumerate(factors))
+    vote = "vote.sync.any.pred p, p, -1; @!p bra.uni DONE;"
+    return f"{{ .reg .pred p; {tests} {vote} {products} DONE: }}"
+
+
+@gluon.constexpr_function
+def _constraints(count: int) -> str:
+    return ",".join(["=&f"] * count + [str(i) for i in range(count)] + ["f"] * count)
 
 
 @gluon.jit
 def _block(
     state: Several, held: Several, view: Several, block: Scalar, end: Scalar, window: Scalar
 ) -> Several:
-    """This block's softmax overlaps the previous block's matmul with the values."""
-    before, sums, peak, total = state
+    """The sums are rescaled during this block's matmul with the keys, and its softmax overlaps the
+    previous block's matmul with the values."""
     coming = _scores(held, view[0], block)
-    summing = hopper.warpgroup_mma(before, ring.at(held[1], block - 1), sums, is_async=True)
+    summing = _mixed(held, state, block - 1)
     scores = hopper.warpgroup_mma_wait(1, (coming,))
     if window is not None:
         scores = _hidden(scores, view, block, window)
-    weights, fade, peak, total = softmax(scores, view[1], peak, total)
+    weights, fade, peak, total = softmax(scores, view[1], state[2], state[3])
     # This wait's spin loop also stops ptxas from hoisting the wgmma wait below.
     ring.wait(held[2], block + 1, block + 1 < end)
-    sums, _ = hopper.warpgroup_mma_wait(0, (summing, before))
+    sums, _ = hopper.warpgroup_mma_wait(0, summing)
     ring.release(held[2], block - 1)
-    sums *= gl.convert_layout(fade, gl.SliceLayout(1, sums.type.layout))[:, None]
-    return _operand(weights, sums, before.dtype), sums, peak, total
+    return weights, fade, peak, total, sums

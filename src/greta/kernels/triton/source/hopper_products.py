@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from greta.kernels.triton.source import fragments, ring
+from greta.kernels.triton.source import fragments, hopper_epilogue, ring
 from greta.kernels.triton.source.common import (
     Pointer,
     Scalar,
@@ -18,11 +18,9 @@ from greta.kernels.triton.source.common import (
     named,
     parted,
     prefetch,
-    wide,
 )
-from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.formats import PANEL, STEP, TURN, panels
-from greta.kernels.triton.source.products import keep, place
+from greta.kernels.triton.source.products import place, split_of
 
 HEIGHT = gl.constexpr(64)  # weight rows of one warpgroup
 BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -62,7 +60,7 @@ def specialised(
         held += (ring.stages(TYPE, STAGES, HEIGHT, DEPTH),)
     state = ring.barriers(STAGES, GROUPS), parts, held
 
-    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
+    ring.await_previous_kernel()
     x = x.to(gl.pointer_type(TYPE))
     sources = [ring.source(x, rows, depth, x_stride, part.shape[1]) for part in parts]
     if CODEC is None:  # A gate and an up weight are interleaved, as in `fragments.own_rows`.
@@ -93,9 +91,9 @@ def _tile(index: Scalar, sizes: Several, ROWS: gl.constexpr, SPLITS: gl.constexp
     """A tile's index along M and along N, its split-K index, and that split's range of K."""
     down, across, _, _, depth, _ = sizes
     row, column = place(index % (down * across), down, across, ROWS, 1)
-    split, steps = index // (down * across), gl.cdiv(depth, STEP)
-    last = gl.minimum((split + 1) * steps // SPLITS * STEP, depth)
-    return row, column, split, split * steps // SPLITS * STEP, last
+    split = index // (down * across)
+    first, length = split_of(split, depth, SPLITS)
+    return row, column, split, first, first + length
 
 
 @gluon.jit
@@ -133,7 +131,7 @@ def _fetch(
                 m = row * ROWS + i * parts[0].shape[1]
                 ring.load(sources[i], [m, done], full, ring.at(parts[i], turn))
             turn += 1
-    gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)
+    ring.release_next_kernel()
 
 
 @gluon.jit
@@ -154,6 +152,9 @@ def _multiply(
     parts = state[1]
     down, across, rows, columns, _, row_stride = sizes
     SIDES: gl.constexpr = len(weights)
+    CHUNK: gl.constexpr = (
+        hopper_epilogue.chunk(epilogue[0].dtype, epilogue[4]) if SPLITS == 1 else 32
+    )
     turn = 0
     for index in range(gl.program_id(0), down * across * SPLITS, gl.num_programs(0)):
         row, column, split, first, last = _tile(index, sizes, ROWS, SPLITS)
@@ -169,21 +170,17 @@ def _multiply(
             else:
                 sums, turn = _decoded(state, sums, turn, own, first // TURN, last // TURN, CODEC)
 
+        pieces: Several = ()
         for i in gl.static_range(len(parts)):
-            sides = fragments.sides_of(sums[i], SIDES)
-            m, n = _places(sides[0])
-            m, n = row * ROWS + i * parts[0].shape[1] + m, span[0] + n
-            if CODEC is not None and CODEC.undecoded:
-                scaled: Several = ()
-                for side in gl.static_range(SIDES):
-                    scaled += (sides[side] * fragments.row_scales(weights[side], n, span, CODEC),)
-                sides = scaled
-            if SPLITS == 1:
-                fetched = fetch(epilogue, m, m, n, m < rows, columns)
-                inside = (m < rows) & (n < columns)
-                apply(sides[0], sides[SIDES - 1], epilogue, fetched, m, n, inside, FUNCTION)
-            else:
-                keep(partial, sides, wide(m) * SPLITS + split, n, m < rows, columns)
+            cut = hopper_epilogue.chunks(sums[i], CHUNK)
+            for j in gl.static_range(len(cut)):
+                sides = _sides(cut[j], weights, span, CODEC)
+                top = row * ROWS + i * parts[0].shape[1] + j * cut[0].shape[1]
+                pieces += ((sides, (top, span[0])),)
+        if SPLITS == 1:
+            hopper_epilogue.finish(pieces, epilogue, (rows, columns), FUNCTION)
+        else:
+            hopper_epilogue.keep_split(pieces, partial, split, (rows, columns), SPLITS)
 
 
 @gluon.jit
@@ -196,9 +193,16 @@ def _zeros(part: Tile) -> Tile:
 
 
 @gluon.jit
-def _places(sums: Tile) -> tuple[Tile, Tile]:
-    m = gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))
-    return m[None, :], gl.arange(0, sums.shape[0], gl.SliceLayout(1, sums.type.layout))[:, None]
+def _sides(sums: Tile, weights: Several, span: Several, CODEC: gl.constexpr) -> Several:
+    """Each weight's sums, as [rows of x, columns]."""
+    sides = [gl.permute(side, (1, 0)) for side in fragments.sides_of(sums, len(weights))]
+    if CODEC is not None and CODEC.undecoded:
+        n = gl.arange(0, sides[0].shape[1], gl.SliceLayout(0, sides[0].type.layout))[None, :]
+        scaled: Several = ()
+        for side in gl.static_range(len(sides)):
+            scaled += (sides[side] * fragments.row_scales(weights[side], span[0] + n, span, CODEC),)
+        sides = scaled
+    return sides
 
 
 @gluon.jit

@@ -22,7 +22,6 @@ from greta.kernels.triton.source.common import (
 from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.experts import members_of
 from greta.kernels.triton.source.formats import PANEL, STEP, TURN, read
-from greta.kernels.triton.source.staging import rms_factor
 
 # Tiles are ordered in bands of up to this many rows, which share weights in cache.
 BAND = tl.constexpr(2048)
@@ -45,7 +44,21 @@ def place(
 
 
 @triton.jit
-def _load(pointers: Tile, inside: Tile, k: Tile, left: Scalar, RAGGED: tl.constexpr) -> Tile:
+def steps_of(split: Tile, depth: Scalar, SPLITS: tl.constexpr) -> tuple[Tile, Tile]:
+    """A split's first step along K, and the step after its last."""
+    steps = tl.cdiv(depth, STEP)
+    return split * steps // SPLITS, (split + 1) * steps // SPLITS
+
+
+@triton.jit
+def split_of(split: Tile, depth: Scalar, SPLITS: tl.constexpr) -> tuple[Tile, Tile]:
+    """Where a split starts along K, and its length."""
+    first, last = steps_of(split, depth, SPLITS)
+    return first * STEP, tl.minimum(last * STEP, depth) - first * STEP
+
+
+@triton.jit
+def load(pointers: Tile, inside: Tile, k: Tile, left: Scalar, RAGGED: tl.constexpr) -> Tile:
     """Zeros where a row is not `inside`, or the depth has ended."""
     if RAGGED:
         inside &= k < left
@@ -83,8 +96,8 @@ def gemm(
     b += batch * b_strides[0] + wide(n) * b_strides[1] + wide(k[None, :]) * b_strides[2]
     sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for done in range(0, depth, DEPTH):
-        left = _load(b, n < columns, k[None, :], depth - done, RAGGED)
-        right = _load(a, m < rows, k[:, None], depth - done, RAGGED)
+        left = load(b, n < columns, k[None, :], depth - done, RAGGED)
+        right = load(a, m < rows, k[:, None], depth - done, RAGGED)
         sums = tl.dot(left, right, sums, input_precision="ieee")
         a += DEPTH * wide(a_strides[2])
         b += DEPTH * wide(b_strides[2])
@@ -107,7 +120,6 @@ def linear(
     rows: Scalar,
     columns: Scalar,
     depth: Scalar,
-    norm: Several,
     CODEC: tl.constexpr,
     FUNCTION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -116,7 +128,6 @@ def linear(
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
     SPLITS: tl.constexpr,
-    LONE: tl.constexpr,
     DIES: tl.constexpr,
     LANES: tl.constexpr,
     PTX: tl.constexpr,
@@ -128,16 +139,12 @@ def linear(
     A tile's ROWS are multiplied in parts of up to PART, so ROWS need not be a power of two. With
     several SPLITS (split-K), each split's sums go to `partial`, for `finish`. With `routing`, the
     tiles along M are those of `experts.members_of`.
-
-    If LONE is set, x is a single unstaged row, which saves a launch. With `norm` (RMSNorm's weight
-    and epsilon), LONE is a power of two that is at least the row's length.
     """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     split, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     row, column = place(tile, down, across, ROWS, DIES)
     n = column * COLUMNS + tl.arange(0, COLUMNS)
-    whole = tl.cdiv(depth, STEP)
-    first, last = split * whole // SPLITS, (split + 1) * whole // SPLITS
+    first, last = steps_of(split, depth, SPLITS)
 
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
@@ -158,18 +165,14 @@ def linear(
     EARLY: tl.constexpr = SPLITS == 1 and ROWS <= 16
     if EARLY:
         fetched = fetch(epilogue, parts[0][0], parts[0][1], n, parts[0][2], columns)
-    if norm is not None:
-        whole_row = tl.arange(0, LONE)
-        values = tl.load(x + whole_row, whole_row < depth, 0.0).to(tl.float32)
 
     x += first * STEP
-    inputs = [(x if LONE else x + wide(part[1]) * x_stride, part[2]) for part in parts]
+    inputs = [(x + wide(part[1]) * x_stride, part[2]) for part in parts]
     # Columns past the end are not stored, so any weights will do for them.
     if CODEC is None:
         starts = wide(tl.minimum(n, columns - 1)) * row_stride + first * STEP
-        gain = None if norm is None else norm[0]
-        length = tl.minimum(last * STEP, depth) - first * STEP
-        sums = _plain(inputs, gain, weights, starts, length, DEPTH, RAGGED, LONE)
+        length = split_of(split, depth, SPLITS)[1]
+        sums = _plain(inputs, weights, starts, length, DEPTH, RAGGED)
     else:
         steps = [weight + first * CODEC.panel_words for weight in weights]
         span = column * COLUMNS, columns - 1, row_stride
@@ -183,8 +186,6 @@ def linear(
         if SPLITS == 1:
             if not EARLY:
                 fetched = fetch(epilogue, m, source, n, inside, columns)
-            if norm is not None:
-                fetched = (rms_factor(values * values, depth, norm[1]), fetched[1])
             apply(gates, ups, epilogue, fetched, m, n, inside & (n < columns), FUNCTION)
         else:
             sides = [each[i] for each in sums]
@@ -217,13 +218,11 @@ def _dots(tile: Tile, rows: Several, sums: Several) -> Several:
 @triton.jit
 def _plain(
     inputs: Several,
-    gain: Pointer,
     weights: Several,
     starts: Tile,
     length: Scalar,
     DEPTH: tl.constexpr,
     RAGGED: tl.constexpr,
-    LONE: tl.constexpr,
 ) -> Several:
     """The sums of each weight with each part of the rows."""
     k = tl.arange(0, DEPTH)
@@ -232,24 +231,17 @@ def _plain(
     tl.assume(length > 0)
     for done in range(0, length, DEPTH):
         left = length - done
-        if LONE:
-            row = _load(inputs[0][0] + done + k, True, k, left, RAGGED).to(tl.float32)
-            if gain is not None:
-                row *= _load(gain + done + k, True, k, left, RAGGED)
-            row = row.to(weights[0].dtype.element_ty)
-            rows: Several = (tl.broadcast_to(row[:, None], (DEPTH, sums[0][0].shape[1])),)
-        else:
-            rows = [_load(x[0] + done + k[:, None], x[1], k[:, None], left, RAGGED) for x in inputs]
+        rows = [load(x[0] + done + k[:, None], x[1], k[:, None], left, RAGGED) for x in inputs]
         further: Several = ()
         for side in tl.static_range(len(weights)):
-            tile = _load(weights[side] + done + at, True, k[None, :], _padded(left), RAGGED)
+            tile = load(weights[side] + done + at, True, k[None, :], padded(left), RAGGED)
             further += (_dots(tile, rows, sums[side]),)
         sums = further
     return sums
 
 
 @triton.jit
-def _padded(count: Scalar) -> Scalar:
+def padded(count: Scalar) -> Scalar:
     """Round up to whole groups, which load faster. A weight's rows are zero-padded to match."""
     return tl.cdiv(count, 32) * 32
 

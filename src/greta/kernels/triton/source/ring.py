@@ -1,5 +1,5 @@
-"""A ring buffer of pipeline stages in Hopper's shared memory. One producer warp fills it through
-TMA, and consumer warpgroups read it.
+"""A ring buffer of pipeline stages in Hopper's shared memory. A producer fills it, usually
+one warp through TMA, and groups of consumer warps read it.
 
 Kernels that use it are written in Gluon, Triton's lower-level dialect, as Triton cannot give warps
 different jobs. A `turn` counts the stages that have been used so far.
@@ -16,12 +16,12 @@ load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 @gluon.jit
-def barriers(STAGES: gl.constexpr, GROUPS: gl.constexpr) -> Several:
-    """Two mbarriers for each stage: `full` and `free`."""
+def barriers(STAGES: gl.constexpr, GROUPS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Several:
+    """Two mbarriers for each stage: `full`, at which WRITERS threads arrive, and `free`."""
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(full.index(stage), WRITERS)
         mbarrier.init(free.index(stage), GROUPS)
     return full, free
 
@@ -59,9 +59,14 @@ def source(start: Pointer, rows: Scalar, width: Scalar, stride: Scalar, ROWS: gl
 
 
 @gluon.jit
+def await_free(ring: Several, turn: Scalar) -> None:
+    mbarrier.wait(at(ring[1], turn), _lap(ring, turn) ^ 1)
+
+
+@gluon.jit
 def claim(ring: Several, turn: Scalar, BYTES: gl.constexpr) -> Tile:
     """Wait until the stage is free. Return its `full` barrier, set to expect BYTES from TMA."""
-    mbarrier.wait(at(ring[1], turn), _lap(ring, turn) ^ 1)
+    await_free(ring, turn)
     mbarrier.expect(at(ring[0], turn), BYTES)
     return at(ring[0], turn)
 
@@ -74,3 +79,13 @@ def wait(ring: Several, turn: Scalar, wanted: Scalar = True) -> None:
 @gluon.jit
 def release(ring: Several, turn: Scalar, wanted: Scalar = True) -> None:
     mbarrier.arrive(at(ring[1], turn), pred=wanted)
+
+
+@gluon.jit
+def await_previous_kernel() -> None:
+    gl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def release_next_kernel() -> None:
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, False, 1)

@@ -15,7 +15,7 @@ from greta.kernels.triton.source.common import (
     Tile,
     load_first,
     parted,
-    prefetch,
+    prefetch_lines,
     tree_of,
     wide,
 )
@@ -40,7 +40,6 @@ def stream(
     FUNCTION: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
-    AHEAD: tl.constexpr,
     BESIDE: tl.constexpr,
     LANES: tl.constexpr,
     PTX: tl.constexpr,
@@ -49,8 +48,7 @@ def stream(
     """BESIDE says that the previous kernel is a matmul of the same x. That kernel releases its
     dependents only after its own wait, so x is ready, and the two can run concurrently.
 
-    With `routing`, the tiles along M are those of `experts.members_of`. A warp prefetches its
-    weights into L2, AHEAD steps early.
+    With `routing`, the tiles along M are those of `experts.members_of`.
     """
     SIDES: tl.constexpr = len(weights)
     warp, row, group = fragments.places(tl.arange(0, SIDES * SPLITS * LANES), LANES)
@@ -62,7 +60,6 @@ def stream(
     panels = tl.cdiv(columns, PANEL)
     tile, panel = tl.program_id(0) // panels, tl.program_id(0) % panels
     step += wide(panel) * PANEL * row_stride + first * CODEC.panel_words
-    size = tl.where((row == 0) & (group == 0), 4 * CODEC.panel_words, 0)  # One lane prefetches.
 
     m = tl.arange(0, ROWS)[:, None]
     n = panel * PANEL + tl.arange(0, PANEL)[None, :]
@@ -79,9 +76,8 @@ def stream(
         source, inside = m, m < rows
     # No kernel writes weights, so their loads need not wait.
     held = _fetch(step, row, fit, group, count > 0, CODEC, LANES)
-    if AHEAD:
-        prefetch(step + CODEC.panel_words, size * tl.minimum(count - 1, AHEAD))
     if OVERLAP:
+        _prefetch_next(step, 4 * row + group, count > 1, CODEC)
         if routing is None and not BESIDE:
             tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -92,22 +88,30 @@ def stream(
             index = tl.minimum(tile * ROWS + row + r, rows - 1)
         else:
             index = members_of(routing, tile, row + r, ROWS)[1]
-        words = x.to(tl.pointer_type(tl.uint32)) + index * wide(x_stride // 2)
-        own += (tl.multiple_of(words + first * (STEP // 2) + 4 * group, 16),)
+        start = x.to(tl.pointer_type(tl.uint32)) + index * wide(x_stride // 2)
+        own += (tl.multiple_of(start + first * (STEP // 2) + 4 * group, 16),)
     fetched = fetch(epilogue, m, source, n, inside, columns)
     sums = tl.zeros((SIDES * SPLITS, PANEL, ROWS), tl.float32)
+    # Loads return in order, so x is loaded ahead too, or it would wait for the coming weights.
+    AHEAD: tl.constexpr = 2 // len(own)  # quarters of a step
+    ready: Several = ()
+    for part in tl.static_range(AHEAD):
+        ready += (_words(own, part * 32),)
     for done in range(tl.cdiv(steps, SPLITS)):
         step += CODEC.panel_words
         coming = _fetch(step, row, fit, group, done + 1 < count, CODEC, LANES)
-        if AHEAD:
-            prefetch(step + AHEAD * CODEC.panel_words, tl.where(done + 1 + AHEAD < count, size, 0))
+        if OVERLAP:
+            _prefetch_next(step, 4 * row + group, done + 2 < count, CODEC)
         load_first(PTX)
-        # A warp that is done has zeros for its scales, and reads its last step of x again.
-        at = tl.minimum(done, count - 1) * (STEP // 2)
         for part in tl.static_range(4):
             decoded = fragments.decoded(held[part // 2], part % 2, CODEC, PTX)
             left = fragments.operand(decoded, tl.float16, LANES, PTX)
-            sums = tl.dot(left, _rows(own, at + part * 32, LANES, PTX), sums)
+            right = fragments.operand(ready[0], tl.float16, LANES, PTX)
+            sums = tl.dot(left, tl.permute(right, (0, 2, 1)), sums)
+            # A warp that is done has zeros for its scales, and reads its last step of x again.
+            at = tl.minimum(done + (part + AHEAD) // 4, count - 1) * (STEP // 2)
+            ready = ready[1:] + (_words(own, at + (part + AHEAD) % 4 * 32),)  # noqa: RUF005
+            load_first(PTX)
         held = coming
 
     splits = parted(tl.permute(sums, (2, 1, 0)))
@@ -137,10 +141,18 @@ def _fetch(
 
 
 @triton.jit
-def _rows(own: Several, at: Tile, LANES: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """Half a turn of x, as [warps, 64, rows]."""
+def _prefetch_next(step: Tile, lane: Tile, wanted: Tile, CODEC: tl.constexpr) -> None:
+    """Have a warp bring the step after `step` into L2."""
+    WORDS: tl.constexpr = CODEC.panel_words
+    for first in tl.static_range(0, WORDS, 32 * 32):
+        prefetch_lines(step + WORDS + first + 32 * lane, wanted & (first + 32 * lane < WORDS))
+
+
+@triton.jit
+def _words(own: Several, at: Tile) -> Several:
+    """Load a thread's share of half a turn of x."""
     words: Several = ()
     for r in tl.static_range(len(own)):
         for piece in tl.static_range(2):
             words += parted(tl.load((own[r] + at + 16 * piece)[:, None] + tl.arange(0, 4)[None, :]))
-    return tl.permute(fragments.operand(words, tl.float16, LANES, PTX), (0, 2, 1))
+    return words
