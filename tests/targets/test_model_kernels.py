@@ -114,6 +114,17 @@ def test_on_gfx942_the_other_kinds_of_decoder_fit_the_largest_tile(started, form
     assert_fit((title(job), binary.result()) for job, binary in started.items())
 
 
+@pytest.mark.parametrize(("cache_format", "passed"), [(None, "*bf16"), ("q8_0", "*fp32")])
+def test_with_fp8_units_qkv_is_bfloat16_unless_the_cache_is_quantised(
+    started, cache_format, passed
+):
+    dev, _ = dry.device("gfx942")
+    options = dict(quantize="fp8", cache_format=cache_format)
+    with dev, greta.LLM(random_model.small_checkpoint(), dev, **options) as llm:
+        llm.generate([[1, 2]], max_tokens=1)
+    assert {dict(job.slots)["q"].type for job in started if job.function == "rope"} == {passed}
+
+
 @pytest.mark.parametrize(("shape", "format"), RECENT.items())
 def test_so_it_is_with_delta_nets_shared_experts_and_sinks(kernels, shape, format):
     assert_fit(kernels("gfx942", shape, format))

@@ -34,9 +34,9 @@ class Form:
 
     @property
     def passed(self) -> DType:
-        """The type for activations on their way to or from a product that reads this form. Where
-        products round them to bfloat16 or further anyway, bfloat16 halves their bytes."""
-        coarse = self == Form(dtypes.bfloat16) or self.dtype in (dtypes.float8, dtypes.float8_fnuz)
+        """The type for activations on their way to or from a product that reads this form. FP8 is
+        so coarse that bfloat16 adds little to its error, and halves their bytes."""
+        coarse = self.dtype in (dtypes.float8, dtypes.float8_fnuz)
         return dtypes.bfloat16 if coarse else dtypes.float32
 
     def width(self, depth: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
+from greta.dtypes import DType
 from greta.llm.layers.base import MIXER_NORMS, Fused, Sublayer
 from greta.llm.layers.forward import Inputs, Pass
 from greta.llm.layers.norms import RMSNorm
@@ -18,6 +19,9 @@ from greta.ops.kv_cache import KVCache
 from greta.ops.maths import sigmoid
 from greta.ops.products import gemm
 from greta.ops.rows import embedding, rms_norm
+from greta.ops.weight import form_for
+from greta.runtime import internal
+from greta.runtime.layout import Shape
 from greta.runtime.tensor import Tensor
 
 _SPREAD = 128  # the most channels that one Hadamard matrix mixes
@@ -49,6 +53,11 @@ def _hadamard(size: int) -> tuple[tuple[float, ...], ...]:
     """The orthonormal Hadamard matrix. `size` must be a power of two."""
     indices = range(size)
     return tuple(tuple((-1) ** (i & j).bit_count() / size**0.5 for j in indices) for i in indices)
+
+
+def _empty(beside: Tensor, shape: Shape, dtype: DType) -> Tensor:
+    """Memory for an op's result, which a graph can reuse as it does that of any other."""
+    return internal.empty(internal.stream_for(beside.device, None), shape, dtype)
 
 
 def decode_scratch(heads: int, v_dim: int, context: int) -> int:
@@ -131,15 +140,19 @@ class SelfAttention(Sublayer):
     def forward(
         self, x: Tensor, w: Weights, state: KVCache, inputs: Inputs, run: Pass, fused: Fused
     ) -> Tensor:
-        qkv = run.result_for(x, w.matrices["attn_qkv"])
+        invariant, projection = run.numerics == "invariant", w.matrices["attn_qkv"]
+        passed = form_for(projection).passed if invariant and not self.spread else x.dtype
+        qkv = _empty(x, (*x.shape[:-1], projection.shape[0]), passed)
         heads = self._heads(run.project(x, w, "attn_qkv", out=qkv, **fused.first), w, run)
         table = inputs.window_table if self.window else inputs.page_table
-        q = self._turned(heads, w, state, table, inputs, run)
+        wanted = w.matrices["attn_output"].input_dtype if invariant and not self.gated else x.dtype
+        # Where matmuls only cast their input, attention only casts q, and RoPE can do it instead.
+        q_dtype = wanted if wanted == state.dtype and not self.query_scaling else passed
+        q = self._turned(heads, w, state, table, inputs, run, q_dtype)
         if (scaling := self.query_scaling) and table.shape[1] * state.page_size > scaling.period:
             by_period = w.vectors["attn_q_factors"]
             factors = run.once(scaling, lambda: scaling.at(inputs.positions, by_period, run))
             mul(q, factors[:, None], out=q)
-        direct = run.numerics == "invariant" and not self.gated
         mixed = paged_attention(
             q,
             state,
@@ -150,7 +163,7 @@ class SelfAttention(Sublayer):
             window=self.window,
             scale=self.softmax_scale,
             sinks=w.vectors.get("attn_sinks"),
-            out_dtype=w.matrices["attn_output"].input_dtype if direct else x.dtype,
+            out_dtype=wanted,
             phase=run.phase,
             numerics=run.numerics,
         ).transpose(1, 2)
@@ -177,6 +190,7 @@ class SelfAttention(Sublayer):
         table: Tensor,
         inputs: Inputs,
         run: Pass,
+        dtype: DType,
     ) -> Tensor:
         """Apply RoPE, cache keys and values, and return queries [rows, heads, tokens, head_dim]."""
         norm, options = None if self.qk_norm_spans_heads else self.qk_norm, self.rope.options()
@@ -200,5 +214,5 @@ class SelfAttention(Sublayer):
             q, k, options = apart(q, "attn_q"), apart(k, "attn_k"), self.rope.off().options()
         elif norm:
             options |= {f"{x}_norm": w.vectors[f"attn_{x}_norm"] for x in "qk"} | {"eps": norm.eps}
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return rope_cache(q, k, v, inputs.positions, cache, 0, table, **options)
+        q, k, v, out = (x.transpose(1, 2) for x in (q, k, v, _empty(q, q.shape, dtype)))
+        return rope_cache(q, k, v, inputs.positions, cache, 0, table, out=out, **options)

@@ -10,8 +10,6 @@ from greta.dtypes import Array
 from greta.intents import Numerics, Phase
 from greta.llm.layers.tensors import Weights
 from greta.ops.products import linear
-from greta.ops.weight import Weight, form_for
-from greta.runtime import internal
 from greta.runtime.device import Device
 from greta.runtime.relay import Relay
 from greta.runtime.tensor import Tensor
@@ -60,12 +58,6 @@ class Pass:
         """`linear` with the weight of that name, and with its bias if it has one."""
         weight, bias = w.matrices[name], w.vectors.get(f"{name}.bias")
         return linear(x, weight, bias, phase=self.phase, numerics=self.numerics, **options)
-
-    def result_for(self, x: Tensor, weight: Weight) -> Tensor:
-        """Memory for a projection's result, in bfloat16 where its matmul is that coarse anyway."""
-        dtype = form_for(weight).passed if self.numerics == "invariant" else x.dtype
-        stream = internal.stream_for(x.device, None)
-        return internal.empty(stream, (*x.shape[:-1], weight.shape[0]), dtype)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """Compute a tensor once per pass, for all layers that ask for it."""
