@@ -221,6 +221,22 @@ def test_hoppers_own_product_of_one_row_has_the_bits_of_the_shared_one(gpu, dept
     np.testing.assert_array_equal(own.numpy().view(np.uint32), shared.view(np.uint32))
 
 
+@pytest.mark.parametrize("depth", [1280, 3072, 3584, 5120, 7168])
+def test_hoppers_own_product_norms_one_row_as_it_is_normed_among_others(gpu, depth):
+    """These depths have no exact reciprocal."""
+    if gpu._info.target != "sm_90":
+        pytest.skip("only Hopper has a kernel of its own")
+    random = np.random.default_rng(0)
+    x, gain = (gpu.tensor(random.standard_normal(s), "float32") for s in ((32, depth), depth))
+    weight = greta.Weight(random.standard_normal((64, depth)), gpu, "bf16")
+    with gpu.default_stream.capture() as graph:
+        alone = [greta.linear(x[row : row + 1], weight, norm=gain) for row in range(32)]
+    graph.launch()
+    assert {command.program.name for command in graph._commands} == {"hopper_lone.overlapped"}
+    together = greta.linear(x, weight, norm=gain).numpy()
+    assert np.concatenate([y.numpy() for y in alone]).tobytes() == together.tobytes()
+
+
 @pytest.mark.parametrize("depth", [2048, 2600])
 @pytest.mark.parametrize("normed", [False, True])
 def test_one_row_takes_one_launch_and_has_its_bits_among_others(gpu, depth, normed):

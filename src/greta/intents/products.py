@@ -242,7 +242,7 @@ class GatedMLP(FusedProduct):
         return Result(x.shape, self.dtype)
 
     def halves(self) -> tuple[Linear, Linear]:
-        """The two matmuls. The tensor between them is float32, unless `down` is a Tensor."""
+        """The two matmuls. The second is planned for a float32 x, unless `down` is a Tensor."""
         widen = Linear(
             in_features=self.in_features,
             out_features=self.hidden_features,

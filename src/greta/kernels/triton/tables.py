@@ -23,15 +23,17 @@ Weights: TypeAlias = Literal["float32", "16-bit", "8-bit", "quantised"]
 
 
 class Tile(NamedTuple):
+    """Hopper's own kernels read only `rows`, `columns` and `part`."""
+
     rows: int
     columns: int  # of the gate and the up weight together, if there are both
     depth: int
     warps: int
     stages: int
-    persistent: bool = False  # Selects Hopper's kernel for many rows and 16-bit weights.
+    persistent: bool = False  # Selects `hopper.persistent`, where TMA can read the operands.
     part: int = 0  # If set, the most rows that one dot takes.
     streamed: bool = False  # Selects the streaming kernel: split-K over warps, on one panel.
-    specialised: bool = False  # Selects Hopper's other warp-specialised kernel.
+    specialised: bool = False  # Likewise, `hopper_products.specialised`.
 
     @property
     def part_rows(self) -> int:

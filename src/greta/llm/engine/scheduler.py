@@ -159,8 +159,7 @@ class Scheduler:
         for request in ready:
             self._grow(request, min(request.length, request.cached + self.shapes.decode_rows))
         rows, spare, drafts = [], self.shapes.decode_rows - len(self.running), draft()
-        # Attention starts with the last rows, and ends soonest if those are the longest.
-        for request in sorted(ready, key=lambda request: request.cached):
+        for request in ready:
             if request.allocation:  # Otherwise it has been preempted.
                 replayed = min(spare, min(request.length, request.last) - request.cached - 1)
                 wanted = drafts.get(request, ())[: spare - replayed]
@@ -168,6 +167,8 @@ class Scheduler:
                 rows += [self._book(request, request.cached + 1) for _ in range(1 + replayed)]
                 rows += [self._book_draft(request, token) for token in guessed]
                 spare -= replayed + len(guessed)
+        # Attention starts with the last rows, and ends soonest if those are the longest.
+        rows.sort(key=lambda row: row.request.cached)
         return self.shapes.decode(rows) if rows else None
 
     def _book(self, request: Request, stop: int) -> Row:

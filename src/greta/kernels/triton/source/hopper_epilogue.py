@@ -20,7 +20,7 @@ def chunk(out: gl.dtype, operands: Several) -> int:
 
 @gluon.jit
 def chunks(sums: Tile, CHUNK: gl.constexpr) -> Several:
-    """Cut the last axis into pieces of at most CHUNK. No value moves."""
+    """Cut the last axis into pieces of at most CHUNK. Every value stays in its thread."""
     pieces: Several = (sums,)
     for _ in gl.static_range(3):
         if pieces[0].shape[1] > CHUNK:

@@ -25,6 +25,7 @@ from greta.kernels.triton.source.common import (
 from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.formats import STEP
 from greta.kernels.triton.source.lone import total
+from greta.kernels.triton.source.staging import rms_factor
 
 UNASKED = gl.constexpr(3)  # the steps that are left to fetch when the next kernel is released
 BY_STEP = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0]))
@@ -42,6 +43,7 @@ def overlapped(
     weights: Several,
     epilogue: Several,
     columns: Scalar,
+    depth: Scalar,
     norm: Several,
     FUNCTION: gl.constexpr,
     SPLITS: gl.constexpr,
@@ -58,7 +60,7 @@ def overlapped(
     state = ring.barriers(STAGES, 1, WRITERS=128), held
     _barrier()
     _fetch(state, weights, 0, STAGES, STEPS)
-    parts, scale = _staged(x, norm, TYPE, SPLITS, STEPS, WIDTH)
+    parts, scale = _staged(x, depth, norm, TYPE, SPLITS, STEPS, WIDTH)
     _barrier()  # Triton passes `scale` through the memory that the norm's sum has just used.
     gl.warp_specialize(
         [
@@ -101,6 +103,7 @@ def _places(ROWS: gl.constexpr) -> tuple[Tile, Tile]:
 @gluon.jit
 def _staged(
     x: Pointer,
+    depth: Scalar,
     norm: Several,
     TYPE: gl.constexpr,
     SPLITS: gl.constexpr,
@@ -125,7 +128,7 @@ def _staged(
         IN_A_THREAD: gl.constexpr = gl.BlockedLayout([1, WIDTH // STEP], [32, 1], [4, 1], [1, 0])
         by_step = gl.reshape(tree_sums(values * values), (1, WIDTH // STEP))
         squares = gl.sum(tree_sums(gl.convert_layout(by_step, IN_A_THREAD)), 0)
-        scale = gl.rsqrt(squares / (SPLITS * STEPS * STEP) + norm[1])
+        scale = rms_factor(squares, depth, norm[1])
     return _reinterpret(parts, TYPE, [WIDTH // STEP // SPLITS, SPLITS, STEP], SWIZZLED), scale
 
 

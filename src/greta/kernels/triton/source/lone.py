@@ -8,7 +8,15 @@ matrix instruction serves lines of different splits, and a line's sum is in its 
 import triton
 import triton.language as tl
 
-from greta.kernels.triton.source.common import Pointer, Scalar, Several, Tile, tree_sums, wide
+from greta.kernels.triton.source.common import (
+    Pointer,
+    Scalar,
+    Several,
+    Tile,
+    tree_sum,
+    tree_sums,
+    wide,
+)
 from greta.kernels.triton.source.epilogue import apply, fetch
 from greta.kernels.triton.source.products import load, padded, split_of
 from greta.kernels.triton.source.staging import rms_factor
@@ -20,9 +28,9 @@ def lone(
     weights: Several,
     epilogue: Several,
     columns: Scalar,
+    depth: Scalar,
     norm: Several,
     row_stride: Scalar,
-    depth: Scalar,
     FUNCTION: tl.constexpr,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -66,7 +74,7 @@ def lone(
         tl.extra.cuda.gdc_launch_dependents()
 
     if norm is not None:
-        scale = rms_factor(values * values, depth, norm[1])
+        scale = rms_factor(tree_sum(values * values), depth, norm[1])
     own = line % SPLITS == tl.arange(0, ROWS)[None, :]
     sums = [total(each, own, SPLITS) for each in sums]
     apply(sums[0], sums[len(sums) - 1], epilogue, (scale, operands), 0, n, n < columns, FUNCTION)

@@ -71,7 +71,7 @@ def stage(
             stored = arranged(stored, ORDER)
         tl.store(out + row * width + done + k, stored, done + k < width)
     if gain is not None:
-        scale *= rms_factor(squares, depth, eps)
+        scale *= rms_factor(tree_sum(squares), depth, eps)
     if scales is not None:
         tl.store(scales + row, scale)
 
@@ -83,5 +83,6 @@ def _gained(x: Pointer, gain: Pointer, k: Tile, depth: Scalar) -> tuple[Tile, Ti
 
 
 @triton.jit
-def rms_factor(squares: Tile, depth: Scalar, eps: Scalar) -> Scalar:
-    return tl.rsqrt(tree_sum(squares) / depth + eps)
+def rms_factor(squares: Scalar, depth: Scalar, eps: Scalar) -> Scalar:
+    """`depth` must not be a constant, whose reciprocal the compiler would round differently."""
+    return tl.rsqrt(squares / depth + eps)

@@ -31,8 +31,8 @@ def threshold(
     shortlist: Several,
     BLOCK: tl.constexpr,
 ) -> Scalar:
-    """The highest rank, from `least` up, such that the logits of at least that rank are `wanted` in
-    number. With `rules`, `wanted` is instead their share of the weight from `least` up.
+    """The highest rank, from `least` up, that at least `wanted` logits reach. With `rules`,
+    `wanted` is instead those logits' share of the weight from `least` up.
 
     Each pass tries eight ranks between `low` and `high`, and tightens those bounds to the logits
     between them. One trial bisects the ranks, so there are at most 33 passes. The other seven
