@@ -17,8 +17,10 @@ ADD = Elementwise(function=function(lambda a, b: a + b))
 @pytest.fixture
 def encoded(monkeypatch):
     """The plan of each call that was not replayed."""
-    plans, bind = [], planner.Plan._bind
-    monkeypatch.setattr(planner.Plan, "_bind", lambda p, *rest: plans.append(p) or bind(p, *rest))
+    plans, run = [], planner.Plan._run
+    monkeypatch.setattr(
+        planner.Plan, "_run", lambda p, *rest, **named: plans.append(p) or run(p, *rest, **named)
+    )
     return plans
 
 

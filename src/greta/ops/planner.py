@@ -3,23 +3,20 @@
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
-from itertools import combinations
 from typing import Any, overload
 
 from greta import dtypes, telemetry
 from greta.errors import InvalidArgument, Unsupported
 from greta.intents import Intent, Stage, forms
-from greta.intents.base import Result
 from greta.intents.elementwise import copy_as
-from greta.intents.formats import Packed
 from greta.intents.forms import Form, Staged
 from greta.kernels import composed
 from greta.kernels.table import Encoder, Kernel, KernelFamily
-from greta.ops import replay
+from greta.ops import binding, replay
 from greta.ops.explain import Explanation, Objection
 from greta.runtime import internal
 from greta.runtime.device import Device, device
-from greta.runtime.layout import Shape, repeats
+from greta.runtime.layout import Shape
 from greta.runtime.recording import Outline
 from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
@@ -128,15 +125,10 @@ class Plan:
     def _run(
         self, *positional: Any, out: Any = None, stream: Stream | None = None, **named: Any
     ) -> Any:
-        operands = self._bind(positional, named)
+        operands = binding.bind(self.intent, positional, named)
         outs = out if isinstance(out, tuple) else () if out is None else (out,)
-        for name, value in (*operands.items(), *(("out", x) for x in outs)):
-            if isinstance(value, Tensor | Packed) and value.device is not self.device:
-                raise InvalidArgument(
-                    f"{self._name}: {name} is on another device, {value.device!r}, than "
-                    f"{self.device!r}; move it with device.tensor(x.numpy())"
-                )
-        self._check_writes(operands, outs)
+        binding.check_devices(self.intent, self.device, operands, outs)
+        binding.check_writes(self.intent, operands, outs)
         work = _Encoder(stream := internal.stream_for(self.device, stream))
         result, *others = self._encode(work, outs, operands)
         if isinstance(stream, Outline):
@@ -147,24 +139,6 @@ class Plan:
                 observe(self, operands, result)
         return (result, *others) if others else result
 
-    @property
-    def _name(self) -> str:
-        return type(self.intent).__name__
-
-    def _bind(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
-        names, required = self.intent.operands, self.intent.required
-        given = dict(zip(names, positional, strict=False), **named)
-        operands = {name: value for name, value in given.items() if value is not None}
-        if len(given) != len(positional) + len(named) or not set(names[:required]) <= set(
-            operands
-        ) <= set(names):
-            optional = f", and optionally {', '.join(names[required:])}" * (required < len(names))
-            raise InvalidArgument(
-                f"{self._name} takes {', '.join(names[:required])}{optional}, once each; got "
-                f"{', '.join(operands)}"
-            )
-        return operands
-
     def _encode(
         self, work: "_Encoder", outs: tuple[Tensor, ...], operands: dict[str, Any]
     ) -> tuple[Tensor, ...]:
@@ -173,13 +147,15 @@ class Plan:
         if not outs:
             shapes = [result.shape for result in results if result.shape is not None]
             if accumulates or not shapes:
-                raise InvalidArgument(f"{self._name}: this call works on `out`, so it needs one")
+                raise intent._fail("this call works on `out`, so it needs one")
             types = [result.dtype for result in results]
             targets = outs = tuple(map(partial(self._allocate, work), shapes, types))
         else:
-            self._check_outs(outs, results)
+            binding.check_outs(intent, outs, results)
             targets = tuple(
-                x if self._writable(x, operands) else self._allocate(work, x.shape, x.dtype)
+                x
+                if binding.writable(intent, x, operands)
+                else self._allocate(work, x.shape, x.dtype)
                 for x in outs
             )
 
@@ -192,59 +168,10 @@ class Plan:
             work.run(copy_as(out.dtype), out, a=target)
         return outs
 
-    def _check_writes(self, operands: dict[str, Any], outs: tuple[Tensor, ...]) -> None:
-        """Two writes to one place, or a write to what is still being read, would be a race."""
-        tensors = [
-            (name, x)
-            for name, x in (*operands.items(), *(("out", x) for x in outs))
-            if isinstance(x, Tensor)
-        ]
-        for (_, x), (_, y) in combinations((each for each in tensors if each[0] == "out"), 2):
-            if internal.span(x).overlaps(internal.span(y)):
-                raise InvalidArgument(f"{self._name}: the tensors of out overlap")
-        for name, x in tensors:
-            written = name in self.intent.written
-            varies = written or (name == "out" and not self.intent.uniform)
-            if varies and repeats(x.shape, x.strides):
-                raise InvalidArgument(
-                    f"{self._name}: elements of {name} share their memory, as its strides are "
-                    f"{x.strides}; give it a tensor of its own"
-                )
-            for other, y in tensors if written else ():
-                if other not in self.intent.written and internal.span(x).overlaps(internal.span(y)):
-                    raise InvalidArgument(
-                        f"{self._name}: {name} is written, so it cannot overlap {other}"
-                    )
-
-    def _check_outs(self, outs: tuple[Tensor, ...], results: tuple[Result, ...]) -> None:
-        if len(outs) != len(results):
-            raise InvalidArgument(
-                f"{self._name}: out has {len(outs)} tensors, but must have {len(results)}"
-            )
-        for out, result in zip(outs, results, strict=True):
-            shape = (...,) if result.shape is None else result.shape
-            self.intent._tensor("out", out, shape, result.allowed)
-
     def _allocate(self, work: Encoder, shape: tuple[int, ...], dtype: Any) -> Tensor:
         order = self.intent.order_of(len(shape))
         stored = work.empty(tuple(shape[axis] for axis in order), dtype)
         return stored.permute([order.index(axis) for axis in range(len(order))])
-
-    def _writable(self, out: Tensor, operands: dict[str, Any]) -> bool:
-        """Whether the kernel can write `out` directly, without clobbering an input."""
-        intent, span = self.intent, internal.span(out)
-        if not (intent.any_strides or out.permute(intent.order_of(out.ndim)).is_contiguous()):
-            return False
-        return not any(
-            isinstance(x, Tensor)
-            and internal.span(x).overlaps(span)
-            and not (
-                name in intent.in_place
-                and (internal.span(x), x.shape, x.strides, x.dtype)
-                == (span, out.shape, out.strides, out.dtype)
-            )
-            for name, x in operands.items()
-        )
 
 
 class _Encoder(Encoder):

@@ -18,7 +18,7 @@ from greta.drivers.commands import Launch, Relocatable
 from greta.drivers.protocol import Replay
 from greta.intents.formats import Packed
 from greta.runtime import dispatcher
-from greta.runtime.dispatcher import Block
+from greta.runtime.block import Block
 from greta.runtime.memory import Memory
 from greta.runtime.recording import Recorder
 from greta.runtime.stream import Stream

@@ -2,8 +2,8 @@
 
 from greta.drivers.commands import Allocation
 from greta.dtypes import Array
+from greta.runtime.block import Block
 from greta.runtime.device import Device
-from greta.runtime.dispatcher import Block
 from greta.runtime.memory import Memory
 from greta.runtime.stream import Stream
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from greta.drivers.commands import Command
-from greta.runtime.dispatcher import Block
+from greta.runtime.block import Block
 from greta.runtime.pool import fits
 
 

@@ -13,9 +13,10 @@ from greta.drivers.protocol import Driver, MemoryKind
 from greta.errors import CaptureError, InvalidArgument
 from greta.hardware import opening, selection
 from greta.runtime import layout, transfer
+from greta.runtime.block import Block
 from greta.runtime.capture import Capture
 from greta.runtime.closing import Closing
-from greta.runtime.dispatcher import Block, Dispatcher
+from greta.runtime.dispatcher import Dispatcher
 from greta.runtime.foreign import ForeignStream
 from greta.runtime.memory import Memory
 from greta.runtime.operators import ops

@@ -1,89 +1,29 @@
 """Submits commands to a driver, and keeps their memory alive until they finish."""
 
-import os
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import NamedTuple, cast
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from typing import cast
 
 from greta import forking, telemetry
-from greta.drivers.commands import Allocation, Command, Launch, Program, into_stages
-from greta.drivers.protocol import Driver, HostDriver, Queue, Recording, Replay, SharingDriver
-from greta.errors import Closed, DeviceLost, Error, Unsupported
+from greta.drivers.commands import Command, Launch, Program, into_stages
+from greta.drivers.protocol import Driver, HostDriver, Replay, SharingDriver
+from greta.errors import Closed, DeviceLost, Unsupported
+from greta.runtime.block import Block
+from greta.runtime.lease import Lease, ShutDown
 from greta.runtime.reaper import Reaper
+from greta.runtime.timeline import WAIT_SECONDS, CommandList, Point, Timeline
 
 # With this many submissions in flight on a stream, the host waits. That bounds the memory of queued
 # temporaries.
 _MAX_IN_FLIGHT = 256
-# A wait is a loop of short timeouts, because Python sees Ctrl-C only between native calls.
-_WAIT_SECONDS = 0.05
 # Every allocation calls `collect_locked`, so only one replay in this many needs to.
 _REPLAYS_A_COLLECTION = 16
 
 
-@dataclass(eq=False)
-class Block:
-    """An allocation in use. It returns to the pool when the last reference to it is gone.
-
-    A Memory holds one, and so does every graph and unfinished submission that touches it.
-    """
-
-    allocation: Allocation
-    owner: object = None  # for imported memory: the object that keeps it alive
-    read_only: bool = False
-
-    def overlaps(self, other: "Block") -> bool:
-        a, b = self.allocation, other.allocation
-        return a.address < b.address + b.size and b.address < a.address + a.size
-
-
-@dataclass(eq=False)
-class CommandList:
-    """Commands that a driver has recorded, and the blocks that they touch."""
-
-    recording: Recording
-    blocks: Collection[Block] = ()
-    commands: Sequence[Command] = ()
-    launches: int = 0
-    reusable: bool = False
-    finished: Callable[[], None] | None = None  # called once the commands have run
-
-    def touches(self, block: Block) -> bool:
-        """Imported memory can alias other blocks, so its address range is compared too."""
-        aliases = self._foreign if block.owner is None else self.blocks
-        return block in self.blocks or any(map(block.overlaps, aliases))
-
-    @cached_property
-    def _foreign(self) -> list[Block]:
-        return [block for block in self.blocks if block.owner is not None]
-
-
-@dataclass(eq=False)
-class Timeline:
-    """A driver's queue and the submissions on it that are not known to have finished."""
-
-    queue: Queue
-    last: int = 0
-    in_flight: deque[tuple[int, CommandList, Sequence["Point"]]] = field(default_factory=deque)
-
-
-class Point(NamedTuple):
-    """A sync point: a timeline and a ticket, which is a submission's sequence number."""
-
-    timeline: Timeline
-    ticket: int
-
-
 # The active profiler's hook, if any. It returns a timed copy of each batch, to submit instead.
 observers: list[Callable[["Dispatcher", Timeline, CommandList], CommandList]] = []
-
-
-class Lease:
-    """The driver stays open, and its memory mapped, for as long as this object lives."""
 
 
 class Dispatcher:
@@ -100,7 +40,7 @@ class Dispatcher:
         self._busy: set[Timeline] = set()
         self._inherited = False  # True in a forked child, which lacks the driver's threads.
         _dispatchers.add(self)
-        weakref.finalize(self.lease, _ShutDown(self))
+        weakref.finalize(self.lease, ShutDown(self, driver, self._busy))
 
     @property
     def usable(self) -> bool:
@@ -240,7 +180,7 @@ class Dispatcher:
 
     def wait(self, point: Point) -> None:
         lease = self.lease  # Another thread may close the device meanwhile.
-        while not self.driver.wait(point.timeline.queue, point.ticket, _WAIT_SECONDS):
+        while not self.driver.wait(point.timeline.queue, point.ticket, WAIT_SECONDS):
             pass
         self.check()  # Work that was abandoned or lost ends a wait too.
         del lease
@@ -291,34 +231,6 @@ def _ready(commands: Sequence[Command]) -> int:
     for launch in launches:
         launch.program.ready()
     return len(launches)
-
-
-class _ShutDown:
-    """Closes the driver when the lease is garbage-collected, or else at interpreter exit."""
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._process = os.getpid()
-        self._dispatcher, self._lease = weakref.ref(dispatcher), weakref.ref(dispatcher.lease)
-        self._driver, self._busy = dispatcher._driver, dispatcher._busy
-        self._loans = dispatcher.loans
-        self._recordings = dispatcher.reaper  # Keeps the recordings of running work alive.
-
-    def __call__(self) -> None:
-        if os.getpid() != self._process:
-            return
-        if self._lease() and (dispatcher := self._dispatcher()):
-            with dispatcher.lock:  # Daemon threads and later exit handlers now get an error.
-                dispatcher.lease = None
-        if not self._lease():
-            self._driver.close()
-            return
-        # An array or a waiting thread still needs the memory, so the OS frees it at exit.
-        if not self._loans:
-            self._driver.abandon()
-        with suppress(Error):
-            for timeline in list(self._busy):
-                while not self._driver.wait(timeline.queue, timeline.last, _WAIT_SECONDS):
-                    pass
 
 
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from greta.errors import CaptureError, InvalidArgument
 from greta.runtime.capture import Capture
-from greta.runtime.dispatcher import CommandList, Point
+from greta.runtime.timeline import CommandList, Point
 
 if TYPE_CHECKING:
     from greta.runtime.device import Device

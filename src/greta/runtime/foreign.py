@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from greta.drivers.commands import Allocation, Command
 from greta.errors import CaptureError, InvalidArgument
 from greta.runtime import layout
-from greta.runtime.dispatcher import Block, CommandList, Point
+from greta.runtime.block import Block
 from greta.runtime.dlpack import Description
 from greta.runtime.memory import Memory
 from greta.runtime.stream import Stream
 from greta.runtime.tensor import Tensor
+from greta.runtime.timeline import CommandList, Point
 
 if TYPE_CHECKING:
     from greta.runtime.device import Device

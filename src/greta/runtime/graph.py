@@ -8,7 +8,7 @@ from greta import telemetry
 from greta.drivers.commands import Command
 from greta.errors import CaptureError, Closed
 from greta.runtime.capture import Capture
-from greta.runtime.dispatcher import CommandList, Point
+from greta.runtime.timeline import CommandList, Point
 
 if TYPE_CHECKING:
     from greta.runtime.device import Device

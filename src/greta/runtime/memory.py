@@ -12,8 +12,8 @@ from greta import dtypes
 from greta.drivers.protocol import MemoryKind
 from greta.errors import Closed, InvalidArgument
 from greta.runtime import layout
+from greta.runtime.block import Block
 from greta.runtime.closing import Closing
-from greta.runtime.dispatcher import Block
 from greta.runtime.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from greta import telemetry
 from greta.drivers.commands import Allocation
 from greta.drivers.protocol import ALIGNMENT, MemoryKind
 from greta.errors import OutOfMemory
-from greta.runtime.dispatcher import Block, Dispatcher
+from greta.runtime.block import Block
+from greta.runtime.dispatcher import Dispatcher
 
 _size = attrgetter("size")
 _MOST_RESTING = 64

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from greta.drivers.commands import Command, Copy, Launch
 from greta.errors import InvalidArgument
-from greta.runtime.dispatcher import CommandList, Dispatcher, Timeline, observers
+from greta.runtime.dispatcher import Dispatcher, observers
+from greta.runtime.timeline import CommandList, Timeline
 
 _lock = threading.Lock()
 

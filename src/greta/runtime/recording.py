@@ -5,9 +5,9 @@ from itertools import count
 from typing import Any
 
 from greta.drivers.commands import Allocation, Command
+from greta.runtime.block import Block
 from greta.runtime.capture import Capture
 from greta.runtime.device import Device
-from greta.runtime.dispatcher import Block
 from greta.runtime.stream import Stream
 
 _nowhere = count(1 << 80, 1 << 64)  # fake addresses that overlap nothing

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 from greta import dtypes
 from greta.drivers.commands import Command, Copy, Span
 from greta.drivers.protocol import ALIGNMENT
+from greta.runtime.block import Block
 from greta.runtime.bridge import Bridge
 from greta.runtime.capture import Capture
-from greta.runtime.dispatcher import Block
 from greta.runtime.memory import Memory
 from greta.runtime.pipeline import Leg, Pipeline
 from greta.runtime.stream import Stream, entered

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from greta.drivers.commands import Command
 from greta.errors import CaptureError, Closed, InvalidArgument
+from greta.runtime.block import Block
 from greta.runtime.capture import Capture
-from greta.runtime.dispatcher import Block, CommandList, Point, Timeline
 from greta.runtime.event import Captured, Event, Submitted
 from greta.runtime.graph import Graph
+from greta.runtime.timeline import CommandList, Point, Timeline
 
 if TYPE_CHECKING:
     from greta.runtime.device import Device

@@ -9,7 +9,7 @@ import numpy as np
 from greta import telemetry
 from greta.drivers.commands import Copy, Span
 from greta.dtypes import Array
-from greta.runtime.dispatcher import Block
+from greta.runtime.block import Block
 
 if TYPE_CHECKING:
     from greta.runtime.device import Device

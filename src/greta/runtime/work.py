@@ -11,7 +11,7 @@ import numpy as np
 from greta.drivers.commands import Command, Copy, Fill, Geometry, Launch, Program, Span
 from greta.dtypes import Array, DType
 from greta.errors import InvalidArgument, Unsupported
-from greta.runtime.dispatcher import Block
+from greta.runtime.block import Block
 from greta.runtime.layout import Shape
 from greta.runtime.memory import Memory
 from greta.runtime.stream import Stream
