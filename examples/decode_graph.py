@@ -24,10 +24,12 @@ class Decoder:
         config = json.loads((folder / "config.json").read_text("utf-8"))
         self.layers, self.eps = config["num_hidden_layers"], config["rms_norm_eps"]
         self.base = config.get("rope_parameters", config)["rope_theta"]
-        self.head_dim = (
-            config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        )
+        self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+        self.head_dim = config.get("head_dim") or config["hidden_size"] // self.heads
         arrays = load_file(folder / "model.safetensors")
+        for i in range(self.layers):  # One matmul gives Q, K and V, as in greta.LLM.
+            at = f"model.layers.{i}.self_attn."
+            arrays[at + "qkv"] = np.concatenate([arrays.pop(f"{at}{x}_proj.weight") for x in "qkv"])
         self.weights = {
             name.removeprefix("model.").removesuffix(".weight"): greta.Weight(array, dev)
             if array.ndim == 2
@@ -37,7 +39,7 @@ class Decoder:
         self.cache = greta.KVCache(
             dev,
             layers=self.layers,
-            kv_heads=config["num_key_value_heads"],
+            kv_heads=self.kv_heads,
             head_dim=self.head_dim,
             pages=PAGES,
             page_size=PAGE_SIZE,
@@ -52,18 +54,16 @@ class Decoder:
         x = greta.embedding(ids, w["embed_tokens"])
         for i in range(self.layers):
             at = f"layers.{i}."
-            q, k, v = (
-                greta.linear(
-                    x,
-                    w[f"{at}self_attn.{name}_proj"],
-                    norm=w[at + "input_layernorm"],
-                    eps=self.eps,
-                    phase=phase,
-                )
-                .reshape(1, tokens, -1, self.head_dim)
-                .transpose(1, 2)
-                for name in "qkv"
+            qkv = greta.linear(
+                x,
+                w[at + "self_attn.qkv"],
+                norm=w[at + "input_layernorm"],
+                eps=self.eps,
+                phase=phase,
             )
+            heads = qkv.reshape(1, tokens, -1, self.head_dim).transpose(1, 2)
+            q, kv = heads[:, : self.heads], heads[:, self.heads :]
+            k, v = kv[:, : self.kv_heads], kv[:, self.kv_heads :]
             q = greta.rope_cache(q, k, v, positions, self.cache, i, self.page_table, base=self.base)
             mixed = greta.paged_attention(q, self.cache, i, self.page_table, lengths, phase=phase)
             mixed = mixed.transpose(1, 2).reshape(1, tokens, -1)
