@@ -1,22 +1,18 @@
 """Time greta beside its peers. Results go out as JSON, and as a table on standard error."""
 
 import argparse
-import json
 import shutil
 import signal
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from fnmatch import fnmatchcase
-from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import greta
-from benchmarks import report, results, schedule
+from benchmarks import record, report, results, schedule
 from benchmarks.rows import SUITES, Row
 from benchmarks.sides.base import BANDWIDTH, OURS, VLLM, Setup
 from benchmarks.works import Generation, Trial
@@ -29,7 +25,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--device", default="auto")
-    add("--out", type=Path, help="the JSON file, rewritten after each timing; else standard output")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument("--out", type=Path, help="a new JSON file; by default, standard output")
+    record.add_option(files)
     add("--only", nargs="+", default=["*"], metavar="ROW", help="such as gemm, or '*/8b-bf16'")
     add("--skip", nargs="+", default=[], metavar="ROW")
     add("--list", action="store_true", help="name the rows, and time nothing")
@@ -50,22 +48,8 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _describe(name: str) -> dict[str, Any]:
-    device = greta.device(name)
-    facts = {"id": device.id, "kind": device.kind, "name": device.name}
-    return facts | {"memory_bytes": device._info.memory_bytes, "host_cores": usable_cores()}
-
-
 def _matches(row: Row, patterns: list[str]) -> bool:
     return any(fnmatchcase(f"{row.name}/", f"{pattern.rstrip('/')}/*") for pattern in patterns)
-
-
-def _versions() -> dict[str, str]:
-    versions = {"PyTorch": torch.__version__}
-    for name in ("greta-core", "triton", "nvidia-cublas"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
 
 
 def _scratch(trials: list[Trial]) -> Path | None:
@@ -85,7 +69,7 @@ def main() -> int:
     options = parser.parse_args()
     try:
         with ProcessPoolExecutor(1, schedule.FORK) as process:
-            device = process.submit(_describe, options.device).result()
+            device = process.submit(record.describe, options.device).result()
     except greta.Error as error:
         parser.error(str(error))
     suite = SUITES[options.suite or device["kind"]]
@@ -105,22 +89,25 @@ def main() -> int:
     if options.list:
         print(*(row.name for row in rows), sep="\n")
         return 0
-    return _run([row.tiny() for row in rows] if options.tiny else rows, device, options)
+    if options.add_to:
+        kept = record.resumed(parser, device, options.add_to, options.tiny)
+    else:
+        kept = record.Record(device, options.out, options.tiny)
+    rows = [row.tiny() if options.tiny else row for row in rows if not kept.has(row.name)]
+    return _run(rows, device, kept, options)
 
 
-def _run(rows: list[Row], device: dict[str, Any], options: argparse.Namespace) -> int:
+def _run(
+    rows: list[Row], device: record.Json, kept: record.Record, options: argparse.Namespace
+) -> int:
     trials = [trial for row in rows for trial in row.trials]
     if options.no_peers:
         trials = [trial for trial in trials if trial.side in (*OURS, BANDWIDTH)]
-    outcomes, versions = {}, _versions()
-    run = {"device": device, "versions": versions, "repeats": options.repeats, "tiny": options.tiny}
+    outcomes = {}
+    kept.versions["PyTorch"] = torch.__version__
 
     def save() -> None:
-        run["rows"] = [results.summary(row, outcomes) for row in rows]
-        if options.out:
-            partial = options.out.with_name(f"{options.out.name}.partial")
-            partial.write_text(json.dumps(run, indent=1) + "\n")
-            partial.replace(options.out)
+        kept.add(results.summary(row, outcomes) for row in rows)
 
     save()
     folder = options.scratch or _scratch(trials)
@@ -133,12 +120,12 @@ def _run(rows: list[Row], device: dict[str, Any], options: argparse.Namespace) -
             with schedule.steady_clocks(setup):
                 for outcome in (o for w in waves for o in schedule.run(w, setup, options.patience)):
                     outcomes[outcome.trial] = outcome
-                    versions |= outcome.versions or {}
+                    kept.versions |= outcome.versions or {}
                     save()
         finally:
-            print(report.table(run["rows"], targets=True), file=sys.stderr)
-            if not options.out:
-                print(json.dumps(run, indent=1))
+            print(report.table(kept.rows.values(), targets=True), file=sys.stderr)
+            if not kept.path:
+                print(kept)
     failed = [outcome for outcome in outcomes.values() if outcome.error]
     for (side, work), _, error, _ in failed:
         print(f"failed: {side}: {work.name}: {error.splitlines()[0]}", file=sys.stderr)

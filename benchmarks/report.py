@@ -7,13 +7,12 @@ python -m benchmarks.report --page docs/performance.md --chart docs/performance.
 import argparse
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, TypeAlias
 
-Json: TypeAlias = dict[str, Any]
+from benchmarks.record import Json
 
 FIGURES = Path(__file__).with_name("figures")
 
@@ -25,7 +24,7 @@ _TABLE = re.compile(r"^(<!-- (\S+\.json)(.*) -->\n\n)(?:\|.*\n)*", re.MULTILINE)
 _HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
 
 
-def table(rows: Sequence[Json], targets: bool = False) -> str:
+def table(rows: Iterable[Json], targets: bool = False) -> str:
     """Medians, with their largest distance from any run. Several cases give a geometric mean."""
     lines = [["Row", "greta", "Peers", "Ratio", "Target"], ["---"] * 5]
     for row in rows:
@@ -37,7 +36,7 @@ def table(rows: Sequence[Json], targets: bool = False) -> str:
                 _figure([case["ours"] for case in cases], f" {cases[0]['unit']}"),
                 "; ".join(f"{peer[0]['side']} {_figure(peer)}" for peer in peers),
                 "" if row["ratio"] is None else f"{row['ratio']:.2f}",
-                f"{row['target']:g}{_VERDICTS[row['met']]}",
+                f"{row['target']:g}{_VERDICTS[row['met']]}" if row["target"] else "",
             ]
         )
     return "\n".join(f"| {' | '.join(line[: 4 + targets])} |" for line in lines)
@@ -50,13 +49,22 @@ def refreshed(page: str) -> tuple[str, list[Json]]:
     def replacement(found: re.Match[str]) -> str:
         comment, name, globs = found.groups()
         run = json.loads((FIGURES / name).read_text("utf-8"))
-        wanted = globs.split() or ["*"]
-        rows = [row for row in run["rows"] if any(fnmatchcase(row["name"], g) for g in wanted)]
+        rows = _matching(run["rows"], globs.split() or ["*"])
         heading = ["", *_HEADING.findall(page, 0, found.start())][-1]
         runs.append(run | {"rows": rows, "title": heading})
         return f"{comment}{table(rows)}\n"
 
     return _TABLE.sub(replacement, page), runs
+
+
+def _matching(rows: Sequence[Json], globs: Sequence[str]) -> list[Json]:
+    """In the order of the globs, each of which must match a row."""
+    found = {}
+    for glob in globs:
+        if not (matches := {row["name"]: row for row in rows if fnmatchcase(row["name"], glob)}):
+            raise ValueError(f"no row matches {glob}")
+        found |= matches
+    return list(found.values())
 
 
 def _figure(sides: Sequence[Json], unit: str = "") -> str:
@@ -82,7 +90,7 @@ def draw(runs: Sequence[Json], path: Path) -> None:
     latest: dict[str, Json] = {}  # Runs with one title share a panel.
     for run in runs:
         latest.setdefault(_title(run), {}).update({r["name"]: r for r in run["rows"] if r["ratio"]})
-    panels = {title: list(rows.values()) for title, rows in latest.items()}
+    panels = {title: list(rows.values()) for title, rows in latest.items() if rows}
     heights = [len(rows) + 2 for rows in panels.values()]
     figure = Figure(figsize=(8, 0.6 + 0.22 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
@@ -121,7 +129,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("give files of results, or a page that names some")
     for run in runs:
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-        print(f"### {_title(run)}\n\nMedians of {run['repeats']}, with {versions}.\n")
+        print(f"### {_title(run)}\n\nMedians, with {versions}.\n")
         print(table(run["rows"], targets=True), end="\n\n")
     if options.page:
         options.page.write_text(page, "utf-8")

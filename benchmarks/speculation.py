@@ -5,17 +5,18 @@ python -m benchmarks.speculation cost --model random:8b:q4_k_m --device vulkan
 """
 
 import argparse
-import json
-import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import greta
+from benchmarks import record, report
 from greta.diagnostics.random_model import is_random, random_checkpoint
 from greta.llm.engine import Request, Sampling
 from greta.llm.engine.speculation.guesses import Drafter, Guess, Quota
 
+_PLAIN = "without drafts"
 _PASSAGE = (
     "The ferry leaves the north pier at seven and reaches the island about two hours later. In "
     "winter the crossing is often rough, so passengers are asked to stay inside and to keep their "
@@ -59,7 +60,11 @@ def _open(args: argparse.Namespace, speculate: str) -> greta.LLM:
     return greta.LLM(model, args.device, quantize=quantize, **options)
 
 
-def gain(args: argparse.Namespace) -> dict[str, Any]:
+def _name(args: argparse.Namespace) -> str:
+    return ":".join(filter(None, [Path(args.model).name, args.quantize]))
+
+
+def gain(args: argparse.Namespace) -> Iterator[record.Json]:
     """Compare speculation off and on, alternating answer by answer after graph capture.
 
     An answer's time is that of all its tokens, minus that of the first token alone.
@@ -77,29 +82,27 @@ def gain(args: argparse.Namespace) -> dict[str, Any]:
 
     drafting._engine.warm_up()
     answer(plain, "Hello", 0)
-    report = {}
+    sampled = f" at temperature {args.temperature:g}" if args.temperature else ""
+    drafts = "" if args.speculate == "auto" else f" with {Path(args.speculate).name}"
     for kind in args.only:
-        before, ratios, rates = (drafting.draft_tokens, drafting.draft_tokens_accepted), [], []
+        before = drafting.draft_tokens, drafting.draft_tokens_accepted
+        rates_off, rates_on = [], []
         for turn in range(args.repeats):
-            tokens, seconds = 0, [0.0, 0.0]
+            tokens, seconds_off, seconds_on = 0, 0.0, 0.0
             for prompt in PROMPTS[kind]:
                 (want, off), (got, on) = (answer(llm, prompt, turn) for llm in (plain, drafting))
                 if got != want:
                     raise AssertionError(f"drafts changed the answer to {prompt!r}")
-                tokens, seconds = (
-                    tokens + len(want.token_ids) - 1,
-                    [seconds[0] + off, seconds[1] + on],
-                )
-            ratios.append(round(seconds[0] / seconds[1], 3))
-            rates.append(tokens / seconds[0])
-        report[kind] = {
-            "ratio": statistics.median(ratios),
-            "ratios": ratios,
-            "tokens_per_second_off": round(statistics.median(rates), 1),
-            "drafts": drafting.draft_tokens - before[0],
-            "accepted": drafting.draft_tokens_accepted - before[1],
-        }
-    return report
+                tokens += len(want.token_ids) - 1
+                seconds_off, seconds_on = seconds_off + off, seconds_on + on
+            rates_off.append(tokens / seconds_off)
+            rates_on.append(tokens / seconds_on)
+        work = f"{_name(args)}{drafts}/{kind}{sampled}"
+        ours = record.figure("greta", work, rates_on)
+        ours["drafts"] = drafting.draft_tokens - before[0]
+        ours["accepted"] = drafting.draft_tokens_accepted - before[1]
+        case = record.case("tokens/s", ours, record.figure(_PLAIN, work, rates_off))
+        yield record.row(f"speculation/{work}", case)
 
 
 class _Stubborn(Drafter):
@@ -114,8 +117,11 @@ class _Stubborn(Drafter):
         pass
 
 
-def cost(args: argparse.Namespace) -> dict[str, Any]:
-    """The time of a step with n drafts over one with none, alternating and without overlap."""
+def cost(args: argparse.Namespace) -> Iterator[record.Json]:
+    """Steps with n drafts, beside steps with none, alternating and without overlap.
+
+    A step's rate counts its n + 1 tokens, so the ratio is the gain if every draft were accepted.
+    """
     llm, counts = _open(args, "lookup"), (0, 1, 2, 3, 4, 5, 7, 8, 11, 15)
     engine, drafter = llm._engine, _Stubborn()
     engine.speculator.drafter = drafter
@@ -133,13 +139,12 @@ def cost(args: argparse.Namespace) -> dict[str, Any]:
         return time.perf_counter() - started
 
     turns = [[seconds(count) for count in counts] for _ in range(2 + 3 * args.repeats)][2:]
-    return {
-        "milliseconds_without": round(1000 * statistics.median(turn[0] for turn in turns), 3),
-        "by_drafts": {
-            count: round(statistics.median(turn[i] / turn[0] for turn in turns), 2)
-            for i, count in enumerate(counts)
-        },
-    }
+    rates = {n: [(n + 1) / turn[i] for turn in turns] for i, n in enumerate(counts)}
+    work = f"{_name(args)}, {args.depth:,} deep"
+    plain = record.figure(_PLAIN, work, rates.pop(0))
+    for count, each in rates.items():
+        case = record.case("tokens/s", record.figure("greta", work, each), plain)
+        yield record.row(f"drafts/{_name(args)}/{count}", case)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -154,9 +159,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, default=128, help="the most of an answer")
     parser.add_argument("--depth", type=int, default=400, help="tokens before a step of `cost`")
     parser.add_argument("--repeats", type=int, default=5)
+    record.add_option(parser)
     args = parser.parse_args(arguments)
-    measured = {"gain": gain, "cost": cost}[args.measure](args)
-    print(json.dumps({**vars(args), **measured}, indent=2))
+    kept = record.resumed(parser, record.describe(args.device), args.add_to)
+    rows = list({"gain": gain, "cost": cost}[args.measure](args))
+    kept.add(rows)
+    print(report.table(rows))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,16 @@ import pytest
 import torch
 
 import greta
-from benchmarks import reference, report, results, schedule, shapes, speculation
+from benchmarks import (
+    first_token,
+    record,
+    reference,
+    report,
+    results,
+    schedule,
+    shapes,
+    speculation,
+)
 from benchmarks.forward import Forward
 from benchmarks.models import Model
 from benchmarks.rows import LARGE, LARGE_FP8, LARGE_Q4, NEWER, SUITES
@@ -405,15 +414,75 @@ def test_an_unknown_row_is_refused():
     assert "no row matches decod" in done.stderr
 
 
-def test_speculation_is_measured_on_steps_that_have_drafts(tiny_copy, capsys):
+def rows_of(path):
+    return {row["name"]: row for row in json.loads(path.read_text())["rows"]}
+
+
+def test_a_later_run_keeps_the_whole_rows_of_a_file_and_times_the_rest(tmp_path):
+    common = "--tiny", "--repeats", 1, "--add-to", tmp_path / "out.json", "--only"
+    assert benchmark(*common, "host", "large/*/bandwidth", "--no-peers").returncode in (0, 1)
+    first = rows_of(tmp_path / "out.json")
+    assert first["host"]["ratio"] is None
+    first["large/8b-q4_k_m/bandwidth"] = whole = record.row(
+        "large/8b-q4_k_m/bandwidth", record.case("tokens/s", record.figure("greta", "", [7.0]))
+    )
+    edit_json(tmp_path / "out.json", rows=list(first.values()))
+    assert benchmark(*common, "host", "large/*/bandwidth").returncode == 0
+    second = rows_of(tmp_path / "out.json")
+    assert second["host"]["ratio"] > 0
+    assert second[whole["name"]] == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"source": "sha256:0"}, "its source is sha256:0, but this run's is sha256:"),
+        ({"device": {"kind": "cpu", "name": "Z80", "kernels": ""}}, "its name is Z80"),
+        ({"tiny": True}, "its work is tiny"),
+        ({"rows": None}, "does not say what its rows were measured on"),
+    ],
+)
+def test_no_rows_are_added_to_the_results_of_something_else(tmp_path, capsys, change, message):
+    record.Record(record.describe("cpu"), path := tmp_path / "out.json").add([])
+    edit_json(path, **change)
+    before = path.read_text()
+    with pytest.raises(SystemExit):
+        first_token.main(["--add-to", str(path)])
+    assert message in capsys.readouterr().err
+    assert path.read_text() == before
+
+
+def test_a_page_cannot_name_rows_that_its_file_lacks():
+    name = next(report.FIGURES.iterdir()).name
+    with pytest.raises(ValueError, match="no row matches decod/"):
+        report.refreshed(f"<!-- {name} * decod/* -->\n\n")
+
+
+def test_speculation_is_measured_on_steps_that_have_drafts(tiny_copy, tmp_path):
     def measured(*arguments):
         common = ["--model", str(tiny_copy), "--device", "cpu", "--repeats", "1", "--depth", "20"]
-        speculation.main([*arguments, *common])
-        return json.loads(capsys.readouterr().out)
+        speculation.main([*arguments, *common, "--add-to", str(tmp_path / "out.json")])
+        return list(rows_of(tmp_path / "out.json").values())
 
     edit_json(tiny_copy / "config.json", max_position_embeddings=2048)
-    gain = measured("gain", "--speculate", str(tiny_copy), "--only", "copy", "--tokens", "20")
-    assert gain["copy"]["accepted"] > 5
+    (gain,) = measured("gain", "--speculate", str(tiny_copy), "--only", "copy", "--tokens", "20")
+    assert gain["cases"][0]["ours"]["accepted"] > 5
     before = greta.telemetry.counters()["llm.draft_tokens"]
-    counts = map(int, measured("cost")["by_drafts"])
-    assert greta.telemetry.counters()["llm.draft_tokens"] - before == 5 * sum(counts)
+    kept, *costs = measured("cost")
+    counts = [int(row["name"].rpartition("/")[2]) for row in costs]
+    assert greta.telemetry.counters()["llm.draft_tokens"] - before == 5 * sum(counts) > 0
+    assert kept == gain
+
+
+def test_serving_and_the_first_token_add_their_rows(tiny, tmp_path, monkeypatch):
+    path = tmp_path / "out.json"
+    serving = "--model", tiny, "--device", "cpu", "--clients", 2, "--context", 64, "--repeats", 2
+    serving += "--prompt", 4, "--generate", 4, "--add-to", path
+    command = [sys.executable, ROOT / "benchmarks/serving.py", *map(str, serving)]
+    printed = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    monkeypatch.setattr(first_token, "RUNS", 1)
+    first_token.main([str(tiny), "--add-to", str(path)])
+    _, many, first = (row["cases"][0] for row in rows_of(path).values())
+    assert many["ours"]["median"] == pytest.approx(printed["http"]["many"], abs=0.05)
+    assert many["peers"][0]["median"] == pytest.approx(printed["engine"]["many"], abs=0.05)
+    assert (first["unit"], first["ours"]["runs"], first["ratio"]) == ("s", 1, None)
