@@ -1,6 +1,6 @@
 """What is compared with what, and the ratio that greta aims for."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks import ops, shapes
@@ -67,8 +67,8 @@ def _split() -> Row:
     return Row(f"split/{LARGE.name}", 0.9, (case,))
 
 
-def _portable(prefill_bf16: float, prefill_q4: float) -> Iterator[Row]:
-    for model, target in (LARGE, prefill_bf16), (LARGE_Q4, prefill_q4):
+def _portable(prefill_targets: Mapping[Model, float]) -> Iterator[Row]:
+    for model, target in prefill_targets.items():
         works = ("decode", 0.85, Decode(model)), ("prefill", target, Prefill(model, 512))
         for name, aim, work in works:
             yield _row(
@@ -139,7 +139,7 @@ def _cuda() -> Iterator[Row]:
     yield _row("attention/masked", 1.0, [ops.MaskedAttention(n) for n in (2048, 4096)], base.SDPA)
     yield _row("host", 0.8, [ops.EagerCall(1, 256, 256)], base.EAGER)
     yield _split()
-    yield from _portable(0.054, 0.12)  # about 2,000 and 4,000 tokens a second on an H200
+    yield from _portable({LARGE: 0.054, LARGE_Q4: 0.12})  # 2,000 and 4,000 tokens/s on an H200
     yield from _shared(engine)
 
 
@@ -178,7 +178,7 @@ def _vulkan() -> Iterator[Row]:
     for name, work in ("decode", Decode(LARGE_Q4)), ("prefill", Prefill(LARGE_Q4, 512)):
         peer = base.LLAMA_CPP_PLAIN
         yield _row(f"plain/{name}/{LARGE_Q4.name}", 1.1, [work], peer, ours=base.GRETA_PLAIN)
-    yield from _portable(0.108, 0.148)  # about 1,500 and 2,000 tokens a second on an H200
+    yield from _portable({LARGE: 0.108, LARGE_Q4: 0.148})  # 1,500 and 2,000 tokens/s on an H200
     yield _split()
     sides = base.LLAMA_CPP_HOST_EXPERTS, base.GRETA_HOST_EXPERTS
     yield _row(f"split/{EXPERTS_Q4.name}", 1.1, [Decode(EXPERTS_Q4, 64)], sides[0], ours=sides[1])
@@ -203,6 +203,7 @@ def _cpu() -> Iterator[Row]:
     yield _row(f"prefill/{hybrid.name}/llama.cpp", 1.2, [Prefill(hybrid, 512)], LLAMA_CPP)
     yield _row("embed/minilm", 1.0, [Embed(256)], base.FLOAT32)
     yield _row("host", 0.333, [ops.EagerCall(1, 32, 32)], base.EAGER)
+    yield from _portable({smol[0]: 0.4, SMALL_Q4: 0.7})
     large = [Decode(LARGE_Q4, tokens=32)]  # for many cores; either target will do
     yield _row(f"large/{LARGE_Q4.name}/llama.cpp", 1.1, large, LLAMA_CPP)
     yield _row(f"large/{LARGE_Q4.name}/bandwidth", 0.8, large, BANDWIDTH)
