@@ -71,7 +71,12 @@ STRUCTS = {
 FATAL = {
     "cuda": [
         f"CUDA_ERROR_{name}"
-        for name in ("ECC_UNCORRECTABLE", "ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "LAUNCH_FAILED")
+        for name in (
+            *("ECC_UNCORRECTABLE", "CONTAINED", "ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "ASSERT"),
+            *("HARDWARE_STACK_ERROR", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_PC"),
+            *("INVALID_ADDRESS_SPACE", "LAUNCH_FAILED", "TENSOR_MEMORY_LEAK"),
+            "MPS_CLIENT_TERMINATED",
+        )
     ],
     "hip": [
         f"hipError{name}"
