@@ -1,5 +1,6 @@
 """`greta.Kernel` in each language, on the devices that run it."""
 
+import itertools
 import runpy
 from functools import reduce
 from pathlib import Path
@@ -144,9 +145,13 @@ def test_slang_with_an_import_a_push_constant_block_and_shared_memory(name, tmp_
             kernel = greta.Kernel(tmp_path / "kernel.slang", "reverse", defines=dict(BIAS=5))
             kernel(x := dev.tensor(values), weights=(2, 3), grid=1)
             np.testing.assert_array_equal(x.numpy(), 2 * values[::-1] + 3 * factor + 5)
-        atomic = "[numthreads(1, 1, 1)] void k(uniform Atomic<float>* y) { y.add(1); }"
-        with pytest.raises(greta.Unsupported, match="needs VK_EXT_shader_atomic_float"):
-            greta.Kernel(atomic)(x, grid=1)
+        for kind, operation in itertools.product(("float16", "float32"), ("add", "max")):
+            atomic = f"void k(uniform Atomic<{kind}_t>* y) {{ y.{operation}(1); }}"
+            with pytest.raises(greta.Unsupported, match="needs VK_EXT_shader_atomic_float"):
+                greta.Kernel(f"[numthreads(1, 1, 1)] {atomic}")(dev.empty(1, kind), grid=1)
+        wide = "[numthreads(2, 1, 1)] void k(uniform int64_t* y) { *y = WaveActiveSum(1ll << 40); }"
+        greta.Kernel(wide)(total := dev.tensor(np.zeros(1, np.int64)), grid=1)
+        assert total.numpy() == 1 << 41
         bound = "RWStructuredBuffer<float> y; [numthreads(1, 1, 1)] void k() { y[0] = 1; }"
         with pytest.raises(greta.Unsupported, match=r"binds y.*uniform float\* x"):
             greta.Kernel(bound)(grid=1, stream=dev.stream())

@@ -101,24 +101,36 @@ def test_one_card_under_two_drivers_is_one_card_but_twins_are_two():
     ]
 
 
-@pytest.mark.parametrize("rdna_3", [False, True])
-def test_amds_own_driver_is_believed_about_matrices_only_from_rdna_3(monkeypatch, rdna_3):
+AMD = dict(driverID=vk.DRIVER_ID_AMD_PROPRIETARY)
+RDNA_3 = "integerDotProduct4x8BitPackedMixedSignednessAccelerated"
+
+
+@pytest.mark.parametrize(
+    ("properties", "multiplies"),
+    [
+        (AMD | {RDNA_3: False}, False),
+        (AMD | {RDNA_3: True}, True),
+        (dict(subgroupSupportedOperations=0xFF ^ vk.SUBGROUP_FEATURE_VOTE_BIT), False),
+        (dict(subgroupSupportedOperations=0xFF ^ vk.SUBGROUP_FEATURE_SHUFFLE_BIT), False),
+    ],
+)
+def test_cooperative_matrices_are_used_only_with_all_that_their_kernels_need(
+    monkeypatch, properties, multiplies
+):
     if not (real := vulkan_adapter()).matrix_size:
         needs("a Vulkan driver with cooperative matrices (conda-forge's mesa-lavapipe)")
     api = adapter.instance().api
     ask = api.vkGetPhysicalDeviceProperties2
 
-    def as_amd(handle, properties):
-        ask(handle, properties)
-        link = properties._obj
+    def changed(handle, answer):
+        ask(handle, answer)
+        link = answer._obj
         while link := link._alive.get("pNext"):
-            if isinstance(link, vk.PhysicalDeviceVulkan12Properties):
-                link.driverID = vk.DRIVER_ID_AMD_PROPRIETARY
-            elif isinstance(link, vk.PhysicalDeviceVulkan13Properties):
-                link.integerDotProduct4x8BitPackedMixedSignednessAccelerated = rdna_3
+            for name in properties.keys() & dict(link._fields_).keys():
+                setattr(link, name, properties[name])
 
-    monkeypatch.setattr(api, "vkGetPhysicalDeviceProperties2", as_amd)
-    assert bool(adapter._describe(real.handle).matrix_size) == rdna_3
+    monkeypatch.setattr(api, "vkGetPhysicalDeviceProperties2", changed)
+    assert bool(adapter._describe(real.handle).matrix_size) == multiplies
 
 
 def test_a_weight_is_split_at_the_allocation_limit_and_a_tensor_names_it():

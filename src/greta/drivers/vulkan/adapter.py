@@ -20,6 +20,7 @@ FEATURES_1_2 = (
     "bufferDeviceAddress",
     "scalarBlockLayout",
     "shaderInt8",
+    "shaderSubgroupExtendedTypes",  # part of every Vulkan 1.2, but off unless it is asked for
     "storageBuffer8BitAccess",
     "timelineSemaphore",
 )
@@ -28,6 +29,7 @@ MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
 MATRIX_FEATURES_1_2 = ("shaderFloat16", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
 MATRIX_FEATURES_1_3 = ("computeFullSubgroups", "subgroupSizeControl")
 
+_MATRIX_OPERATIONS = vk.SUBGROUP_FEATURE_VOTE_BIT | vk.SUBGROUP_FEATURE_SHUFFLE_BIT
 _MATRIX_SUBGROUPS = 4  # in a workgroup
 _MIN_THREADS = 256
 _MIN_SHARED_BYTES = 32768
@@ -163,6 +165,7 @@ def _describe(handle: int) -> Adapter:
         matrices.cooperativeMatrix
         and all(getattr(can_1_2, name) for name in MATRIX_FEATURES_1_2)
         and all(getattr(can_1_3, name) for name in MATRIX_FEATURES_1_3)
+        and about_1_1.subgroupSupportedOperations & _MATRIX_OPERATIONS == _MATRIX_OPERATIONS
         and about_1_3.requiredSubgroupSizeStages & vk.SHADER_STAGE_COMPUTE_BIT
         and about_1_3.maxComputeWorkgroupSubgroups >= _MATRIX_SUBGROUPS
         and max_threads >= _MATRIX_SUBGROUPS * about_1_1.subgroupSize

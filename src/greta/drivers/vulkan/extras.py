@@ -6,7 +6,7 @@ from typing import Any
 from greta.drivers.protocol import Binary
 from greta.errors import Unsupported
 
-# Keyed by SPIR-V capability. The two extensions are never enabled.
+# Keyed by SPIR-V capability. The extensions are never enabled.
 _FEATURES = {
     9: "shaderFloat16",
     10: "shaderFloat64",
@@ -17,7 +17,8 @@ _FEATURES = {
     4450: "storagePushConstant8",
     5116: "VK_KHR_shader_bfloat16",
     6019: "shaderIntegerDotProduct",
-    6033: "VK_EXT_shader_atomic_float",
+    **dict.fromkeys((6033, 6034), "VK_EXT_shader_atomic_float"),
+    **dict.fromkeys((5612, 5613, 5616, 6095), "VK_EXT_shader_atomic_float2"),
 }
 _OP_CAPABILITY, _HEADER_WORDS = 2 << 16 | 17, 5
 
