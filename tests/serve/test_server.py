@@ -323,6 +323,8 @@ def test_how_other_languages_send_it(server):
         (TEXT, {"prompt": "a", "typical_p": 0.5}, "typical_p is not supported"),
         (TEXT, {"prompt": "a", "skip_special_tokens": False}, "skip_special_tokens is not"),
         (CHAT, PING | {"chat_template": "x"}, "chat_template is not supported"),
+        (CHAT, PING | {"moderation": {"model": "m"}}, "moderation is not supported"),
+        ("/v1/responses", {"input": "a", "moderation": {"model": "m"}}, "moderation is not"),
         (CHAT, PING | {"reasoning_effort": "much"}, "reasoning_effort is wrong"),
         (CHAT, PING | {"chat_template_kwargs": {"today": "soon"}}, "such as 2026-01-31"),
         (CHAT, PING | {"continue_final_message": True, "add_generation_prompt": True}, "both"),

@@ -89,6 +89,7 @@ class Generating(Object):
         **refusing("shorten the prompt", "truncate_prompt_tokens"),
         **refusing("use echo with logprobs on /v1/completions", prompt_logprobs=False),
         **refusing("the server runs its model as it is", "lora", "lora_path", "prompt_embeds"),
+        **refusing("the server has no moderation model", "moderation"),
     }
 
     stream: bool = False
