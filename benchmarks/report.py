@@ -92,7 +92,7 @@ def draw(runs: Sequence[Json], path: Path) -> None:
         latest.setdefault(_title(run), {}).update({r["name"]: r for r in run["rows"] if r["ratio"]})
     panels = {title: list(rows.values()) for title, rows in latest.items() if rows}
     heights = [len(rows) + 2 for rows in panels.values()]
-    figure = Figure(figsize=(8, 0.6 + 0.22 * sum(heights)), layout="constrained")
+    figure = Figure(figsize=(10, 0.6 + 0.22 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
     for (axes,), (title, rows) in zip(grid, panels.items(), strict=True):
         places = range(len(rows))
