@@ -5,7 +5,6 @@ import shutil
 import signal
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -68,8 +67,7 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     try:
-        with ProcessPoolExecutor(1, schedule.FORK) as process:
-            device = process.submit(record.describe, options.device).result()
+        device = record.describe_apart(options.device)
     except greta.Error as error:
         parser.error(str(error))
     suite = SUITES[options.suite or device["kind"]]

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import multiprocessing
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -29,6 +31,12 @@ def describe(name: str) -> Json:
         "memory_bytes": device._info.memory_bytes,
         "host_cores": usable_cores(),
     }
+
+
+def describe_apart(name: str) -> Json:
+    """The same facts from a child process, for a command whose own children will use the device."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(describe, name).result()
 
 
 def figure(side: str, work: str, values: Sequence[float]) -> Json:

@@ -104,7 +104,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--repeats", type=int, default=3)
     record.add_option(parser)
     args = parser.parse_args(arguments)
-    kept = record.resumed(parser, record.describe(args.device), args.add_to)
+    kept = record.resumed(parser, record.describe_apart(args.device), args.add_to)
     args.cache_tokens = max(args.context, args.max_batch * (args.prompt + args.generate + 32))
     checkpoint, _ = Spec(args.model, args.device, {}).open()
     random = np.random.default_rng(0)
