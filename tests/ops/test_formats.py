@@ -117,7 +117,9 @@ def test_a_weight_takes_about_the_files_size(runtime, format):
 
 
 @pytest.mark.parametrize(
-    "changes", [dict(planes=(3,)), dict(table=(1, 2, 3, 4)), dict(block=96), dict(share=8)], ids=str
+    "changes",
+    [dict(planes=(3,)), dict(table=(1, 2, 3, 4)), dict(block=96), dict(sub_block=8)],
+    ids=str,
 )
 def test_a_format_with_no_decoder_is_refused(runtime, monkeypatch, changes):
     monkeypatch.setitem(FORMATS, "new", new := replace(FORMATS["q4_0"], name="new", **changes))

@@ -117,12 +117,12 @@ def _decoding(x: Array, matrix: Blocks, dtype: DType) -> Any:
     All values of the sub-block share those errors.
     """
     format = FORMATS[matrix.format]
-    w = _grouped(matrix.decode().astype(np.float64), format.share)
+    w = _grouped(matrix.decode().astype(np.float64), format.sub_block)
     scales = blocks.split(format, matrix.data).share_scales().reshape(*w.shape[:2], -1)
     middle = np.zeros((*w.shape[:2], 1))
     if format.offsets:
         middle = scales[..., :1] * (1 << sum(format.planes) - 1) + scales[..., 1:]
-    x = _grouped(x, format.share)
+    x = _grouped(x, format.sub_block)
     terms = np.einsum("...gi,ngi->...ng", x, w - middle), x.sum(-1)[..., None, :] * middle[..., 0]
     return sum((_rounding(term, dtype, always=True) ** 2).sum(-1) for term in terms)
 

@@ -219,7 +219,7 @@ def _factors(format: Format, stored: Array) -> Array:
     if format.offsets:  # Bytes 0-7 hold four scales, four offsets, and the other eight's top bits.
         first = np.concatenate([b[:4] & 63, b[8:] & 15 | b[:4] >> 6 << 4])
         second = np.concatenate([b[4:8] & 63, b[8:] >> 4 | b[4:8] >> 6 << 4])
-    elif format.share == 16:
+    elif format.sub_block == 16:
         factors = (_spread(b[:8], 4, 8) | _spread(b[8:], 2, 4) << 4) - 32
         first, second = factors[0::2], factors[1::2]
     else:

@@ -87,7 +87,7 @@ class Format:
 
     A code's level is `table[code]`, or `code - zero`; codes of eight bits are signed as they are.
     Each block has a scale of `scale_type`, and with `offsets` an offset. With `factor_bits`, each
-    sub-block of `share` values multiplies the scale and the offset by its own small integers
+    run of `sub_block` values multiplies the scale and the offset by its own small integers
     (factors). The products are exact in float32, except those of FP8 numbers with a float32 scale,
     which are rounded once each.
     """
@@ -100,7 +100,7 @@ class Format:
     scale_type: ScaleType = FLOAT16
     offsets: bool = False
     block: int = GROUP
-    share: int = GROUP
+    sub_block: int = GROUP
     factor_bits: int = 0
     e4m3_codes: bool = False  # Levels are FP8 numbers, and not integers.
     e4m3_factors: bool = False
@@ -145,7 +145,7 @@ class Format:
     @property
     def factor_width(self) -> int:
         """The bits that a factor takes in `Encoded.factors`."""
-        return 16 * self.share // GROUP // (1 + self.offsets)
+        return 16 * self.sub_block // GROUP // (1 + self.offsets)
 
     @property
     def levels(self) -> Array:
@@ -170,12 +170,12 @@ _IQ2: dict[str, Any] = dict(
     table=_signed(8, 25, 43, 0),
     scale_type=_fraction_of_float16(8),
     block=256,
-    share=16,
+    sub_block=16,
     factor_bits=5,
 )
 _IQ3: dict[str, Any] = dict(planes=(4,), block=256, factor_bits=5)
 _NVFP4: dict[str, Any] = dict(
-    planes=(4,), table=_FP4, block=64, share=16, factor_bits=8, e4m3_factors=True, spans=(8,)
+    planes=(4,), table=_FP4, block=64, sub_block=16, factor_bits=8, e4m3_factors=True, spans=(8,)
 )
 _FP8: dict[str, Any] = dict(planes=(8,), scale_type=FLOAT32, block=64, e4m3_codes=True, spans=(32,))
 _INT4: dict[str, Any] = dict(planes=(4,), scale_type=FLOAT32, offsets=True, spans=(16,))
@@ -195,15 +195,15 @@ FORMATS = {entry.name: entry for entry in (
            stored=dict(scales=2, high=4, low=16), spans=(16, 1)),
     Format("q5_1", planes=(4, 1), offsets=True,
            stored=dict(scales=4, high=4, low=16), spans=(16, 1)),
-    Format("q2_k", planes=(2,), offsets=True, block=256, share=16, factor_bits=4,
+    Format("q2_k", planes=(2,), offsets=True, block=256, sub_block=16, factor_bits=4,
            stored=dict(factors=16, low=64, scales=4), spans=(32,)),
-    Format("q3_k", planes=(2, 1), zero=4, block=256, share=16, factor_bits=6,
+    Format("q3_k", planes=(2, 1), zero=4, block=256, sub_block=16, factor_bits=6,
            stored=dict(high=32, low=64, factors=12, scales=2), spans=(32, 32)),
     Format("q4_k", planes=(4,), offsets=True, block=256, factor_bits=6,
            stored=dict(scales=4, factors=12, low=128), spans=(32,)),
     Format("q5_k", planes=(4, 1), offsets=True, block=256, factor_bits=6,
            stored=dict(scales=4, factors=12, high=32, low=128), spans=(32, 32)),
-    Format("q6_k", planes=(4, 2), zero=32, block=256, share=16, factor_bits=8,
+    Format("q6_k", planes=(4, 2), zero=32, block=256, sub_block=16, factor_bits=8,
            stored=dict(low=128, high=64, factors=16, scales=2), spans=(64, 32)),
     Format("iq4_nl", planes=(4,), table=_NONLINEAR,
            stored=dict(scales=2, low=16), spans=(16,)),
@@ -263,7 +263,7 @@ class Encoded(NamedTuple):
     `b * (i // (4 * b))` on, so that a shift and a mask give four neighbours as a word's bytes.
 
     `factors` is a uint16 for each group, cut into fields of `factor_width` bits. From the lowest,
-    they are the scale's factor and then the offset's, for each `share` values. They are signed
+    they are the scale's factor and then the offset's, for each sub-block. They are signed
     unless the format has offsets.
     """
 
@@ -310,7 +310,7 @@ class Encoded(NamedTuple):
             factors = on_top.view(wide) >> 16 - width
             factors = E4M3[factors] if format.e4m3_factors else factors
             return np.asarray(scales * factors.reshape(*scales.shape[:2], -1, scales.shape[-1]))
-        return scales.repeat(format.block // format.share, axis=2)
+        return scales.repeat(format.block // format.sub_block, axis=2)
 
     def peak(self) -> float:
         """A bound on the magnitudes."""

@@ -17,12 +17,12 @@ _SCALES |= {(64, 16, True), (256, GROUP, True), (256, 16, True)}
 
 
 def require_decoder(format: Format) -> None:
-    scales = format.block, format.share, format.factor_bits > 0
+    scales = format.block, format.sub_block, format.factor_bits > 0
     known = (format.planes, len(format.table)) in _CODES and scales in _SCALES
     if format.dtype is None and not known:
         raise Unsupported(
             f"no kernel decodes {format.name}, which has codes of {format.planes} bits with "
-            f"{len(format.table)} listed levels, and a scale for each {format.share} values in "
+            f"{len(format.table)} listed levels, and a scale for each {format.sub_block} values in "
             f"blocks of {format.block}"
         )
 

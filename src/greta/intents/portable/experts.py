@@ -36,8 +36,8 @@ def route(intent: Route, logits: Array, bias: Any = 0, scales: Any = None) -> tu
         weights = tidy(weights * reciprocal(whole)[:, None])
     if scales is not None:
         weights = tidy(weights * tidy(scales))
-    spoilt = np.isnan(keys).any(1, keepdims=True)
-    return choices, np.where(spoilt, np.nan, np.take_along_axis(weights, choices, 1))
+    has_nan = np.isnan(keys).any(1, keepdims=True)
+    return choices, np.where(has_nan, np.nan, np.take_along_axis(weights, choices, 1))
 
 
 def expert_linear(
@@ -73,7 +73,7 @@ def mix(x: Array, shares: Any = 1, residual: Any = 0) -> Array:
     return tidy(tidy(sums) + tidy(residual))
 
 
-def add_shared(x: Array, logit: Array, residual: Any = 0) -> Array:
+def add_sub_blockd(x: Array, logit: Array, residual: Any = 0) -> Array:
     """A shared expert's result, times the sigmoid of its logit [rows, 1], plus the residual."""
     return mix(x[:, None], route(SHARED_GATE, logit)[1], residual)
 

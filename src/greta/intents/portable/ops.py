@@ -19,11 +19,11 @@ _WHOLE = 2**38  # the weight of the likeliest token
 
 
 def norm(intent: Norm, x: Array, weight: Any = 1, bias: Any = 0) -> Array:
-    x, share = tidy(x), reciprocal(tidy(intent.dim))
+    x, inverse_dim = tidy(x), reciprocal(tidy(intent.dim))
     if intent.kind == "layer":
-        x = tidy(x - tidy(total(x) * share)[..., None])
-    shrink = arithmetic.inverse_root(total(x * x) * share + tidy(intent.eps))
-    return tidy(tidy(x * shrink[..., None]) * tidy(weight) + tidy(bias))
+        x = tidy(x - tidy(total(x) * inverse_dim)[..., None])
+    inverse_rms = arithmetic.inverse_root(total(x * x) * inverse_dim + tidy(intent.eps))
+    return tidy(tidy(x * inverse_rms[..., None]) * tidy(weight) + tidy(bias))
 
 
 def product(x: Array, weight: Encoded) -> Array:
@@ -40,14 +40,14 @@ def product(x: Array, weight: Encoded) -> Array:
     step = np.where(np.isnan(peak), np.nan, np.ldexp(np.float32(1), exponent))
     integers = np.rint(np.ldexp(groups, -exponent[..., None])).clip(-32767, 32767).astype(np.int64)
 
-    shares = (groups.shape[-2], GROUP // format.share, format.share)
-    integers = integers.reshape(*integers.shape[:-2], *shares)
-    levels = format.levels[weight.codes()].reshape(-1, *shares)
+    sub_blocks = (groups.shape[-2], GROUP // format.sub_block, format.sub_block)
+    integers = integers.reshape(*integers.shape[:-2], *sub_blocks)
+    levels = format.levels[weight.codes()].reshape(-1, *sub_blocks)
     scales = weight.share_scales().reshape(*levels.shape[:3], -1)
     terms = (integers * levels).sum(-1).astype(np.float32) * scales[..., 0]
     if format.offsets:
         terms = terms + integers.sum(-1).astype(np.float32) * scales[..., 1]
-    return total((terms * step[..., None]).reshape(*terms.shape[:-2], -1), run=shares[1])
+    return total((terms * step[..., None]).reshape(*terms.shape[:-2], -1), run=sub_blocks[1])
 
 
 def linear(
@@ -107,13 +107,15 @@ def _flushed(logits: Array) -> Array:
     return np.where(logits == -np.inf, -np.inf, tidy(logits))
 
 
-def _weights(logits: Array, coldness: Any) -> Array:
+def _weights(logits: Array, inverse_temperature: Any) -> Array:
     """Softmax weights as integers, so that sums are exact in any order.
 
-    `coldness` is log2(e) / temperature.
+    `inverse_temperature` is log2(e) / temperature.
     """
     gaps = np.maximum(logits - logits.max(), _LOWEST)
-    return np.where(logits == -np.inf, 0, exp2(gaps * coldness) * _WHOLE).astype(np.int64)
+    return np.where(logits == -np.inf, 0, exp2(gaps * inverse_temperature) * _WHOLE).astype(
+        np.int64
+    )
 
 
 def _part(mass: Any, fraction: Any) -> int:

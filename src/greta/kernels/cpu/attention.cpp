@@ -103,14 +103,14 @@ struct KeyBlock {
 static int32_t screen(const AttentionArguments& a, const Queries& tile, Range keys) {
   for (int32_t key = keys.end - 1; key >= keys.begin; key--) {
     const Slot slot(a, tile, key, keys);
-    Floats spoilt{};
+    Floats non_finite{};
     if (a.v_scales && slot.present) {
       const CacheCodes v = CacheCodes{a.v, a.v_scales} + slot.value_at;
-      for (size_t d = 0; d < a.v_dim; d += CacheCodes::kGroup) spoilt += (v + d).scale() * 0;
+      for (size_t d = 0; d < a.v_dim; d += CacheCodes::kGroup) non_finite += (v + d).scale() * 0;
     } else {
-      for (size_t d = 0; d < a.v_dim; d += kLanes) spoilt += slot.value(a, d) * 0;
+      for (size_t d = 0; d < a.v_dim; d += kLanes) non_finite += slot.value(a, d) * 0;
     }
-    if (sum_of(spoilt) != 0) return key + 1;
+    if (sum_of(non_finite) != 0) return key + 1;
   }
   return keys.begin;
 }
@@ -154,10 +154,10 @@ struct Running {
       top = max(masked[v], top);
     }
     if (const float higher = max_of(top); higher > peak) {
-      const Floats shrink = exp(splat(peak - higher));
+      const Floats rescale = exp(splat(peak - higher));
       peak = higher;
-      total *= shrink;
-      for (size_t d = 0; d < dim; d += kLanes) store(sums + d, load(sums + d) * shrink);
+      total *= rescale;
+      for (size_t d = 0; d < dim; d += kLanes) store(sums + d, load(sums + d) * rescale);
     }
     UNROLL for (int v = 0; v < kPanelVectors; v++) {
       const Floats weight = exp(masked[v] - peak);
@@ -169,10 +169,10 @@ struct Running {
   // Returns the softmax normaliser for the accumulators, and writes the log-sum-exp if asked. A
   // sink counts as one more score.
   float finish(float sink, float* lse) const {
-    const float top = std::max(peak, sink), shrink = exp(splat(peak - top))[0];
-    const float all = sum_of(total) * shrink + exp(splat(sink - top))[0];
+    const float top = std::max(peak, sink), rescale = exp(splat(peak - top))[0];
+    const float all = sum_of(total) * rescale + exp(splat(sink - top))[0];
     if (lse) *lse = top + std::log(all);
-    return all == 0 ? 0 : shrink / all;
+    return all == 0 ? 0 : rescale / all;
   }
 };
 
@@ -212,10 +212,10 @@ __attribute__((noinline)) void attend_tile(const AttentionArguments& a, const Qu
 
   for (size_t r = 0; r < rows; r++) {
     const float sink = a.sinks ? a.sinks[tile.head(r)] : -INFINITY;
-    const float share = running[r].finish(sink, a.lse ? a.lse + tile.place(r) : nullptr);
+    const float normaliser = running[r].finish(sink, a.lse ? a.lse + tile.place(r) : nullptr);
     const Elements out = tile.result(r);
     for (size_t d = 0; d < a.v_dim; d += kLanes) {
-      out.write(d, load(&sums[r][d]) * share, a.v_dim - d);
+      out.write(d, load(&sums[r][d]) * normaliser, a.v_dim - d);
     }
   }
 }

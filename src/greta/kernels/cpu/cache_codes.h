@@ -29,13 +29,13 @@ struct CacheCodes {
 
   // Quantises one group. A non-finite value makes its scale NaN.
   INLINE void write_group(Elements from) const {
-    Floats values[kVectors], peak{}, spoilt{};
+    Floats values[kVectors], peak{}, non_finite{};
     UNROLL for (int v = 0; v < kVectors; v++) {
       values[v] = from.read(v * kLanes);
       peak = max(abs(values[v]), peak);
-      spoilt += values[v] * 0;
+      non_finite += values[v] * 0;
     }
-    Elements{scales, DType::f16}.write(0, splat(max_of(peak) / kLargest + sum_of(spoilt)), 1);
+    Elements{scales, DType::f16}.write(0, splat(max_of(peak) / kLargest + sum_of(non_finite)), 1);
     const Floats step = scale(), least = splat(-kLargest);
     constexpr float kRound = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     UNROLL for (int v = 0; v < kVectors; v++) {

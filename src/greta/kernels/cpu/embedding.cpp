@@ -17,7 +17,7 @@ INLINE void embed(const EmbeddingArguments& a, uint32_t task, Read read) {
 
 template <class Format>
 void embed_packed(const EmbeddingArguments& a, uint32_t task) {
-  static_assert(Format::kShare % kLanes == 0);
+  static_assert(Format::kSubBlock % kLanes == 0);
   embed(a, task, [&](size_t row, size_t d, size_t) {
     const char* panel = panel_of<Format>(a.table.address, row, a.dim);
     const Format vector(panel, d, row % kPanel / kLanes * kLanes);

@@ -2,8 +2,8 @@
 //
 // A weight [out, in] is cut into panels of kPanel outputs, and a panel into blocks of kBlock
 // inputs, which take kBytes each. `Format(panel, k, column)` decodes kLanes outputs from `column`
-// on, for the kShare inputs from k on, which share one scale. Its `at(k, j)` gives the weights of
-// input k + j, where k is a multiple of 4 and j is below 4.
+// on, for the kSubBlock inputs from k on, which share one scale. Its `at(k, j)` gives the weights
+// of input k + j, where k is a multiple of 4 and j is below 4.
 #pragma once
 
 #include "product.h"
@@ -16,7 +16,7 @@ constexpr int kGroup = 32;
 template <int kSize>
 struct Plain {
   static constexpr bool kIntegral = false;
-  static constexpr int kBlock = kGroup, kShare = kGroup, kBytes = kSize * kGroup * kPanel;
+  static constexpr int kBlock = kGroup, kSubBlock = kGroup, kBytes = kSize * kGroup * kPanel;
   const char* panel;
   int column;
 
@@ -66,7 +66,7 @@ INLINE Floats e4m3(Words bytes, int j) {
 template <int kValues>
 struct FP8 {
   static constexpr bool kIntegral = false;
-  static constexpr int kBlock = kValues, kShare = kGroup, kBytes = (4 + kBlock) * kPanel;
+  static constexpr int kBlock = kValues, kSubBlock = kGroup, kBytes = (4 + kBlock) * kPanel;
   const char* codes;  // the start of the block's codes
   Floats scale;
 
@@ -90,8 +90,8 @@ struct Quantised {
   static constexpr bool kIntegral = true, kOffsets = kHasOffsets, kTable = !std::is_void_v<Table>;
   static constexpr int kZero = kZeroCode;
   static constexpr int kBlock = kValues, kGroups = kBlock / kGroup;
-  static constexpr int kShare = kFactorShare ? kFactorShare : kGroup;
-  static constexpr int kFactorWidth = 16 * kShare / kGroup / (1 + kOffsets);
+  static constexpr int kSubBlock = kFactorShare ? kFactorShare : kGroup;
+  static constexpr int kFactorWidth = 16 * kSubBlock / kGroup / (1 + kOffsets);
   // Where a block's fields start.
   static constexpr int kFactors = (kOffsets || kScales == DType::f32 ? 4 : 2) * kPanel;
   static constexpr int kHighPlane = kFactors + (kFactorShare ? 2 * kGroups * kPanel : 0);
@@ -118,7 +118,7 @@ struct Quantised {
     }
     if constexpr (kFactorShare > 0) {
       const Words factors = widen(block + kFactors + 2 * (group * kPanel + column));
-      const int field = k % kGroup / kShare * (1 + kOffsets);
+      const int field = k % kGroup / kSubBlock * (1 + kOffsets);
       scale *= factor(factors, field);
       if (kOffsets) offset *= factor(factors, field + 1);
     }
@@ -184,10 +184,10 @@ constexpr int kSliceBytes = Format::kBytes * kDepth / Format::kBlock;
 // `start` to `stop` must consist of whole groups.
 template <class Format, class Use>
 INLINE void decode(const char* panel, size_t start, size_t stop, int ahead, Use use) {
-  for (size_t share = start; share < stop; share += Format::kShare) {
+  for (size_t sub = start; sub < stop; sub += Format::kSubBlock) {
     Format vectors[kPanelVectors];
-    UNROLL for (int v = 0; v < kPanelVectors; v++) vectors[v] = Format(panel, share, v * kLanes);
-    NO_UNROLL for (size_t k = share; k < share + Format::kShare; k += 4) {
+    UNROLL for (int v = 0; v < kPanelVectors; v++) vectors[v] = Format(panel, sub, v * kLanes);
+    NO_UNROLL for (size_t k = sub; k < sub + Format::kSubBlock; k += 4) {
       prefetch<Format, 4>(panel, k, ahead);
       UNROLL for (int v = 0; v < kPanelVectors; v++) {
         Floats values[4];

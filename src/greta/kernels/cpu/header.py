@@ -79,7 +79,7 @@ def _decoder(format: Format) -> str:
     if format.e4m3_codes:
         return f"FP8<{format.block}>"
     low, high, *_ = *format.planes, 0
-    share = format.share if format.factor_bits else 0
+    sub_block = format.sub_block if format.factor_bits else 0
     scales = f"DType::{fields.short_name(format.scale_type.held)}"
-    numbers = low, high, format.zero, format.offsets, format.block, share, format.e4m3_factors
+    numbers = low, high, format.zero, format.offsets, format.block, sub_block, format.e4m3_factors
     return f"Quantised<{', '.join(str(int(n)) for n in numbers)}, {_table(format.table)}, {scales}>"

@@ -15,7 +15,7 @@ struct KeyBlock {
   // Returns whether all the values are finite.
   bool fetch(const AttentionArguments& a, const Queries& tile, int32_t first, size_t runs,
              Range wanted) {
-    Floats spoilt{};
+    Floats non_finite{};
     for (size_t j = 0; j < runs * kRun; j += kLanes) {
       Slot slots[kLanes];
       for (int i = 0; i < kLanes; i++) {
@@ -28,13 +28,13 @@ struct KeyBlock {
           square[i] = flushed(slots[i].key(a, d));
           const Floats value = flushed(slots[i].value(a, d));
           store(&values[d / kPanel][j + i][d % kPanel], value);
-          spoilt += value - value;
+          non_finite += value - value;
         }
         transpose(square);
         for (int i = 0; i < kLanes; i++) store(&keys[j / kPanel][d + i][j % kPanel], square[i]);
       }
     }
-    return sum_of(spoilt) == 0;
+    return sum_of(non_finite) == 0;
   }
 };
 
@@ -130,10 +130,10 @@ KERNEL(portable_attention, AttentionArguments, task) {
   }
 
   for (size_t r = 0; r < tile.rows; r++) {
-    const Floats share = reciprocal(splat(std::max(merged[r].mass, 1.f)));
+    const Floats normaliser = reciprocal(splat(std::max(merged[r].mass, 1.f)));
     const Elements out = tile.result(r);
     for (size_t d = 0; d < a.dim; d += kLanes) {
-      out.write(d, tidy(load(&sums[r][d]) * share), a.dim - d);
+      out.write(d, tidy(load(&sums[r][d]) * normaliser), a.dim - d);
     }
   }
 }

@@ -19,7 +19,7 @@ KERNEL(portable_route, RouteArguments, row) {
     store(scores + e, score);
     store(keys + e, a.bias ? tidy(score + tidy(floats(a.bias).read(e, count))) : score);
   }
-  const bool spoilt = std::any_of(keys, keys + a.experts, [](float x) { return std::isnan(x); });
+  const bool has_nan = std::any_of(keys, keys + a.experts, [](float x) { return std::isnan(x); });
   int32_t ranked[kMaxExperts];
   rank_experts(a, keys, ranked);
 
@@ -30,7 +30,7 @@ KERNEL(portable_route, RouteArguments, row) {
     weights[ranked[r]] = a.sigmoid ? score : exp2(splat(score - peak) * kLog2E)[0];
   }
   const float whole = total(a.experts, [&](size_t e) { return load(weights + e); });
-  const float by = spoilt ? NAN : a.rivals ? reciprocal(splat(whole + a.least_total))[0] : 1;
+  const float by = has_nan ? NAN : a.rivals ? reciprocal(splat(whole + a.least_total))[0] : 1;
   for (size_t r = 0; r < a.top_k; r++) {
     const size_t e = ranked[r], at = size_t{row} * a.top_k + r;
     const float share = tidy(weights[e] * by);

@@ -122,7 +122,7 @@ void multiply_codes(Gathered<Staged> x, size_t rows, const char* panel, size_t d
   }
 
   const size_t groups = tiles(depth, kGroup), chains = std::min<size_t>(groups, kChains);
-  Levels<Format::kShare, Format::kOffsets> slice;
+  Levels<Format::kSubBlock, Format::kOffsets> slice;
   Tree tree;
   for (size_t chain = 0; chain < chains; chain++) {
     const Tree::Step step = tree.after(chain, chains, sums);

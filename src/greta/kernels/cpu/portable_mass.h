@@ -56,10 +56,12 @@ struct Logits {
 
   INLINE float operator[](size_t i) const { return tidy_logits(splat(values[i]))[0]; }
 
-  // The weights from i on, as floats that callers truncate. `coldness` is log2(e) / temperature.
-  INLINE Floats weights(size_t i, float coldness) const {
+  // The weights from i on, as floats that callers truncate. `inverse_temperature` includes the
+  // factor log2(e).
+  INLINE Floats weights(size_t i, float inverse_temperature) const {
     const Floats x = at(i);
-    return x == -INFINITY ? Floats{} : exp2(max(x - peak, splat(kLowest)) * coldness) * kWhole;
+    return x == -INFINITY ? Floats{}
+                          : exp2(max(x - peak, splat(kLowest)) * inverse_temperature) * kWhole;
   }
 
   float log_total() const {

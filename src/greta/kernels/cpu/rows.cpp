@@ -18,10 +18,10 @@ KERNEL(norm, NormArguments, row) {
   const Elements x = a.x[row], out = a.out[row];
   const float mean = a.centre ? sum_over(x, a.dim, [](Floats v) { return v; }) / a.dim : 0;
   const float squares = sum_over(x, a.dim, [&](Floats v) { return (v - mean) * (v - mean); });
-  const float shrink = 1 / std::sqrt(squares / a.dim + a.eps);
+  const float inverse_rms = 1 / std::sqrt(squares / a.dim + a.eps);
   const auto result = [&](size_t d) {
     const size_t count = a.dim - d;
-    Floats y = (x.read(d, count) - mean) * shrink;
+    Floats y = (x.read(d, count) - mean) * inverse_rms;
     if (a.weight) y *= floats(a.weight).read(d, count);
     if (a.bias) y += floats(a.bias).read(d, count);
     return y;
@@ -32,15 +32,15 @@ KERNEL(norm, NormArguments, row) {
 KERNEL(portable_norm, NormArguments, row) {
   using namespace portable;
   const Elements x = a.x[row], out = a.out[row];
-  const Floats share = reciprocal(splat(a.dim));
+  const Floats inverse_dim = reciprocal(splat(a.dim));
   const auto value = [&](size_t d) { return tidy(x.read(d, a.dim - d)); };
-  const Floats mean = a.centre ? tidy(total(a.dim, value) * share) : Floats{};
+  const Floats mean = a.centre ? tidy(total(a.dim, value) * inverse_dim) : Floats{};
   const auto centred = [&](size_t d) { return a.centre ? tidy(value(d) - mean) : value(d); };
   const float squares = total(a.dim, [&](size_t d) { return centred(d) * centred(d); });
-  const Floats shrink = inverse_root(squares * share + tidy(a.eps));
+  const Floats inverse_rms = inverse_root(squares * inverse_dim + tidy(a.eps));
   const auto result = [&](size_t d) {
     const size_t count = a.dim - d;
-    Floats y = tidy(centred(d) * shrink);
+    Floats y = tidy(centred(d) * inverse_rms);
     if (a.weight) y *= tidy(floats(a.weight).read(d, count));
     if (a.bias) y += tidy(floats(a.bias).read(d, count));
     return tidy(y);

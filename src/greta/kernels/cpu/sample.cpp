@@ -104,9 +104,9 @@ namespace portable {
 
 static int32_t draw(const SampleArguments& a, uint32_t r, const Logits& row, float temperature) {
   const Elements weights = floats(a.weights + size_t{r} * row.size);
-  const float coldness = tidy(reciprocal(splat(temperature)) * kLog2E)[0];
+  const float inverse_temperature = tidy(reciprocal(splat(temperature)) * kLog2E)[0];
   for (size_t i = 0; i < row.size; i += kLanes) {
-    weights.write(i, row.weights(i, coldness), row.size - i);
+    weights.write(i, row.weights(i, inverse_temperature), row.size - i);
   }
   // The number of logits that are at least `least`, or their total weight if `weighed`.
   const auto above = [&](float least, bool weighed) {

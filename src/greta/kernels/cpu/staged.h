@@ -10,9 +10,9 @@ struct Staged {
   int32_t totals[3];           // the sums of the first half, the second half, and the group
   float scale;                 // a power of two, or NaN if a value was not finite
 
-  template <int kShare>
+  template <int kSubBlock>
   INLINE int32_t total(size_t k) const {
-    return totals[kShare == kGroup ? 2 : k % kGroup / kShare];
+    return totals[kSubBlock == kGroup ? 2 : k % kGroup / kSubBlock];
   }
 
   INLINE Words pair(size_t k, bool odd) const { return splat_word(pairs + k % kGroup / 2 + odd); }

@@ -105,7 +105,7 @@ struct Slot {
 };
 
 #ifdef SCREENED
-groupshared bool spoilt[SCREENED];
+groupshared bool nonFinite[SCREENED];
 
 // Values before a query's window may be NaN, which a zero weight would not cancel. This scans
 // `keys` (fewer than SCREENED, one per thread) and returns the key after the last non-finite value,
@@ -118,11 +118,11 @@ int screen(uint batch, uint head, Range keys, uint t) {
             let values = slot.read(Pool.values, d);
             FOR(i, 8) largest = max(largest, magnitude(values[i]));
         }
-        spoilt[t] = largest >= magnitude(INFINITY);
+        nonFinite[t] = largest >= magnitude(INFINITY);
     }
     GroupMemoryBarrierWithGroupSync();
     var start = keys.end;
-    while (start > keys.begin && !spoilt[start - 1 - keys.begin]) start--;
+    while (start > keys.begin && !nonFinite[start - 1 - keys.begin]) start--;
     return start;
 }
 #endif
@@ -151,16 +151,16 @@ float adjusted(float score, uint batch, uint head, uint token, uint key) {
 // Returns the softmax normaliser for a query's accumulators, including any sink, and writes the
 // log-sum-exp if asked. `place` is the flat [batch, token, head] index.
 float finish(float peak, float total, uint64_t place, uint head, bool writes) {
-    float top = peak, shrink = 1, divisor = total;
+    float top = peak, rescale = 1, divisor = total;
 #ifdef SINKS
     top = max(peak, a.sinks[head]);
-    shrink = exp(peak - top);
-    divisor = total * shrink + exp(max(a.sinks[head], 2 * UNSEEN) - top);
+    rescale = exp(peak - top);
+    divisor = total * rescale + exp(max(a.sinks[head], 2 * UNSEEN) - top);
 #endif
 #ifdef LSE
     if (writes) a.lse[place] = divisor == 0 ? -INFINITY : top + log(divisor);
 #endif
-    return divisor == 0 ? 0 : shrink / divisor;
+    return divisor == 0 ? 0 : rescale / divisor;
 }
 
 float weightOf(float score, float peak) { return score == UNSEEN ? 0 : exp(score - peak); }

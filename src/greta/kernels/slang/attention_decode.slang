@@ -20,7 +20,8 @@ struct Block {
     uint unmapped;  // bit i is set if key i is on an invalid page
 };
 
-struct Places {
+// The pages of a thread's keys in one block.
+struct BlockKeys {
     Key keys[TURNS];
 
     __init(uint batch, uint first, Range visible) {
@@ -47,13 +48,13 @@ void attend(uint row, uint kvHead, uint firstHead, Range visible, uint first, ui
     let busy = t < SLOTS * EIGHTS;
     let slot = min(t / EIGHTS, SLOTS - 1);
     let part = t % EIGHTS;
-    var places = Places(batch, first + slot, visible);
+    var located = BlockKeys(batch, first + slot, visible);
     Eight q[HEADS];
     FOR(h, HEADS) q[h] = query(batch, kvHead * sharing + min(firstHead + h, sharing - 1), row % a.tokens, 8 * part);
     Block next = {};
     if (AHEAD) {
-        next = places.load(kvHead, 8 * part);
-        places = Places(batch, first + SPLITS * BLOCK + slot, visible);
+        next = located.load(kvHead, 8 * part);
+        located = BlockKeys(batch, first + SPLITS * BLOCK + slot, visible);
     }
 
     // Each slot (the threads that share TURNS keys of a block) runs its own online softmax, so the
@@ -63,12 +64,12 @@ void attend(uint row, uint kvHead, uint firstHead, Range visible, uint first, ui
     FOR(h, HEADS) peaks[h] = UNSEEN;
     for (; first < visible.end; first += SPLITS * BLOCK) {
         let block = next;
-        if (AHEAD && first + SPLITS * BLOCK < visible.end) next = places.load(kvHead, 8 * part);
-        places = Places(batch, first + (AHEAD ? 2 * SPLITS * BLOCK : 0) + slot, visible);
+        if (AHEAD && first + SPLITS * BLOCK < visible.end) next = located.load(kvHead, 8 * part);
+        located = BlockKeys(batch, first + (AHEAD ? 2 * SPLITS * BLOCK : 0) + slot, visible);
 
         FOR(i, TURNS) {
-            let key = (AHEAD ? block.keys[i] : places.keys[i].load(Pool.keys, kvHead, 8 * part)).values();
-            let start = (AHEAD ? (block.unmapped >> i & 1) != 0 : !places.keys[i].mapped()) ? NAN : 0;
+            let key = (AHEAD ? block.keys[i] : located.keys[i].load(Pool.keys, kvHead, 8 * part)).values();
+            let start = (AHEAD ? (block.unmapped >> i & 1) != 0 : !located.keys[i].mapped()) ? NAN : 0;
             FOR(h, HEADS) if (busy) scratch[(h * BLOCK + slot + i * SLOTS) * (EIGHTS + 1) + part] = chain(q[h], key, start);
         }
         GroupMemoryBarrierWithGroupSync();
@@ -85,14 +86,14 @@ void attend(uint row, uint kvHead, uint firstHead, Range visible, uint first, ui
         FOR(h, HEADS) {
             var higher = peaks[h];
             FOR(i, TURNS) higher = max(higher, weights[h][i] = scores[h][slot + i * SLOTS]);
-            let shrink = weightOf(peaks[h], higher);
+            let rescale = weightOf(peaks[h], higher);
             peaks[h] = higher;
-            totals[h] *= shrink;
-            FOR(d, 8) sums[h][d] *= shrink;
+            totals[h] *= rescale;
+            FOR(d, 8) sums[h][d] *= rescale;
             FOR(i, TURNS) totals[h] += weights[h][i] = weightOf(weights[h][i], higher);
         }
         FOR(i, TURNS) {
-            let value = (AHEAD ? block.values[i] : places.keys[i].load(Pool.values, kvHead, 8 * part)).values();
+            let value = (AHEAD ? block.values[i] : located.keys[i].load(Pool.values, kvHead, 8 * part)).values();
             FOR(h, HEADS) FOR(d, 8) sums[h][d] = fma(weights[h][i], value[d], sums[h][d]);
         }
     }
@@ -103,11 +104,11 @@ void attend(uint row, uint kvHead, uint firstHead, Range visible, uint first, ui
     FOR(h, HEADS) {
         var peak = UNSEEN;
         FOR(s, SLOTS) peak = max(peak, scores[h][s]);
-        let shrink = weightOf(peaks[h], peak);
+        let rescale = weightOf(peaks[h], peak);
         let mine = (h * SLOTS + slot) * (8 * EIGHTS + 1);
         peaks[h] = peak;
-        if (busy) FOR(d, 8) scratch[mine + d * EIGHTS + part] = sums[h][d] * shrink;
-        if (busy && part == 0) scratch[mine + 8 * EIGHTS] = totals[h] * shrink;
+        if (busy) FOR(d, 8) scratch[mine + d * EIGHTS + part] = sums[h][d] * rescale;
+        if (busy && part == 0) scratch[mine + 8 * EIGHTS] = totals[h] * rescale;
     }
     GroupMemoryBarrierWithGroupSync();
     let firstOut = (wide(row, a.heads) + kvHead * sharing + firstHead) * a.splits + split;

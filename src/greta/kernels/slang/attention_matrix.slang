@@ -52,9 +52,9 @@ struct Part {
         FOR(i, LOADS) loaded[i] = key.load(pool, kvHead, 8 * vector(t, i));
     }
 
-    // Stores this part in `tile` as fp16, scaled by 2^-exponent, and returns the exponent. `spoilt`
-    // stores a NaN.
-    int put(uint start, bool spoilt, int least, uint t) {
+    // Stores this part in `tile` as fp16, scaled by 2^-exponent, and returns the exponent. For a key
+    // on an `unmapped` page, it stores a NaN.
+    int put(uint start, bool unmapped, int least, uint t) {
         int exponent = 0;
         if (SCALED) {
             float peak = 0;
@@ -64,7 +64,7 @@ struct Part {
         FOR(i, LOADS) if (t % LOADERS + i * LOADERS < VECTORS) {
             var halves = loaded[i].first;
             if (SCALED || !Loaded.IN_PAIRS) halves = halvesOf(times(loaded[i].values(), powerOfTwo(-exponent)));
-            if (i == 0 && spoilt) halves.x = 0x7e00;
+            if (i == 0 && unmapped) halves.x = 0x7e00;
             tile[start + t / LOADERS * PITCH + vector(t, i)] = halves;
         }
         return exponent;
@@ -99,9 +99,9 @@ void main(uint3 id : SV_GroupID) {
     let down = tiles(count, QUERIES);
     let workgroup = id.x + a.firstWorkgroup;
     let kvHead = workgroup % a.kvHeads;
-    let late = a.rows / a.tokens * down - 1 - workgroup / a.kvHeads;
-    let batch = late / down;
-    let top = late % down * QUERIES;
+    let reversed = a.rows / a.tokens * down - 1 - workgroup / a.kvHeads;
+    let batch = reversed / down;
+    let top = reversed % down * QUERIES;
     let length = lengthOf(batch);
     let latest = visibleTo((min(top + QUERIES, count) - 1) / sharing, length);
     var wanted = Range(visibleTo(top / sharing, length).begin, latest.end);
@@ -198,12 +198,12 @@ void main(uint3 id : SV_GroupID) {
             // The softmax weights overwrite the scores, and the rescaling factors are stored after
             // them.
             let raised = higher - peak > SLACK;
-            let rescales = WaveActiveAnyTrue(raised);
-            if (rescales) {
-                let shrink = raised ? exp2(peak - higher) : 1;
+            let anyRaised = WaveActiveAnyTrue(raised);
+            if (anyRaised) {
+                let rescale = raised ? exp2(peak - higher) : 1;
                 peak = raised ? higher : peak;
-                total *= shrink;
-                FOR(i, SIDE / 4) if (i % LANES == part) tile[ownScores + BLOCK / 8 + i] = asuint(shrink);
+                total *= rescale;
+                FOR(i, SIDE / 4) if (i % LANES == part) tile[ownScores + BLOCK / 8 + i] = asuint(rescale);
             }
             FOR(i, SCORES / 8) {
                 Eight weights;
@@ -215,9 +215,9 @@ void main(uint3 id : SV_GroupID) {
             }
             subgroupBarrier();
 
-            if (rescales) {
-                let shrinks = SumFragment.Load<BY_ROWS>(tile, fragmentScores + BLOCK / 8, SCORE_PITCH);
-                FOR(d, DIM / SIDE) sums[d] = sums[d] * shrinks;
+            if (anyRaised) {
+                let factors = SumFragment.Load<BY_ROWS>(tile, fragmentScores + BLOCK / 8, SCORE_PITCH);
+                FOR(d, DIM / SIDE) sums[d] = sums[d] * factors;
             }
             FOR_PRODUCTS(j, BLOCK / SIDE) {
                 let weights = LeftFragment.Load<BY_ROWS>(tile, fragmentScores + j * SIDE / 8, SCORE_PITCH);
@@ -231,7 +231,7 @@ void main(uint3 id : SV_GroupID) {
 
     FOR(i, 2) if (1 << i < LANES) total += WaveReadLaneAt(total, WaveGetLaneIndex() ^ SIDE << i);
     let place = (wide(batch, a.tokens) + token) * a.heads + head;
-    let share = finish((peak - HEADROOM) / LOG2_E, total, place, head, top + row < count && part == 0);
+    let normaliser = finish((peak - HEADROOM) / LOG2_E, total, place, head, top + row < count && part == 0);
     let out = Elements(a.out, a.outType).from(place * V_DIM);
     [loop] for (uint start = 0; start < DIM; start += BLOCK) {
         subgroupBarrier();
@@ -241,7 +241,9 @@ void main(uint3 id : SV_GroupID) {
         subgroupBarrier();
         [loop] for (uint i = part; i < BLOCK / 8; i += LANES) {
             let values = eight(asfloat(tile[ownScores + 2 * i]), asfloat(tile[ownScores + 2 * i + 1]));
-            if (top + row < count && start + 8 * i < V_DIM) out.write8(start + 8 * i, V_DIM, times(values, share), ALIGNED);
+            if (top + row < count && start + 8 * i < V_DIM) {
+                out.write8(start + 8 * i, V_DIM, times(values, normaliser), ALIGNED);
+            }
         }
     }
 }

@@ -45,6 +45,6 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             total = fma(weights[start + i].y, weights[start + i].x, total);
         }
     }
-    let share = finish(peak, total, head, head % a.heads, place == 0);
-    if (place < V_DIM) Elements(a.out, a.outType).write(wide(head, V_DIM) + d, sum * share);
+    let normaliser = finish(peak, total, head, head % a.heads, place == 0);
+    if (place < V_DIM) Elements(a.out, a.outType).write(wide(head, V_DIM) + d, sum * normaliser);
 }

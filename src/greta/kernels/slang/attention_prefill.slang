@@ -11,17 +11,15 @@ static const uint KEY_SLICES = (K_DIM + SLICE - 1) / SLICE;
 static const uint SLICES = (V_DIM + STRIPS * SLICE - 1) / (STRIPS * SLICE);  // of a strip
 static const uint PITCH = SLICE / 4 + 1, WEIGHT_PITCH = QUERIES / 4 + 1;
 
-groupshared float4 near[KEYS * WEIGHT_PITCH];  // queries, then the weights by key
-groupshared float4 far[KEYS * PITCH];          // keys, then values
-groupshared float4 folded[THREADS];
-
-float4 half8(Eight x, uint h) { return float4(x[4 * h], x[4 * h + 1], x[4 * h + 2], x[4 * h + 3]); }
+groupshared float4 tileLeft[KEYS * WEIGHT_PITCH];  // queries, then the weights by key
+groupshared float4 tileRight[KEYS * PITCH];        // keys, then values
+groupshared float4 partials[THREADS];              // each thread's maxima, and at the end its totals
 
 void fetchBlock(Pool pool, uint slice, uint batch, uint head, uint first, Range wanted, uint t) {
     FOR(i, KEYS / 16) {
         let j = t / 8 + 16 * i;
         let x = Slot(batch, head, first + j, wanted).read(pool, slice * SLICE + t % 8 * 8);
-        FOR(h, 2) far[j * PITCH + t % 8 * 2 + h] = half8(x, h);
+        FOR(h, 2) tileRight[j * PITCH + t % 8 * 2 + h] = FOUR_OF(x, h);
     }
 }
 
@@ -57,15 +55,15 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             FOR(i, QUERIES / 16) {
                 let row = t / 8 + 16 * i;
                 let q = query(batch, head, min(top + row, last), slice * SLICE + t % 8 * 8);
-                FOR(h, 2) near[row * PITCH + t % 8 * 2 + h] = half8(q, h);
+                FOR(h, 2) tileLeft[row * PITCH + t % 8 * 2 + h] = FOUR_OF(q, h);
             }
             fetchBlock(Pool.keys, slice, batch, head, first, wanted, t);
             GroupMemoryBarrierWithGroupSync();
             for (uint d = 0; d < SLICE / 4; d++) {
                 float4 q[4];
-                FOR(i, 4) q[i] = near[(4 * y + i) * PITCH + d];
+                FOR(i, 4) q[i] = tileLeft[(4 * y + i) * PITCH + d];
                 FOR(j, 4) {
-                    let k = far[(x + 16 * j) * PITCH + d];
+                    let k = tileRight[(x + 16 * j) * PITCH + d];
                     FOR(i, 4) scores[j][i] = chain(q[i], k, scores[j][i]);
                 }
             }
@@ -80,20 +78,20 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             }
             higher = max(higher, scores[j]);
         }
-        folded[t] = higher;
+        partials[t] = higher;
         GroupMemoryBarrierWithGroupSync();
-        FOR(i, 16) higher = max(higher, folded[16 * y + i]);
+        FOR(i, 16) higher = max(higher, partials[16 * y + i]);
         FOR(i, 4) if (higher[i] > peak[i]) {
-            let shrink = weightOf(peak[i], higher[i]);
-            total[i] *= shrink;
-            FOR(s, SLICES) sums[s][i] *= shrink;
+            let rescale = weightOf(peak[i], higher[i]);
+            total[i] *= rescale;
+            FOR(s, SLICES) sums[s][i] *= rescale;
         }
         peak = higher;
         FOR(j, 4) {
             float4 weights;
             FOR(i, 4) weights[i] = weightOf(scores[j][i], peak[i]);
             total += weights;
-            near[(x + 16 * j) * WEIGHT_PITCH + y] = weights;
+            tileLeft[(x + 16 * j) * WEIGHT_PITCH + y] = weights;
         }
 
         FOR(s, SLICES) {
@@ -101,25 +99,25 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             fetchBlock(Pool.values, firstSlice + s, batch, head, first, wanted, t);
             GroupMemoryBarrierWithGroupSync();
             for (uint j = 0; j < KEYS; j += 4) FOR(u, 4) {
-                let weights = near[(j + u) * WEIGHT_PITCH + y];
-                let v = far[(j + u) * PITCH + x];
+                let weights = tileLeft[(j + u) * WEIGHT_PITCH + y];
+                let v = tileRight[(j + u) * PITCH + x];
                 FOR(i, 4) sums[s][i] = fma(float4(weights[i]), v, sums[s][i]);
             }
         }
     }
 
     GroupMemoryBarrierWithGroupSync();
-    folded[t] = total;
+    partials[t] = total;
     GroupMemoryBarrierWithGroupSync();
     total = 0;
-    FOR(i, 16) total += folded[16 * y + i];
+    FOR(i, 16) total += partials[16 * y + i];
     FOR(i, 4) if (top + 4 * y + i <= last) {
         let row = (wide(batch, a.tokens) + top + 4 * y + i) * a.heads + head;
         let out = Elements(a.out, a.outType).from(row * V_DIM);
-        let share = finish(peak[i], total[i], row, head, x == 0 && firstSlice == 0);
+        let normaliser = finish(peak[i], total[i], row, head, x == 0 && firstSlice == 0);
         FOR(s, SLICES) [loop] for (uint c = 0; c < 4; c++) {
             let d = (firstSlice + s) * SLICE + 4 * x + c;
-            if (d < V_DIM) out.write(d, sums[s][i][c] * share);
+            if (d < V_DIM) out.write(d, sums[s][i][c] * normaliser);
         }
     }
 }

@@ -17,6 +17,7 @@ Slice sliceOf(Rows x, uint offset) { return { (float*)x.address + offset, x.stri
 
 // Not all arguments fit in the push constants. This loads the spilled ones once, outside any loop.
 struct Head {
+    // `steps` and `rates` are the op's `a` and `b`, which give a token's decay and its beta.
     Slice queries, keys, values, steps, rates, results;
     float logDecay, bias;
 

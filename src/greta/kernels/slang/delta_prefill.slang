@@ -12,9 +12,9 @@ groupshared float coefficients[COEFFICIENTS];
 groupshared float2 products[CHUNK][PARTS][COLUMNS];  // k @ S and q @ S
 groupshared float residuals[CHUNK][COLUMNS];
 
-// A thread's share of a chunk, prefetched while the previous chunk is processed. A branch would
+// A thread's part of a chunk, prefetched while the previous chunk is processed. A branch would
 // make the compiler wait for the loads, so a missing token loads place 0 and is discarded later.
-struct Share {
+struct Prefetched {
     int place;
     Piece key, query;
     float value, coefficient;
@@ -77,7 +77,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let ofHead = coefficientsOf(strip.head);
 
     strip.resume(sequence);
-    var next = Share(strip, head, places[first * CHUNK], ofHead.at(first), t);
+    var next = Prefetched(strip, head, places[first * CHUNK], ofHead.at(first), t);
     var nextPlace = places[(first + 1 < end ? first + 1 : first) * CHUNK];
     for (uint chunk = first; chunk < end; chunk++) {
         let place = next.place;
@@ -87,7 +87,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             queries[token][strip.lane] = next.query;
         }
         if (t < COEFFICIENTS) coefficients[t] = next.coefficient;
-        next = Share(strip, head, nextPlace, ofHead.at(min(chunk + 1, end - 1)), t);
+        next = Prefetched(strip, head, nextPlace, ofHead.at(min(chunk + 1, end - 1)), t);
         nextPlace = places[min(chunk + 2, end - 1) * CHUNK];
         GroupMemoryBarrierWithGroupSync();
 

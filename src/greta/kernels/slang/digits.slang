@@ -1,4 +1,4 @@
-// Activations as integers, in the form that packed dot products take.
+// Activations quantised to 8 or 16 bits, in the form that packed int8 dot products take.
 #pragma once
 #include "formats.slang"
 

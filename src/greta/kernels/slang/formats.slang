@@ -1,4 +1,8 @@
 // Decoders of packed weights, in the layout of layouts.row_after_row.
+//
+// A row is packed in groups of 32 values. A quantised value is `scale * level + offset`, where the
+// level is what its code stands for. A block of one or more groups has one scale and offset, which
+// each sub-block may multiply by small integers (factors) of its own.
 #pragma once
 #include "tensors.slang"
 
@@ -138,7 +142,7 @@ struct quantised : IFormat {
             both.y = -(both.x * float(raw.second.x & 15));
         }
 #if FACTOR_WIDTH > 0
-        let first = 8 * part / SHARE * SCALES;
+        let first = 8 * part / SUB_BLOCK * SCALES;
         FOR(i, SCALES) {
             let factor = field(raw.second.y, first + i, FACTOR_WIDTH, !OFFSETS);
             both[i] *= E4M3_FACTORS != 0 ? e4m3(factor) : float(factor);

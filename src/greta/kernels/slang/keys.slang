@@ -39,6 +39,6 @@ struct Key {
         if (QUANTISED) return { row.codes(first), uint4(0) };
         if (Loaded.IN_PAIRS) return { load16(row.elements().from(first).address), uint4(0) };
         let x = row.read8(first);
-        return { asuint(float4(x[0], x[1], x[2], x[3])), asuint(float4(x[4], x[5], x[6], x[7])) };
+        return { asuint(FOUR_OF(x, 0)), asuint(FOUR_OF(x, 1)) };
     }
 };

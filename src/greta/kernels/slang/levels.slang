@@ -1,33 +1,32 @@
-// A group of 32 quantised weights unpacked to int8 (levels), and its dot product with Digits. A
-// share is the SHARE values that have one scale.
+// A group of 32 quantised weights unpacked to int8 (levels), and its dot product with Digits.
 //
 // CENTRED subtracts the format's ZERO from each byte, which pays if many rows share the weights.
 // Otherwise ZERO is folded into the offset.
 #pragma once
 #include "digits.slang"
 
-static const uint SHARES = GROUP / SHARE;
+static const uint SUB_BLOCKS = GROUP / SUB_BLOCK;
 
 struct Levels {
     static const uint VECTORS = 3;
 
-    uint4 vectors[VECTORS];  // two of bytes, then each share's scale and offset
+    uint4 vectors[VECTORS];  // two of bytes, then each sub-block's scale and offset
 
     uint word(uint index) { return vectors[index / 4][index % 4]; }
-    float scale(uint share) { return asfloat(vectors[2][2 * share]); }
-    float offset(uint share) { return asfloat(vectors[2][2 * share + 1]); }
+    float scale(uint sub) { return asfloat(vectors[2][2 * sub]); }
+    float offset(uint sub) { return asfloat(vectors[2][2 * sub + 1]); }
 
     float dot(Digits x, float sum) {
         float scaled = 0;
-        FOR(share, SHARES) {
-            int whole = 0;
+        FOR(sub, SUB_BLOCKS) {
+            int integer = 0;
             FOR(digit, DIGITS) {
-                whole <<= 8;
-                FOR(i, SHARE / 4) whole += dot4(x.word(digit, 4 * share + i), word(4 * share + i));
+                integer <<= 8;
+                FOR(i, SUB_BLOCK / 4) integer += dot4(x.word(digit, 4 * sub + i), word(4 * sub + i));
             }
-            scaled = share == 0 ? scale(share) * float(whole) : fma(scale(share), float(whole), scaled);
+            scaled = sub == 0 ? scale(sub) * float(integer) : fma(scale(sub), float(integer), scaled);
             if (OFFSETS || (ZERO != 0 && !CENTRED)) {
-                sum = fma(offset(share), SHARES == 1 ? x.sum() : x.halfSum(share), sum);
+                sum = fma(offset(sub), SUB_BLOCKS == 1 ? x.sum() : x.halfSum(sub), sum);
             }
         }
         return fma(scaled, x.step(), sum);
@@ -78,9 +77,9 @@ struct Stored {
             let codes = quantised.spread(words, LOW_BITS, part) | high << LOW_BITS;
             FOR(i, 2) w.vectors[part / 2][part % 2 * 2 + i] = levelsOf(codes[i]);
         }
-        FOR(share, SHARES) {
-            let by = asuint(quantised.scaleAndOffset(rest, share * SHARE / 8));
-            FOR(i, 2) w.vectors[2][2 * share + i] = by[i];
+        FOR(sub, SUB_BLOCKS) {
+            let by = asuint(quantised.scaleAndOffset(rest, sub * SUB_BLOCK / 8));
+            FOR(i, 2) w.vectors[2][2 * sub + i] = by[i];
         }
         return w;
     }

@@ -2,7 +2,7 @@
 //
 // If GATED, the matmul's columns alternate between `weight` and `up`. A place is a row index of the
 // tiled matmul. With EXPERTS, group.slang assigns (row, expert) pairs to places so that a tile has
-// one expert.
+// one expert. `a.rows` then counts pairs, and `a.fan` of them read one row of x.
 #pragma once
 #include "epilogue.slang"
 #include "tiles.slang"

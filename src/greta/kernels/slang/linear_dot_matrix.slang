@@ -11,27 +11,27 @@
 #include "linear.slang"
 #include "matrices.slang"
 
-// A fragment has SIDE weight rows, by SIDE rows of x, by REACH bytes.
+// A fragment's M is SIDE weight rows, its N is SIDE rows of x, and its K is REACH bytes.
 typealias LevelFragment = CoopMat<int8_t, MemoryScope.Subgroup, SIDE, REACH, CoopMatMatrixUse.MatrixA>;
 typealias DigitFragment = CoopMat<int8_t, MemoryScope.Subgroup, REACH, SIDE, CoopMatMatrixUse.MatrixB>;
-typealias WholeFragment = CoopMat<int, MemoryScope.Subgroup, SIDE, SIDE, CoopMatMatrixUse.MatrixAccumulator>;
+typealias IntegerFragment = CoopMat<int, MemoryScope.Subgroup, SIDE, SIDE, CoopMatMatrixUse.MatrixAccumulator>;
 
 static const uint THREADS = FAN * SUBGROUP, TALL = ROWS / SIDE, COLUMNS = EACH * SIDE;
 
-// If a fragment's K spans both shares of a group, a vector of zeros is stored between their levels.
-// A fragment that starts at the first share, or at the zeros, then covers only one share.
-static const bool PARTED = SHARE < REACH;
+// If a fragment's K spans both sub-blocks of a group, a vector of zeros is stored between their
+// levels. A fragment that starts at the first sub-block, or at the zeros, then covers only one.
+static const bool PARTED = SUB_BLOCK < REACH;
 static const uint LEVEL_VECTORS = PARTED ? 3 : 2;
 
 // The regions of shared memory, in vectors. Each pitch is padded by one, against bank conflicts.
 static const uint LEVEL_PITCH = FAN * LEVEL_VECTORS + 1, DIGIT_PITCH = FAN * 2 + 1;
 static const uint COLUMN_PITCH = COLUMNS / 4 + 1, ROW_PITCH = ROWS / 4 + 1;
 static const uint DIGITS_AT = COLUMNS * LEVEL_PITCH;
-// Each share's scale and offset.
+// Each sub-block's scale and offset.
 static const uint SCALES_AT = DIGITS_AT + DIGITS * ROWS * DIGIT_PITCH;
-// The scale (step) of x, and each share's sum of x.
-static const uint STEPS_AT = SCALES_AT + 2 * SHARES * FAN * COLUMN_PITCH;
-static const uint END = STEPS_AT + (1 + SHARES) * FAN * ROW_PITCH;
+// The scale (step) of x, and each sub-block's sum of x.
+static const uint STEPS_AT = SCALES_AT + 2 * SUB_BLOCKS * FAN * COLUMN_PITCH;
+static const uint END = STEPS_AT + (1 + SUB_BLOCKS) * FAN * ROW_PITCH;
 static const uint PARTS = FAN * ROWS * COLUMN_PITCH;  // The epilogue reuses this memory.
 static const uint VECTORS = END > PARTS ? END : PARTS;
 
@@ -40,7 +40,7 @@ uint digitsAt(uint digit, uint row) { return DIGITS_AT + (digit * ROWS + row) * 
 uint scalesAt(uint kind, uint group) { return SCALES_AT + (kind * FAN + group) * COLUMN_PITCH; }
 uint stepsAt(uint kind, uint group) { return STEPS_AT + (kind * FAN + group) * ROW_PITCH; }
 
-// A thread's share of a step, on its way from global to shared memory. One load is a group of a
+// A thread's part of a step, on its way from global to shared memory. One load is a group of a
 // weight row, or half a group of a row of x.
 struct Loads {
     static const uint OF_WEIGHTS = COLUMNS * FAN, OF_X = 2 * ROWS * FAN;
@@ -55,14 +55,14 @@ struct Loads {
     static uint columnOf(uint load) { return load / FAN % COLUMNS ^ (PARTED ? 0 : load / 4 % 2); }
     static uint rowOf(uint load) { return load / 2 / FAN % ROWS; }
 
-    __init(Packed<FORMAT> packed, uint top, uint side, uint first, uint t) {
+    __init(Packed<FORMAT> packed, uint firstRow, uint firstColumn, uint first, uint t) {
         FOR(i, WEIGHT_LOADS) {
-            let row = packed.row(side + columnOf(t + i * THREADS));
+            let row = packed.row(firstColumn + columnOf(t + i * THREADS));
             weights[i] = Stored(row, GROUPS, min(first + t % FAN, GROUPS - 1));
         }
         let group = min(first + t / 2 % FAN, GROUPS - 1);
         FOR(i, X_LOADS) {
-            let row = inputOf(top + rowOf(t + i * THREADS));
+            let row = inputOf(firstRow + rowOf(t + i * THREADS));
             FOR(d, DIGITS) digits[i][d] = load16(Digits.locate(a.x.address, row, GROUPS, group, 2 * d + t % 2));
             floats[i] = loadAligned<8>((uint2*)Digits.locate(a.x.address, row, GROUPS, group, 2 * DIGITS) + t % 2);
         }
@@ -73,14 +73,14 @@ struct Loads {
             let column = columnOf(t + i * THREADS);
             let levels = weights[i].decode();
             FOR(h, 2) putVector(levelsAt(column, t % FAN) + h * (LEVEL_VECTORS - 1), levels.vectors[h]);
-            FOR(kind, 2 * SHARES) putWord(scalesAt(kind, t % FAN), column, levels.vectors[2][kind]);
+            FOR(kind, 2 * SUB_BLOCKS) putWord(scalesAt(kind, t % FAN), column, levels.vectors[2][kind]);
         }
         FOR(i, X_LOADS) if (OF_X % THREADS == 0 || t + i * THREADS < OF_X) {
             let row = rowOf(t + i * THREADS);
             FOR(d, DIGITS) putVector(digitsAt(d, row) + t % (2 * FAN), digits[i][d]);
             // Even threads have the step and the sum, and odd ones the sums of the halves.
-            if (SHARES == 2 || t % 2 == 0) putWord(stepsAt(t % 2, t / 2 % FAN), row, floats[i].x);
-            if (t % 2 == SHARES - 1) putWord(stepsAt(SHARES, t / 2 % FAN), row, floats[i].y);
+            if (SUB_BLOCKS == 2 || t % 2 == 0) putWord(stepsAt(t % 2, t / 2 % FAN), row, floats[i].x);
+            if (t % 2 == SUB_BLOCKS - 1) putWord(stepsAt(SUB_BLOCKS, t / 2 % FAN), row, floats[i].y);
         }
     }
 };
@@ -99,12 +99,12 @@ SumFragment fma(SumFragment x, SumFragment y, SumFragment sums) {
     return sums;
 }
 
-// A share's integer sums, for fragment i of the rows and fragment j of the columns.
-SumFragment wholeSums(uint group, uint share, uint i, uint j) {
-    WholeFragment sums[DIGITS];
-    FOR(d, DIGITS) sums[d] = WholeFragment(0);
-    FOR(q, PARTED ? 1 : SHARE / REACH) {
-        let k = CELLS * share + q * REACH / 4 / WORDS;
+// A sub-block's integer sums, for fragment i of the rows and fragment j of the columns.
+SumFragment integerSums(uint group, uint sub, uint i, uint j) {
+    IntegerFragment sums[DIGITS];
+    FOR(d, DIGITS) sums[d] = IntegerFragment(0);
+    FOR(q, PARTED ? 1 : SUB_BLOCK / REACH) {
+        let k = CELLS * sub + q * REACH / 4 / WORDS;
         let levels = LevelFragment.Load<BY_ROWS>(cells, CELLS * levelsAt(j * SIDE, group) + k, CELLS * LEVEL_PITCH);
         FOR(d, DIGITS) {
             let at = CELLS * (digitsAt(d, i * SIDE) + 2 * group) + (PARTED ? 0 : k);
@@ -118,11 +118,11 @@ SumFragment wholeSums(uint group, uint share, uint i, uint j) {
 // The same arithmetic as Levels.dot, on fragments.
 SumFragment dot(uint group, uint i, uint j, SumFragment sums) {
     SumFragment scaled;
-    FOR(share, SHARES) {
-        let whole = wholeSums(group, share, i, j);
-        if (share == 0) scaled = ofColumns(0, group, j) * whole;
-        else scaled = fma(ofColumns(2 * share, group, j), whole, scaled);
-        if (OFFSETS || ZERO != 0) sums = fma(ofColumns(2 * share + 1, group, j), ofRows(1 + share, group, i), sums);
+    FOR(sub, SUB_BLOCKS) {
+        let integer = integerSums(group, sub, i, j);
+        if (sub == 0) scaled = ofColumns(0, group, j) * integer;
+        else scaled = fma(ofColumns(2 * sub, group, j), integer, scaled);
+        if (OFFSETS || ZERO != 0) sums = fma(ofColumns(2 * sub + 1, group, j), ofRows(1 + sub, group, i), sums);
     }
     return fma(scaled, ofRows(0, group, i), sums);
 }
@@ -130,12 +130,12 @@ SumFragment dot(uint group, uint i, uint j, SumFragment sums) {
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let workgroup = id.x + a.firstWorkgroup;
-    let top = workgroup % tiles(a.rows, ROWS) * ROWS;
-    let side = workgroup / tiles(a.rows, ROWS) * COLUMNS;
-    let packed = weightsOf(top);
+    let firstRow = workgroup % tiles(a.rows, ROWS) * ROWS;
+    let firstColumn = workgroup / tiles(a.rows, ROWS) * COLUMNS;
+    let packed = weightsOf(firstRow);
     let own = subgroupIndex();
 
-    var loads = Loads(packed, top, side, 0, t);
+    var loads = Loads(packed, firstRow, firstColumn, 0, t);
     prepareLevels(t);
     if (PARTED) for (uint at = t; at < COLUMNS * FAN; at += THREADS) putVector(levelsAt(at / FAN, at % FAN) + 1, 0);
 
@@ -146,7 +146,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         FOR(i, TALL) FOR(j, EACH) sums[i][j] = SumFragment(0.0);
         [loop] for (uint first = chain; first < GROUPS; first += CHAINS) {
             loads.put(t);
-            loads = Loads(packed, top, side, first + CHAINS < GROUPS ? first + CHAINS : chain + FAN, t);
+            loads = Loads(packed, firstRow, firstColumn, first + CHAINS < GROUPS ? first + CHAINS : chain + FAN, t);
             GroupMemoryBarrierWithGroupSync();
             if (GROUPS % FAN == 0 || first + own < GROUPS) {
                 FOR(i, TALL) FOR(j, EACH) sums[i][j] = dot(own, i, j, sums[i][j]);
@@ -164,6 +164,6 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     for (uint at = 2 * t; at < ROWS * COLUMNS; at += 2 * THREADS) {
         float2 pair = 0;
         FOR(part, FAN) FOR(c, 2) pair[c] += floatAt((part * ROWS + at / COLUMNS) * COLUMN_PITCH, at % COLUMNS + c);
-        Epilogue().put(top + at / COLUMNS, side + at % COLUMNS, pair);
+        Epilogue().put(firstRow + at / COLUMNS, firstColumn + at % COLUMNS, pair);
     }
 }

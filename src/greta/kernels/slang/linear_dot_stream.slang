@@ -24,24 +24,24 @@ Digits input(uint row, uint groups, uint group) { return Digits.load(a.x.address
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let share = Share(id.x + a.firstWorkgroup, t);
-    let packed = weightsOf(share.top);
+    let task = Task(id.x + a.firstWorkgroup, t);
+    let packed = weightsOf(task.firstRow);
     let groups = packed.groups;
     Address rows[EACH];
-    FOR(c, EACH) rows[c] = packed.row(share.first + share.team * EACH + c);
+    FOR(c, EACH) rows[c] = packed.row(task.firstColumn + task.team * EACH + c);
 
     Stored ahead[HELD][EACH];
-    FOR(u, AHEAD) FOR(c, EACH) ahead[u][c] = Stored(rows[c], groups, min(share.lane + u * CHAINS, groups - 1));
+    FOR(u, AHEAD) FOR(c, EACH) ahead[u][c] = Stored(rows[c], groups, min(task.lane + u * CHAINS, groups - 1));
     prepareLevels(t);
-    prepareInput(share.top, t);
+    prepareInput(task.firstRow, t);
 
     float sums[ROWS][EACH] = {};
-    for (uint first = share.lane; first < groups; first += HELD * CHAINS) FOR(u, HELD) {
+    for (uint first = task.lane; first < groups; first += HELD * CHAINS) FOR(u, HELD) {
         let group = first + u * CHAINS;
         if (group < groups) {
             Stored stored[EACH];
             FOR(c, EACH) stored[c] = AHEAD > 0 ? ahead[u][c] : Stored(rows[c], groups, group);
-            var x = input(share.top, groups, group);
+            var x = input(task.firstRow, groups, group);
             if (AHEAD > 0 && group + AHEAD * CHAINS < groups) {
                 FOR(c, EACH) ahead[u][c] = Stored(rows[c], groups, group + AHEAD * CHAINS);
             }
@@ -49,12 +49,12 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             FOR(c, EACH) levels[c] = stored[c].decode();
             FOR(r, ROWS) {
                 let now = x;
-                if (r + 1 < ROWS) x = input(share.top + r + 1, groups, group);
+                if (r + 1 < ROWS) x = input(task.firstRow + r + 1, groups, group);
                 FOR(c, EACH) sums[r][c] = levels[c].dot(now, sums[r][c]);
             }
         }
     }
 
-    addChains(sums, share, t);
-    for (uint at = t; at < ROWS * RESULTS; at += THREADS) finishOne(share, at, 1);
+    addChains(sums, task, t);
+    for (uint at = t; at < ROWS * RESULTS; at += THREADS) finishOne(task, at, 1);
 }

@@ -15,16 +15,16 @@ groupshared Levels tileRight[STEP][TILE];
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let down = tiles(places(), TILE);
-    let top = (id.x + a.firstWorkgroup) % down * TILE;
-    let side = (id.x + a.firstWorkgroup) / down * TILE;
-    if (rowIn(top) >= a.rows) return;
+    let firstRow = (id.x + a.firstWorkgroup) % down * TILE;
+    let firstColumn = (id.x + a.firstWorkgroup) / down * TILE;
+    if (rowIn(firstRow) >= a.rows) return;
 
     // Each thread loads one group of x and one of the weights. Even columns take the first half of
     // the slots.
     let slot = t / STEP;
-    let packed = weightsOf(rowIn(top));
-    let input = inputOf(rowIn(top + slot));
-    let weights = packed.row(side + slot % 32 * 2 + slot / 32);
+    let packed = weightsOf(rowIn(firstRow));
+    let input = inputOf(rowIn(firstRow + slot));
+    let weights = packed.row(firstColumn + slot % 32 * 2 + slot / 32);
     let y = t / 16;
     let x = t % 16;
 
@@ -57,6 +57,6 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     [loop] for (uint turn = 0; turn < 16; turn++) {
         float2 pair = 0;
         FOR(i, 8) FOR(j, 2) if (turn == 2 * i + j) pair = float2(sums[i][j], sums[i][j + 2]);
-        Epilogue().put(top + y + 8 * (turn / 2), side + 2 * (x + 16 * (turn % 2)), pair);
+        Epilogue().put(firstRow + y + 8 * (turn / 2), firstColumn + 2 * (x + 16 * (turn % 2)), pair);
     }
 }

@@ -19,8 +19,8 @@ struct Rescaled : ISink {
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let workgroup = id.x + a.firstWorkgroup;
     let down = tiles(places(), TILE_ROWS);
-    let top = workgroup % down * TILE_ROWS;
-    if (rowIn(top) >= a.rows) return;
+    let firstRow = workgroup % down * TILE_ROWS;
+    if (rowIn(firstRow) >= a.rows) return;
     let fits = float2(a.fit, a.upFit);
-    multiplyTile(Inputs(), weightsOf(rowIn(top)), fits, Rescaled(), top, workgroup / down * TILE_COLUMNS, t);
+    multiplyTile(Inputs(), weightsOf(rowIn(firstRow)), fits, Rescaled(), firstRow, workgroup / down * TILE_COLUMNS, t);
 }

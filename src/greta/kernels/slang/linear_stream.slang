@@ -27,40 +27,40 @@ Eight input(uint row, uint k, inout float squares) {
 
 [shader("compute")][numthreads(THREADS, 1, 1)]
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
-    let share = Share(id.x + a.firstWorkgroup, t);
-    let packed = weightsOf(share.top);
-    let part = share.lane % EIGHTS;
+    let task = Task(id.x + a.firstWorkgroup, t);
+    let packed = weightsOf(task.firstRow);
+    let part = task.lane % EIGHTS;
     Address rows[EACH];
-    FOR(c, EACH) rows[c] = packed.row(share.first + share.team * EACH + c);
+    FOR(c, EACH) rows[c] = packed.row(task.firstColumn + task.team * EACH + c);
 
     Raw ahead[HELD][EACH];
     FOR(u, AHEAD) FOR(c, EACH) {
-        let group = min((u * STEP + 8 * share.lane) / GROUP, packed.groups - 1);
+        let group = min((u * STEP + 8 * task.lane) / GROUP, packed.groups - 1);
         ahead[u][c] = FORMAT.fetch(rows[c], packed.groups, group, part);
     }
 
     float sums[ROWS][EACH] = {}, squares[OWN] = {};
     for (uint first = 0; first < a.depth; first += HELD * STEP) FOR(u, HELD) {
-        let k = first + u * STEP + 8 * share.lane;
+        let k = first + u * STEP + 8 * task.lane;
         let wanted = WHOLE && AHEAD == 0 ? k / GROUP : min((k + AHEAD * STEP) / GROUP, packed.groups - 1);
         Raw raw[EACH];
         FOR(c, EACH) raw[c] = AHEAD > 0 ? ahead[u][c] : FORMAT.fetch(rows[c], packed.groups, wanted, part);
         Eight own[OWN];
-        FOR(i, OWN) own[i] = input(share.top + (share.team + i * TEAMS) % ROWS, k, squares[i]);
+        FOR(i, OWN) own[i] = input(task.firstRow + (task.team + i * TEAMS) % ROWS, k, squares[i]);
         if (AHEAD > 0 && k + AHEAD * STEP < a.depth) {
             FOR(c, EACH) ahead[u][c] = FORMAT.fetch(rows[c], packed.groups, wanted, part);
         }
         if (SHARED) {
             GroupMemoryBarrierWithGroupSync();
-            FOR(i, OWN) FOR(h, 2) if (share.team < ROWS) {
+            FOR(i, OWN) FOR(h, 2) if (task.team < ROWS) {
                 let x = own[i];
-                inputs[share.team + i * TEAMS][h][share.lane] = float4(x[4 * h], x[4 * h + 1], x[4 * h + 2], x[4 * h + 3]);
+                inputs[task.team + i * TEAMS][h][task.lane] = FOUR_OF(x, h);
             }
             GroupMemoryBarrierWithGroupSync();
         }
         // A branch here would let the compiler delay the loads above.
         FOR(r, ROWS) {
-            let x = SHARED ? eight(inputs[r][0][share.lane], inputs[r][1][share.lane]) : own[r % OWN];
+            let x = SHARED ? eight(inputs[r][0][task.lane], inputs[r][1][task.lane]) : own[r % OWN];
             FOR(c, EACH) {
                 let more = FORMAT.dot(raw[c], part, x, sums[r][c]);
                 sums[r][c] = inside(k) ? more : sums[r][c];
@@ -68,11 +68,11 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         }
     }
 
-    if (NORMED && share.team < ROWS) FOR(i, OWN) squareChains[share.team + i * TEAMS][share.lane] = squares[i];
-    addChains(sums, share, t);
+    if (NORMED && task.team < ROWS) FOR(i, OWN) squareChains[task.team + i * TEAMS][task.lane] = squares[i];
+    addChains(sums, task, t);
     for (uint at = t; at < ROWS * RESULTS; at += THREADS) {
         float4 four = 0;
         if (NORMED) FOR(i, CHAINS) four[i % 4] += squareChains[at / RESULTS][i];
-        finishOne(share, at, NORMED ? rsqrt((four.x + four.y + four.z + four.w) / a.depth + a.eps) : 1);
+        finishOne(task, at, NORMED ? rsqrt((four.x + four.y + four.z + four.w) / a.depth + a.eps) : 1);
     }
 }

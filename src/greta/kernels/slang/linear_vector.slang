@@ -23,7 +23,7 @@ struct Weights : ISource {
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let workgroup = id.x + a.firstWorkgroup;
     let down = tiles(places(), TILE);
-    let top = workgroup % down * TILE;
-    if (rowIn(top) >= a.rows) return;
-    multiplyTile(Inputs(), Weights(weightsOf(rowIn(top))), Epilogue(), top, workgroup / down * TILE, a.depth, t);
+    let firstRow = workgroup % down * TILE;
+    if (rowIn(firstRow) >= a.rows) return;
+    multiplyTile(Inputs(), Weights(weightsOf(rowIn(firstRow))), Epilogue(), firstRow, workgroup / down * TILE, a.depth, t);
 }

@@ -32,10 +32,10 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
         let values = read(x, k, mean);
         squares = chain(values, values, squares);
     }
-    let shrink = rsqrt(groupSum(squares, t) / a.dim + a.eps);
+    let inverseRms = rsqrt(groupSum(squares, t) / a.dim + a.eps);
     EACH_RUN(k) if (k < a.dim) {
         var values = read(x, k, mean);
-        FOR(i, 8) values[i] *= shrink;
+        FOR(i, 8) values[i] *= inverseRms;
         if (a.weight != nullptr) {
             let gains = read(floats(a.weight), k, 0);
             FOR(i, 8) values[i] *= gains[i];

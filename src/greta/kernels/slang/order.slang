@@ -26,9 +26,9 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let sequence = Sequence(index);
     let owned = sequence.firstRow <= row && row < sequence.endRow;
 
-    let share = owned ? tiles((sequence.endRow - sequence.firstRow) * a.tokens, THREADS) : 0;
-    let begin = sequence.firstRow * a.tokens + t * share;
-    let end = min(begin + share, sequence.endRow * a.tokens);
+    let span = owned ? tiles((sequence.endRow - sequence.firstRow) * a.tokens, THREADS) : 0;
+    let begin = sequence.firstRow * a.tokens + t * span;
+    let end = min(begin + span, sequence.endRow * a.tokens);
     uint own = 0;
     for (uint place = begin; place < end; place++) own += uint(a.positions[place] >= 0);
     counts[t] = own;

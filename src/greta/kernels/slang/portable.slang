@@ -2,13 +2,13 @@
 #pragma once
 #include "tensors.slang"
 
-static const uint RUN = 8;
+static const uint RUN = 8;  // consecutive terms that go to one chain
 static const uint CHAINS = 32;
 static const uint FLOOR = 77u << 23;  // the bits of 2^-50
 static const float LOG2_E = 1.44269504;
 static const float LOWEST = asfloat(0xff7fffffu);
 
-// A compiler may assume that no float is NaN, so these tests look at the bits.
+// Flushes magnitudes under FLOOR to +0, and every non-finite value to the same NaN.
 float tidy(float x) {
     return asfloat(magnitude(x) < FLOOR ? 0 : magnitude(x) < 0x7f800000u ? asuint(x) : 0x7fc00000u);
 }
@@ -17,6 +17,7 @@ float tidy(float x) {
 // the end.
 float flushed(float x) { return asfloat(magnitude(x) < FLOOR ? 0 : asuint(x)); }
 
+// Rounds off the low bits of x, so that its product with a value of type `other` is exact.
 float shorten(float x, DType other) {
     let unit = other == DType.f32 ? 1u : other == DType.f16 ? 1u << 11 : 1u << 8;
     return asfloat(asuint(tidy(x)) + unit / 2 & ~(unit - 1));
@@ -31,6 +32,7 @@ float portableExp2(float x) {
     return under ? 0 : (((high * f + 0.240226507) * f + 0.693147181) * f + 1) * powerOfTwo(-n);
 }
 
+// This and inverseRoot take three Newton steps, as a device's own division and root may differ.
 float reciprocal(float x) {
     var y = asfloat(0x7ef311c7 - asint(x));
     FOR(i, 3) y = y * (2 - x * y);
@@ -53,7 +55,7 @@ float portableLog(float x) {
 }
 
 // Flushes values that were loaded as `type`. A nonzero float16 is never under FLOOR.
-Eight factors(Eight values, DType type) {
+Eight flushedRun(Eight values, DType type) {
     if (type != DType.f16) FOR(i, RUN) values[i] = flushed(values[i]);
     return values;
 }

@@ -37,7 +37,7 @@ groupshared float quarters[TEAMS][HEADS][OWN * KEYS];
 groupshared float scores[TEAMS][KEYS];
 groupshared Eight weights[TEAMS][RUNS];
 
-float whole(uint head, uint at) {
+float sumOfTeams(uint head, uint at) {
     float parts[TEAMS];
     FOR(team, TEAMS) parts[team] = quarters[team][head][at];
     return tree(parts);
@@ -48,7 +48,7 @@ void multiplyKeys(Row key, uint team, uint lane) {
     FOR(i, EACH) {
         let run = team * EACH + i;
         if (RUN * run < DIM) {
-            let values = factors(key.read8(RUN * run), DType(KV_TYPE));
+            let values = flushedRun(key.read8(RUN * run), DType(KV_TYPE));
             FOR(h, HEADS) chains[h][i] = extend(0, shortened[h][run], values);
         }
     }
@@ -63,7 +63,7 @@ void multiplyValues(uint team, uint lane) {
             let d = min(lane + i * KEYS, DIM - 1);
             Eight values;
             FOR(key, RUN) values[key] = Elements(a.v, DType(KV_TYPE)).read(valuesAt[RUN * run + key] + d);
-            values = factors(values, DType(KV_TYPE));
+            values = flushedRun(values, DType(KV_TYPE));
             FOR(h, HEADS) chains[h][j] = extend(0, weights[h][run], values);
         }
         FOR(h, HEADS) quarters[team][h][lane + i * KEYS] = tree(chains[h]);
@@ -83,7 +83,7 @@ Partial weigh(uint batch, uint head, int first, Range visible, uint team, uint l
     GroupMemoryBarrierWithGroupSync();
 
     let own = min(team, HEADS - 1);
-    let score = !wanted ? LOWEST : mapped ? tidy(whole(own, lane) * a.scale) : NAN;
+    let score = !wanted ? LOWEST : mapped ? tidy(sumOfTeams(own, lane) * a.scale) : NAN;
     scores[team][lane] = score;
     GroupMemoryBarrierWithGroupSync();
 
@@ -98,7 +98,7 @@ Partial weigh(uint batch, uint head, int first, Range visible, uint team, uint l
     FOR(run, RUNS) FOR(j, RUN) masses[run] = masses[run] + weights[team][run][j];
     block.mass = tree(masses);
     GroupMemoryBarrierWithGroupSync();
-    FOR(i, OWN) block.sums[i] = tidy(whole(own, lane + i * KEYS));
+    FOR(i, OWN) block.sums[i] = tidy(sumOfTeams(own, lane + i * KEYS));
     return block;
 }
 
@@ -150,6 +150,6 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     }
     if (SPLITS > 0 || !writes) return;
     let out = Elements(a.out, a.outType).from(wide(row, DIM));
-    let share = reciprocal(max(all.mass, 1));
-    FOR(i, OWN) if (lane + i * KEYS < DIM) out.write(lane + i * KEYS, tidy(all.sums[i] * share));
+    let normaliser = reciprocal(max(all.mass, 1));
+    FOR(i, OWN) if (lane + i * KEYS < DIM) out.write(lane + i * KEYS, tidy(all.sums[i] * normaliser));
 }

@@ -32,7 +32,7 @@
         // Each thread sums the weights of one range of tokens. Thread 0 then finds the range, and
         // the token within it.
         let run = tiles(a.vocabulary, THREADS);
-        let lightest = whole(clamp(a.minP[r], 0, 1));
+        let lightest = fixedPoint(clamp(a.minP[r], 0, 1));
         Mass own = 0;
         for (uint i = 0; i < run; i++) own += kept(at(t * run + i), least, lightest);
         var left = partOf(groupMass(own, t), uniformDraw(a.seed[r], a.choice[r], a.position[r]));

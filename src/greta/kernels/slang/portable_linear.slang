@@ -37,16 +37,16 @@ void addChains(float sums[ROWS][EACH], uint t) {
 void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     // Workgroups that read the same weights are neighbours, so that the cache serves all but one.
     let workgroup = id.x + a.firstWorkgroup;
-    let top = workgroup % tiles(places(), ROWS) * ROWS;
-    let side = workgroup / tiles(places(), ROWS) * WIDTH;
-    if (rowAt(top) >= a.rows) return;
-    let packed = weightsOf(rowAt(top));
+    let firstRow = workgroup % tiles(places(), ROWS) * ROWS;
+    let firstColumn = workgroup / tiles(places(), ROWS) * WIDTH;
+    if (rowAt(firstRow) >= a.rows) return;
+    let packed = weightsOf(rowAt(firstRow));
     let groups = packed.groups;
     let last = TURNS * groups - 1;
     uint rows[ROWS];
-    FOR(r, ROWS) rows[r] = inputOf(rowAt(top + r));
+    FOR(r, ROWS) rows[r] = inputOf(rowAt(firstRow + r));
     Address columns[EACH];
-    FOR(c, EACH) columns[c] = packed.row(side + t / CHAINS * EACH + c);
+    FOR(c, EACH) columns[c] = packed.row(firstColumn + t / CHAINS * EACH + c);
 
     Fetched ahead[AHEAD][EACH];
     FOR(u, AHEAD) FOR(c, EACH) ahead[u][c] = Fetched(columns[c], groups, min(t % CHAINS + u * CHAINS, last));
@@ -66,7 +66,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
             FOR(r, ROWS) {
                 let x = next;
                 if (r + 1 < ROWS) next = Input.load(a.x.address, rows[(r + 1) % ROWS], groups, turn);
-                FOR(c, EACH) sums[r][c] = weights[c].continued(sums[r][c], x);
+                FOR(c, EACH) sums[r][c] = weights[c].accumulate(sums[r][c], x);
             }
         }
     }
@@ -74,6 +74,6 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     addChains(sums, t);
     let sides = GATED ? 2 : 1;
     for (uint at = sides * t; at < ROWS * WIDTH; at += sides * THREADS) {
-        finish(rowAt(top + at / WIDTH), (side + at % WIDTH) / sides, totals[at], totals[at + sides - 1]);
+        finish(rowAt(firstRow + at / WIDTH), (firstColumn + at % WIDTH) / sides, totals[at], totals[at + sides - 1]);
     }
 }

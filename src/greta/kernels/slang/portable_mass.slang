@@ -1,4 +1,5 @@
-// A row of logits as integer weights, whose sums are exact. Every thread must call these.
+// A row of logits as fixed-point softmax weights (masses), whose sums are exact in any order. Every
+// thread must call the functions that take `t`.
 #pragma once
 #include "portable.slang"
 #include "reduce.slang"
@@ -25,17 +26,18 @@ Mass groupMass(Mass own, uint t) {
 float tidyLogit(float x) { return asuint(x) == 0xff800000u ? x : tidy(x); }
 
 // The weight times 2^38. It is converted in two halves, as drivers emulate float-to-int64.
-Mass whole(float weight) {
+Mass fixedPoint(float weight) {
     let scaled = weight * 524288.0;
     let high = int(scaled);
     return (Mass(high) << 19) + int((scaled - float(high)) * 524288.0);
 }
 
-Mass massOf(float logit, float peak, float coldness) {
-    let weight = portableExp2(max(logit - peak, LOWEST) * coldness);
-    return whole(asuint(logit) == 0xff800000u ? 0 : weight);
+Mass massOf(float logit, float peak, float inverseTemperature) {
+    let weight = portableExp2(max(logit - peak, LOWEST) * inverseTemperature);
+    return fixedPoint(asuint(logit) == 0xff800000u ? 0 : weight);
 }
 
+// mass * fraction, with the fraction truncated to 24 bits.
 Mass partOf(Mass mass, float fraction) {
     let by = int(fraction * 16777216.0);
     return (mass >> 24) * by + ((mass & 0xffffff) * by >> 24);

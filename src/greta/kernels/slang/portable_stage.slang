@@ -60,8 +60,8 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     var values = tidyRun(x, RUN * run, a.depth);
     if (NORMED) {
         let gains = tidyRun(floats(a.norm), RUN * run, a.depth);
-        let shrink = inverseRoot(mean(x, a.depth, 0, true, t) + tidy(a.eps));
-        FOR(i, RUN) values[i] = tidy(tidy(values[i] * shrink) * gains[i]);
+        let inverseRms = inverseRoot(mean(x, a.depth, 0, true, t) + tidy(a.eps));
+        FOR(i, RUN) values[i] = tidy(tidy(values[i] * inverseRms) * gains[i]);
     }
     store(values, row, tiles(a.depth, GROUP), run, t);
 }

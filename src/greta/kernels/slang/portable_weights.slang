@@ -16,11 +16,11 @@ struct Fetched {
 struct Weights {
     Eight values;
 
-    __init(Fetched fetched, uint run) { values = factors(FORMAT.decode(fetched.raw, run % EIGHTS), DType.AS_FLOATS); }
+    __init(Fetched fetched, uint run) { values = flushedRun(FORMAT.decode(fetched.raw, run % EIGHTS), DType.AS_FLOATS); }
 
     // x is shortened so that its product with a 16-bit weight is exact, so an FMA gives the same
     // bits.
-    float continued(float sum, Input x) {
+    float accumulate(float sum, Input x) {
 #if EXACT
         return chain(x.values, values, sum);
 #else
@@ -46,29 +46,29 @@ int byteDot(uint x, uint y) {
 }
 
 struct Weights {
-    static const uint WORDS = SHARE / 4;
+    static const uint WORDS = SUB_BLOCK / 4;
 
     Levels levels;
-    int middle[SHARES];  // 128 * the sum of the levels, for the bias in x's integers
+    int middle[SUB_BLOCKS];  // 128 * the sum of the levels, for the bias in x's integers
 
     __init(Fetched fetched, uint group) {
         levels = fetched.decode();
         middle = {};
-        FOR(share, SHARES) {
-            FOR(i, WORDS) middle[share] += byteDot(0x01010101, levels.word(WORDS * share + i));
-            middle[share] *= 128;
+        FOR(sub, SUB_BLOCKS) {
+            FOR(i, WORDS) middle[sub] += byteDot(0x01010101, levels.word(WORDS * sub + i));
+            middle[sub] *= 128;
         }
     }
 
-    float continued(float sum, Input x) {
-        FOR(share, SHARES) {
-            int whole = 0;
+    float accumulate(float sum, Input x) {
+        FOR(sub, SUB_BLOCKS) {
+            int integer = 0;
             FOR(digit, DIGITS) {
-                if (digit == 1) whole = 256 * whole + middle[share];
-                FOR(i, WORDS) whole += byteDot(x.word(digit, WORDS * share + i), levels.word(WORDS * share + i));
+                if (digit == 1) integer = 256 * integer + middle[sub];
+                FOR(i, WORDS) integer += byteDot(x.word(digit, WORDS * sub + i), levels.word(WORDS * sub + i));
             }
-            var term = float(whole) * levels.scale(share);
-            if (OFFSETS) term = term + (SHARES == 1 ? x.sum() : x.halfSum(share)) * levels.offset(share);
+            var term = float(integer) * levels.scale(sub);
+            if (OFFSETS) term = term + (SUB_BLOCKS == 1 ? x.sum() : x.halfSum(sub)) * levels.offset(sub);
             sum = sum + term * x.step();
         }
         return sum;

@@ -38,7 +38,7 @@ int64_t opToInt(float x) {
     return abs(x) <= LIMIT ? int64_t(x) : 0;
 }
 
-// A compiler may assume that no float is NaN, so tests for one look at the bits.
+// Whether neither is NaN.
 bool ordered(float x, float y) { return max(magnitude(x), magnitude(y)) <= 0x7f800000u; }
 bool opEqual(float x, float y) { return ordered(x, y) && x == y; }
 

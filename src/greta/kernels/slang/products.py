@@ -45,7 +45,7 @@ def decoder(name: str) -> dict[str, Any]:
         SCALE_TYPE=fields.short_name(format.scale_type.held),
         OFFSETS=format.offsets,
         BLOCK=format.block,
-        SHARE=format.share,
+        SUB_BLOCK=format.sub_block,
         FACTOR_WIDTH=format.factor_width if format.factor_bits else 0,
         E4M3_CODES=int(format.e4m3_codes),
         E4M3_FACTORS=int(format.e4m3_factors),

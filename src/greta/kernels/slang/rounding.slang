@@ -77,7 +77,7 @@ void roundGroups(uint row, uint first, uint t) {
         let inverse = 1 / stepOf(group);
         FOR(h, 2) {
             let v = values[u];
-            let digits = digitsOf(float4(v[4 * h], v[4 * h + 1], v[4 * h + 2], v[4 * h + 3]) * inverse);
+            let digits = digitsOf(FOUR_OF(v, h) * inverse);
             FOR(digit, DIGITS) rounded[2 * digit + part / 2][group][part % 2 * 2 + h] = digits[digit];
         }
     }

@@ -19,10 +19,10 @@ struct Reduced<X : IOperands> : IOperands {
 };
 
 bool isLargest(uint reduction) { return (MAXIMA >> reduction & 1) != 0; }
-bool isWhole(uint reduction) { return (INTEGERS >> reduction & 1) != 0; }
+bool isInteger(uint reduction) { return (INTEGERS >> reduction & 1) != 0; }
 
 uint64_t combine(uint reduction, uint64_t first, uint64_t second) {
-    if (isWhole(reduction)) {
+    if (isInteger(reduction)) {
         return !isLargest(reduction) ? first + second : int64_t(first) > int64_t(second) ? first : second;
     }
     float x = asfloat(uint(first)), y = asfloat(uint(second));
@@ -48,7 +48,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     var at = Element(id.x + a.firstWorkgroup, 1);
     uint64_t bits[REDUCTIONS] = {};
     FOR(r, REDUCTIONS) {
-        uint64_t folded = !isLargest(r) ? 0 : isWhole(r) ? 1ull << 63 : bitsOf(-INFINITY);
+        uint64_t folded = !isLargest(r) ? 0 : isInteger(r) ? 1ull << 63 : bitsOf(-INFINITY);
         for (uint first = 8 * t; first < a.shape.w; first += 8 * THREADS) {
 #ifdef TYPES
             at.index.w = first;

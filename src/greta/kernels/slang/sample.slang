@@ -6,7 +6,7 @@
 
 static const uint BATCH = 8;  // loads in flight for each thread
 
-// Runs the statement for this thread's share of the logits, which is padded with -inf.
+// Runs the statement for each of this thread's logits, which are padded with -inf.
 #define EACH_LOGIT(statement) \
     for (uint start = t; start < a.vocabulary; start += BATCH * THREADS) { \
         float batch[BATCH]; \
@@ -18,6 +18,7 @@ static const uint BATCH = 8;  // loads in flight for each thread
         } \
     }
 
+// A uniform number in [0, 1), from the first word of Philox4x32-10.
 float uniformDraw(uint64_t seed, uint choice, uint position) {
     var c = uint4(position, choice, 0, 0);
     var key = uint2(uint(seed), uint(seed >> 32));
@@ -40,7 +41,7 @@ uint rankOf(float x) {
     return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
 }
 
-groupshared float shares[THREADS];
+groupshared float rangeTotals[THREADS];
 
 struct Row {
     Elements logits;
@@ -79,20 +80,20 @@ struct Row {
         // the token within it.
         let run = tiles(a.vocabulary, THREADS);
         let lightest = min(a.minP[r], 1);
-        float share = 0;
-        for (uint i = 0; i < run; i++) share += kept(t * run + i, least, lightest);
-        shares[t] = share;
-        var left = groupSum(share, t) * uniformDraw(a.seed[r], a.choice[r], a.position[r]);
+        float rangeTotal = 0;
+        for (uint i = 0; i < run; i++) rangeTotal += kept(t * run + i, least, lightest);
+        rangeTotals[t] = rangeTotal;
+        var left = groupSum(rangeTotal, t) * uniformDraw(a.seed[r], a.choice[r], a.position[r]);
         if (t != 0) return -1;
 
         // Rounding may leave a remainder at the end, which goes to the last token with any weight.
         uint chosen = 0;
         float within = 0;
         for (uint i = 0; i < THREADS && left >= 0; i++) {
-            if (shares[i] == 0) continue;
+            if (rangeTotals[i] == 0) continue;
             chosen = i;
             within = left;
-            left -= shares[i];
+            left -= rangeTotals[i];
         }
         int token = -1;
         for (uint i = chosen * run; i < (chosen + 1) * run && within >= 0; i++) {

@@ -17,7 +17,7 @@ Eight read(uint batch, uint row, uint k) {
     return values;
 }
 
-Eight gained(Eight values, uint k) {
+Eight withGains(Eight values, uint k) {
     if (a.norm != nullptr && k < a.depth) {
         let gains = floats(a.norm).read8(k, a.depth, ALIGNED);
         FOR(i, 8) values[i] *= gains[i];
@@ -34,7 +34,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     for (uint k = 8 * t; k < a.depth; k += 8 * THREADS) {
         let values = read(batch, row, k);
         squares = chain(values, values, squares);
-        let scaled = gained(values, k);
+        let scaled = withGains(values, k);
         FOR(i, 8) peak = max(peak, abs(scaled[i]));
     }
     let exponent = clamp(excessOverHalf(groupMax(peak, t)), -100, 113);
@@ -45,7 +45,7 @@ void main(uint3 id : SV_GroupID, uint t : SV_GroupIndex) {
     let padded = tiles(a.depth, GROUP) * GROUP;
     let fit = powerOfTwo(-exponent);
     for (uint k = 8 * t; k < padded; k += 8 * THREADS) {
-        let values = gained(read(batch, row, k), k);
+        let values = withGains(read(batch, row, k), k);
         uint4 pairs;
         FOR(i, 4) pairs[i] = toF16(values[2 * i] * fit) | toF16(values[2 * i + 1] * fit) << 16;
         store16(a.halves + 2 * (wide(workgroup, padded) + k), pairs);

@@ -15,25 +15,26 @@ static const uint AT_ONCE = ROWS * EACH > 16 ? 16 / EACH : ROWS;
 groupshared float chains[AT_ONCE * COLUMNS][CHAINS + FAN];
 groupshared float parts[ROWS * COLUMNS][FAN];
 
-// Workgroups that read the same weights are neighbours, so that the cache serves all but one.
-struct Share {
-    uint top, first;  // the workgroup's first row and column
+// The outputs that a thread works on. Workgroups that read the same weights are neighbours, so that
+// the cache serves all but one.
+struct Task {
+    uint firstRow, firstColumn;  // of the workgroup
     uint team, lane;
 
     __init(uint workgroup, uint t) {
         let down = tiles(a.rows, ROWS);
-        top = workgroup % down * ROWS;
-        first = workgroup / down * COLUMNS;
+        firstRow = workgroup % down * ROWS;
+        firstColumn = workgroup / down * COLUMNS;
         team = t / CHAINS;
         lane = t % CHAINS;
     }
 };
 
 // Reduces the chains to `parts`, for `total`. It ends with a barrier.
-void addChains(float sums[ROWS][EACH], Share share, uint t) {
+void addChains(float sums[ROWS][EACH], Task task, uint t) {
     FOR(round, ROWS / AT_ONCE) {
         FOR(r, AT_ONCE) FOR(c, EACH) {
-            chains[r * COLUMNS + share.team * EACH + c][share.lane] = sums[round * AT_ONCE + r][c];
+            chains[r * COLUMNS + task.team * EACH + c][task.lane] = sums[round * AT_ONCE + r][c];
         }
         GroupMemoryBarrierWithGroupSync();
         FOR(u, (AT_ONCE * COLUMNS * FAN + THREADS - 1) / THREADS) {
@@ -56,9 +57,9 @@ float total(uint row, uint column) {
 static const uint SIDES = GATED ? 2 : 1, RESULTS = COLUMNS / SIDES;  // of a row
 
 // Applies the epilogue to result `at` of the workgroup's ROWS x RESULTS, and stores it.
-void finishOne(Share share, uint at, float factor) {
+void finishOne(Task task, uint at, float factor) {
     let row = at / RESULTS;
     let column = at % RESULTS;
     let up = GATED ? total(row, SIDES * column + SIDES - 1) * factor : 1;
-    finish(share.top + row, share.first / SIDES + column, total(row, SIDES * column) * factor, up);
+    finish(task.firstRow + row, task.firstColumn / SIDES + column, total(row, SIDES * column) * factor, up);
 }

@@ -1,7 +1,9 @@
 // Reading and writing tensors of any element type, by device address.
 //
-// generated.py declares DType, Rows and Matrices, and each kernel's arguments `a` from its struct
-// in ../structs.py or structs.py.
+// In every kernel, `a` holds the arguments and `t` is the thread's index in its workgroup.
+// generated.py declares DType, Rows and Matrices, and `a` from the kernel's struct in ../structs.py
+// or structs.py. A name in capitals that no file declares is a preprocessor symbol, which the
+// kernel's call of `launch` sets.
 #pragma once
 
 #define FOR(i, count) [ForceUnroll] for (uint i = 0; i < (count); i++)
@@ -13,9 +15,12 @@ static const float INFINITY = asfloat(0x7f800000u);
 static const float NAN = asfloat(0x7fc00000u);
 
 bool isFloat(DType type) { return uint(type) <= uint(DType.bf16); }
-uint magnitude(float x) { return asuint(x) & 0x7fffffffu; }
 uint tiles(uint size, uint tile) { return (size + tile - 1) / tile; }
-uint64_t wide(uint a, uint b) { return uint64_t(a) * b; }
+uint64_t wide(uint a, uint b) { return uint64_t(a) * b; }  // a product that cannot overflow
+
+// The bits of |x|, which order NaN above infinity. A compiler may assume that no float is NaN, so
+// tests for one look at these.
+uint magnitude(float x) { return asuint(x) & 0x7fffffffu; }
 
 #ifdef PORTABLE
 // A driver's own conversion may flush denormals.
@@ -61,6 +66,9 @@ int excessOverHalf(float peak) { return int(asuint(peak) >> 23) - 127 - 14; }
 Eight eight(float4 low, float4 high) {
     return { low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w };
 }
+
+// The low four of an Eight if `h` is 0, and the high four if it is 1. A function would copy the array.
+#define FOUR_OF(x, h) float4(x[4 * h], x[4 * h + 1], x[4 * h + 2], x[4 * h + 3])
 
 Eight eightOf16Bits(uint4 pairs, DType type) {
     Eight values;
@@ -128,9 +136,9 @@ struct Elements {
 
     void write8(uint at, uint end, Eight values, bool aligned) {
         if (aligned && type == DType.f32) {
-            FOR(i, 2) {
-                let four = float4(values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]);
-                store16(from(at).address + 16 * i, asuint(four));
+            FOR(h, 2) {
+                let four = FOUR_OF(values, h);
+                store16(from(at).address + 16 * h, asuint(four));
             }
         } else if (aligned) {
             uint4 pairs = 0;

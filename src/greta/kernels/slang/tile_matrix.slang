@@ -19,7 +19,7 @@ static const uint STRIPS = DOWN * ACROSS * SIDE * STRIP_PITCH;
 
 groupshared uint4 tile[BUFFERS * BUFFER > STRIPS ? BUFFERS * BUFFER : STRIPS];
 
-// A thread's share of one operand in a step, on its way from global to shared memory.
+// What a thread loads of one operand in a step, on its way from global to shared memory.
 struct Loads<Format : IFormat, let COUNT : uint> {
     // Neighbouring threads read neighbouring floats, but the parts of a quantised group share their
     // words and scales, so one thread takes them together.
@@ -61,8 +61,8 @@ struct Loads<Format : IFormat, let COUNT : uint> {
 void multiplyTile<Left : IRows, Format : IFormat, Sink : ISink>(
     Left left, Packed<Format> right, float2 fits, Sink sink, uint firstRow, uint firstColumn, uint t) {
     let subgroup = subgroupIndex();
-    let top = subgroup / ACROSS * TALL * SIDE;
-    let side = subgroup % ACROSS * WIDE * SIDE;
+    let ownRow = subgroup / ACROSS * TALL * SIDE;
+    let ownColumn = subgroup % ACROSS * WIDE * SIDE;
     let steps = right.groups / STEP;
 
     Loads<f16, LEFT_LOADS> x;
@@ -86,9 +86,11 @@ void multiplyTile<Left : IRows, Format : IFormat, Sink : ISink>(
         FOR_PRODUCTS(q, STEP * GROUP / SIDE) {
             let at = start + q * SIDE / 8;
             RightFragment columns[WIDE];
-            FOR(j, WIDE) columns[j] = RightFragment.Load<BY_COLUMNS>(tile, at + (TILE_ROWS + side + j * SIDE) * PITCH, PITCH);
+            FOR(j, WIDE) {
+                columns[j] = RightFragment.Load<BY_COLUMNS>(tile, at + (TILE_ROWS + ownColumn + j * SIDE) * PITCH, PITCH);
+            }
             FOR(i, TALL) {
-                let rows = LeftFragment.Load<BY_ROWS>(tile, at + (top + i * SIDE) * PITCH, PITCH);
+                let rows = LeftFragment.Load<BY_ROWS>(tile, at + (ownRow + i * SIDE) * PITCH, PITCH);
                 FOR(j, WIDE) sums[i][j] = coopMatMulAdd<float, false>(rows, columns[j], sums[i][j]);
             }
         }
@@ -104,7 +106,8 @@ void multiplyTile<Left : IRows, Format : IFormat, Sink : ISink>(
             sums[i][j].Store<BY_ROWS>(tile, mine + j % STRIP * SIDE / 4, STRIP_PITCH);
         }
         subgroupBarrier();
-        let corner = uint2(firstRow + top + turn * STRIP / WIDE * SIDE, firstColumn + side + turn * STRIP % WIDE * SIDE);
+        let corner = uint2(
+            firstRow + ownRow + turn * STRIP / WIDE * SIDE, firstColumn + ownColumn + turn * STRIP % WIDE * SIDE);
         [loop] for (uint first = WaveGetLaneIndex(); first < SIDE * PAIRS; first += BATCH * SUBGROUP) {
             uint2 at[BATCH];
             float2 values[BATCH];

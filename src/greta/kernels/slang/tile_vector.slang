@@ -32,8 +32,8 @@ void multiplyTile<Left : ISource, Right : ISource, Sink : ISink>(
         GroupMemoryBarrierWithGroupSync();
         FOR(h, 2) {
             let at = slot * PITCH + 2 * part + h;
-            tileLeft[at] = float4(a[4 * h], a[4 * h + 1], a[4 * h + 2], a[4 * h + 3]);
-            tileRight[at] = float4(b[4 * h], b[4 * h + 1], b[4 * h + 2], b[4 * h + 3]);
+            tileLeft[at] = FOUR_OF(a, h);
+            tileRight[at] = FOUR_OF(b, h);
         }
         GroupMemoryBarrierWithGroupSync();
         a = left.read(row, k + STEP + 8 * part);

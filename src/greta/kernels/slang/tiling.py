@@ -87,11 +87,11 @@ class StreamTile(NamedTuple):
         if not (device.matrix_size and device.byte_matrix_depth and problem.kernel == "dots"):
             return False
         groups, columns = fan(problem), self.columns(device, problem)
-        share = FORMATS[problem.format].share
-        levels = columns * (groups * (2 + (share < device.byte_matrix_depth)) + 1)
+        sub_block = FORMATS[problem.format].sub_block
+        levels = columns * (groups * (2 + (sub_block < device.byte_matrix_depth)) + 1)
         digits = 2 * self.ROWS * (2 * groups + 1)
-        scales = 2 * GROUP // share * groups * (columns // 4 + 1)
-        steps = (1 + GROUP // share) * groups * (self.ROWS // 4 + 1)
+        scales = 2 * GROUP // sub_block * groups * (columns // 4 + 1)
+        steps = (1 + GROUP // sub_block) * groups * (self.ROWS // 4 + 1)
         vectors = max(levels + digits + scales + steps, groups * self.ROWS * (columns // 4 + 1))
         return (
             self.ROWS % device.matrix_size == 0
@@ -130,7 +130,7 @@ def fan(problem: Problem) -> int:
     per part, and enough shared memory for 16 only if a group has a single scale."""
     if "dots" not in problem.kernel:
         return chains(problem) // 16
-    return 16 if chains(problem) == 64 and FORMATS[problem.format].share == GROUP else 8
+    return 16 if chains(problem) == 64 and FORMATS[problem.format].sub_block == GROUP else 8
 
 
 def is_measured(device: DeviceInfo) -> bool:

@@ -41,7 +41,7 @@ class Codec:
     e4m3_factors: bool
     scale_type: str
     block: int
-    share: int
+    sub_block: int
     factor_width: int  # 0 if there are no sub-block scales
     factor_bits: int  # of a group
     scale_bits: int  # of a block, with its offset
@@ -109,9 +109,9 @@ def codec(name: str) -> Codec | None:
         e4m3_factors=format.e4m3_factors,
         scale_type=held.name,
         block=STEP if format.by_row else format.block,
-        share=format.share,
+        sub_block=format.sub_block,
         factor_width=factor_width,
-        factor_bits=factor_width * (1 + format.offsets) * GROUP // format.share,
+        factor_bits=factor_width * (1 + format.offsets) * GROUP // format.sub_block,
         scale_bits=32 if format.offsets else 8 * held.itemsize,
     )
 

@@ -160,8 +160,10 @@ def whole(weight: Tile) -> Tile:
 
 
 @triton.jit
-def mass_of(x: Tile, peak: Tile, coldness: Tile) -> Tile:
-    return whole(tl.where(x > -INFINITY, exp2(tl.maximum(x - peak, LOWEST) * coldness), 0.0))
+def mass_of(x: Tile, peak: Tile, inverse_temperature: Tile) -> Tile:
+    return whole(
+        tl.where(x > -INFINITY, exp2(tl.maximum(x - peak, LOWEST) * inverse_temperature), 0.0)
+    )
 
 
 @triton.jit

@@ -144,8 +144,8 @@ def attention(
         empty = _empty(total, V_DIM, ENTRIES)
         joined = _splits(empty, view, pool, work, outputs, KEYS, DIM, V_DIM, PAGE, RUN, SPLITS)
     if statistics is None:
-        share = finish(joined[0], joined[1], ending, slots, head, token < tokens)
-        _store(out + slots[:, None] * V_DIM, joined[2], share[:, None], token < tokens, V_DIM)
+        normaliser = finish(joined[0], joined[1], ending, slots, head, token < tokens)
+        _store(out + slots[:, None] * V_DIM, joined[2], normaliser[:, None], token < tokens, V_DIM)
 
 
 @triton.jit
@@ -218,11 +218,11 @@ def _screen(
         key = block + tl.arange(0, 16)
         page = tl.load(table + key // PAGE, key < stop, 0).to(tl.uint32)
         at = (wide(page) * strides[1][0] + wide(key % PAGE) * strides[1][2])[:, None]
-        spoilt = page >= pages
+        non_finite = page >= pages
         for first in tl.static_range(0, V_DIM, SLICE):
             values = _slice(v, at, (key < stop) & (page < pages), V_DIM, first)
-            spoilt |= tl.sum(values.to(tl.float32) * 0, 1) != 0
-        after = tl.maximum(after, tl.max(tl.where(spoilt, key + 1, 0), 0))
+            non_finite |= tl.sum(values.to(tl.float32) * 0, 1) != 0
+        after = tl.maximum(after, tl.max(tl.where(non_finite, key + 1, 0), 0))
     return after
 
 

@@ -102,12 +102,12 @@ def finish(peak: Tile, total: Tile, ending: Several, place: Tile, head: Tile, th
     """Return the softmax normaliser, and store any log-sum-exp. `ending` is (sinks, lse), of which
     either may be None."""
     sinks, lse = ending
-    shrink = 1.0
+    rescale = 1.0
     if sinks is not None:
         sink = tl.load(sinks + head) * LOG2_E
         top = tl.maximum(tl.maximum(peak, sink), HIDDEN)
-        shrink = tl.exp2(peak - top)
-        peak, total = top, total * shrink + tl.exp2(sink - top)
+        rescale = tl.exp2(peak - top)
+        peak, total = top, total * rescale + tl.exp2(sink - top)
     if lse is not None:
         tl.store(lse + place, (peak + tl.log2(total)) * (1 / LOG2_E), there)
-    return tl.where(total == 0, 0.0, shrink / total)
+    return tl.where(total == 0, 0.0, rescale / total)

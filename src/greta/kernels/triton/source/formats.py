@@ -47,7 +47,7 @@ def scales(bits: Several, second: Scalar, CODEC: tl.constexpr) -> tuple[Tile, Ti
     else:
         scale, offset = _scale(block, CODEC), _scale(block >> 16, CODEC)
     if CODEC.factor_width:
-        field = second * (1 + CODEC.offsets) if CODEC.share == 16 else 0
+        field = second * (1 + CODEC.offsets) if CODEC.sub_block == 16 else 0
         scale *= _factor(own, field, CODEC)
         if CODEC.offsets:
             offset *= _factor(own, field + 1, CODEC)

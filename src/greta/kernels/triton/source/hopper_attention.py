@@ -201,8 +201,8 @@ def _attend(
         done = end
 
         slots = (batch * tokens + token) * kv_heads * SHARING + head
-        share = finish(state[2], state[3], (sinks, lse), slots, head, token < tokens)
-        result = (gl.convert_layout(sums, SCORES) * share[:, None]).to(out.dtype.element_ty)
+        normaliser = finish(state[2], state[3], (sinks, lse), slots, head, token < tokens)
+        result = (gl.convert_layout(sums, SCORES) * normaliser[:, None]).to(out.dtype.element_ty)
         WHOLE_ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
         r = top + offset + gl.arange(0, ROWS, gl.SliceLayout(1, WHOLE_ROWS))
         slots = ((batch * tokens + r // SHARING) * kv_heads + kv_head) * SHARING + r % SHARING

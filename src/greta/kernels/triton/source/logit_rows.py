@@ -54,8 +54,8 @@ def kept(x: Tile, rules: Several, least: Scalar, portable: Scalar) -> Tile:
         weights = arithmetic.mass_of(x, rules[0], rules[1])
         return tl.where((rank_of(x) >= least) & (weights >= arithmetic.whole(rules[2])), weights, 0)
     else:
-        peak, coldness, lightest = rules
-        weights = tl.where(x == peak, 1.0, tl.exp((x - peak) * coldness))
+        peak, inverse_temperature, lightest = rules
+        weights = tl.where(x == peak, 1.0, tl.exp((x - peak) * inverse_temperature))
         return tl.where((rank_of(x) >= least) & (weights >= lightest), weights, 0.0)
 
 
@@ -66,5 +66,5 @@ def zeros(row: Several, rules: Several, COUNT: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def part_of(weight: Scalar, share: Scalar, portable: Scalar) -> Scalar:
-    return share * weight if portable is None else arithmetic.part_of(weight, share)
+def part_of(weight: Scalar, fraction: Scalar, portable: Scalar) -> Scalar:
+    return fraction * weight if portable is None else arithmetic.part_of(weight, fraction)

@@ -78,12 +78,14 @@ def _draw(
     BLOCKS: tl.constexpr,
 ) -> Scalar:
     """Draw a token. Any remainder from rounding goes to the last token with any weight."""
-    firsts, shares = tl.arange(0, BLOCKS) * BLOCK, zeros(row, rules, BLOCKS)
+    firsts, block_totals = tl.arange(0, BLOCKS) * BLOCK, zeros(row, rules, BLOCKS)
     for done in range(0, row[1], BLOCK):
-        share = tl.sum(kept(read(row, done, BLOCK)[1], rules, least, row[2]), 0)
-        shares = tl.where(firsts == done, share, shares)
-    left = part_of(tl.sum(shares, 0), uniform, row[2]) - (tl.cumsum(shares, 0) - shares)
-    chosen = tl.max(tl.where((shares > 0) & (left >= 0), firsts, 0), 0)
+        block_total = tl.sum(kept(read(row, done, BLOCK)[1], rules, least, row[2]), 0)
+        block_totals = tl.where(firsts == done, block_total, block_totals)
+    left = part_of(tl.sum(block_totals, 0), uniform, row[2]) - (
+        tl.cumsum(block_totals, 0) - block_totals
+    )
+    chosen = tl.max(tl.where((block_totals > 0) & (left >= 0), firsts, 0), 0)
     within = tl.sum(tl.where(firsts == chosen, left, 0), 0)
     tokens, x = read(row, chosen, BLOCK)
     weights = kept(x, rules, least, row[2])
@@ -118,20 +120,22 @@ def sample(
         token = -1
     elif temperature > 0:
         if PORTABLE:
-            coldness = arithmetic.tidy(arithmetic.reciprocal(temperature) * LOG2_E)
+            inverse_temperature = arithmetic.tidy(arithmetic.reciprocal(temperature) * LOG2_E)
         else:
-            coldness = 1 / temperature
+            inverse_temperature = 1 / temperature
         least = tl.full((), LOWEST_RANK, tl.int32)
         shortlist = shortlists + r * SHORTLIST, SHORTLIST
         if top_k > 0 and top_k < vocabulary:
             least = threshold(row, None, peak, least, top_k.to(tl.float32), shortlist, BLOCK)
         if top_p < 1:
-            least = threshold(row, (peak, coldness, 0.0), peak, least, top_p, shortlist, BLOCK)
+            least = threshold(
+                row, (peak, inverse_temperature, 0.0), peak, least, top_p, shortlist, BLOCK
+            )
         zero = tl.zeros((), tl.uint32)
         bits = tl.philox(seed, position.to(tl.uint32), choice.to(tl.uint32), zero, zero)[0]
         uniform = (bits >> 8).to(tl.float32)
         uniform = uniform * 2.0**-24 if PORTABLE else uniform / 16777216.0
-        rules = peak, coldness, tl.minimum(min_p, 1.0)
+        rules = peak, inverse_temperature, tl.minimum(min_p, 1.0)
         token = _draw(row, rules, least, uniform, BLOCK, BLOCKS)
 
     tl.store(out + r, token)

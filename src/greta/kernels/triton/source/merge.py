@@ -58,8 +58,8 @@ def merge(
             total = tl.fma(total, olds[i], totals[i] * news[i])
             mixed = joined_sum(mixed, olds[i], splits[i], news[i])
         peak = tl.max(higher, 0)
-    share = finish(peak, tl.sum(total, 0), ending, head, head % heads, True)
-    tl.store(out + head * DIM + d, mixed * share, d < DIM)
+    normaliser = finish(peak, tl.sum(total, 0), ending, head, head % heads, True)
+    tl.store(out + head * DIM + d, mixed * normaliser, d < DIM)
 
 
 @triton.jit

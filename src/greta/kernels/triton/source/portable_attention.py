@@ -172,5 +172,5 @@ def attention(
             sums = tidy(sums * old[:, None] + own * fresh[:, None])
             mass, peak = mass * old + own_mass * fresh, higher
     if out is not None:
-        share = arithmetic.reciprocal(tl.maximum(mass, 1.0))
-        tl.store(out + rows[:, None] * DIM + d, tidy(sums * share[:, None]), d < DIM)
+        normaliser = arithmetic.reciprocal(tl.maximum(mass, 1.0))
+        tl.store(out + rows[:, None] * DIM + d, tidy(sums * normaliser[:, None]), d < DIM)

@@ -22,16 +22,14 @@ from greta.kernels.triton.source.portable_rows import SPAN
 
 
 @triton.jit
-def _plane_of_sums(SHARE: tl.constexpr, CODEC: tl.constexpr) -> Scalar:
-    """Which of x's planes has the sum of that share's integers."""
-    return 1 if CODEC.share == 32 else 2 + SHARE
+def _plane_of_sums(SUB: tl.constexpr, CODEC: tl.constexpr) -> Scalar:
+    """Which of x's planes has the sum of sub-block SUB's integers."""
+    return 1 if CODEC.sub_block == 32 else 2 + SUB
 
 
 @triton.jit
-def _term(
-    dots: Tile, bits: Several, totals: Tile, SHARE: tl.constexpr, CODEC: tl.constexpr
-) -> Tile:
-    scale, offset = formats.scales(bits, SHARE, CODEC)
+def _term(dots: Tile, bits: Several, totals: Tile, SUB: tl.constexpr, CODEC: tl.constexpr) -> Tile:
+    scale, offset = formats.scales(bits, SUB, CODEC)
     term = dots.to(tl.float32) * scale
     return term + totals * offset if CODEC.offsets else term
 
@@ -50,16 +48,16 @@ def _dealt(n: Tile, LANES: tl.constexpr) -> Tile:
 
 @triton.jit
 def _operand(
-    words: Several, SHARE: tl.constexpr, CODEC: tl.constexpr, LANES: tl.constexpr, PTX: tl.constexpr
+    words: Several, SUB: tl.constexpr, CODEC: tl.constexpr, LANES: tl.constexpr, PTX: tl.constexpr
 ) -> Tile:
-    """[groups, columns, 32] levels in the order of x's digits, with 0 outside that share. Like
+    """[groups, columns, 32] levels in the order of x's digits, with 0 outside sub-block SUB. Like
     `fragments.operand`, this only renames registers. If one thread had a whole group, Triton would
     pass it through shared memory a byte at a time."""
     COLUMNS: tl.constexpr = words[0].shape[0] // 32
     levels: Several = ()
     for half in tl.static_range(2):
         word = formats.level_bytes(words, 4 * half, CODEC, PTX)
-        if 16 * half // CODEC.share != SHARE:
+        if 16 * half // CODEC.sub_block != SUB:
             word &= 0
         for bit in tl.static_range(0, 32, 8):
             levels += ((word >> bit).to(tl.int8),)
@@ -107,13 +105,13 @@ def matrix_sums(
         unit = tl.load(planes + 8 * at)
         words = formats.lane_codes(own_panels + step, own % PANEL, warp % 8, lane, CODEC)
         bits = formats.side(panels + step, rows, groups, True, CODEC)
-        for share in tl.static_range(32 // CODEC.share):
-            levels = _operand(words, share, CODEC, LANES, PTX)
+        for sub in tl.static_range(32 // CODEC.sub_block):
+            levels = _operand(words, sub, CODEC, LANES, PTX)
             dots = tl.dot(levels, high, out_dtype=tl.int32) << 8
             dots -= tl.dot(levels, tl.full(high.shape, -128, tl.int8), out_dtype=tl.int32)
             dots = tl.dot(levels, low, dots, out_dtype=tl.int32)
-            totals = tl.load(planes + (8 * at + _plane_of_sums(share, CODEC) * CHAINS * spans))
-            chains += _term(dots, bits, totals, share, CODEC) * unit
+            totals = tl.load(planes + (8 * at + _plane_of_sums(sub, CODEC) * CHAINS * spans))
+            chains += _term(dots, bits, totals, sub, CODEC) * unit
         if span == spans - 1:  # The quarters add up as (first + second) + (third + fourth).
             sums = merged(tl.reshape(tl.permute(chains, (1, 2, 0)), (COLUMNS * ROWS, 8)))
             pair = tl.where(quarter % 2 == 0, sums, pair + sums)
@@ -171,17 +169,17 @@ def vector_sums(
             high, low = _digits(digits, span, OF_X), _digits(digits, span + spans, OF_X)
             unit = tl.reshape(tl.load(planes + CHAINS * span), OF_X)
             bits = tl.reshape(bits[0], OF_WEIGHTS), tl.reshape(bits[1], OF_WEIGHTS)
-            for share in tl.static_range(32 // CODEC.share):
+            for sub in tl.static_range(32 // CODEC.sub_block):
                 upper, lower = tl.zeros(chains.shape, tl.int32), tl.zeros(chains.shape, tl.int32)
                 middle = tl.zeros(OF_WEIGHTS, tl.int32)
-                for four in tl.static_range(4 * share, 4 * share + CODEC.share // 4):
+                for four in tl.static_range(4 * sub, 4 * sub + CODEC.sub_block // 4):
                     levels = tl.reshape(formats.level_bytes(words, four, CODEC, PTX), OF_WEIGHTS)
                     upper = pairs.byte_dot(levels, high[four % 4 * 2 + four // 4], upper, PTX)
                     lower = pairs.byte_dot(levels, low[four % 4 * 2 + four // 4], lower, PTX)
                     middle = pairs.byte_dot(levels, pairs.of_bits(0x8080), middle, PTX)
-                totals = tl.load(planes + CHAINS * (span + _plane_of_sums(share, CODEC) * spans))
+                totals = tl.load(planes + CHAINS * (span + _plane_of_sums(sub, CODEC) * spans))
                 dots = (upper << 8) + lower - middle
-                chains += _term(dots, bits, tl.reshape(totals, OF_X), share, CODEC) * unit
+                chains += _term(dots, bits, tl.reshape(totals, OF_X), sub, CODEC) * unit
     by_sum = tl.permute(tl.reshape(chains, (ROWS * EACH, 8, 8, 4)), (0, 2, 1, 3))
     return tl.reshape(merged(tl.reshape(by_sum, (ROWS * 8 * EACH, CHAINS))), (ROWS, 8 * EACH))
 

@@ -53,7 +53,7 @@ def _mean(x: Pointer, centre: Scalar, dim: Scalar, SQUARES: tl.constexpr) -> Sca
 
 
 @triton.jit
-def _shrink(x: Pointer, centre: Scalar, dim: Scalar, eps: Scalar) -> Scalar:
+def _inverse_rms(x: Pointer, centre: Scalar, dim: Scalar, eps: Scalar) -> Scalar:
     return arithmetic.inverse_root(_mean(x, centre, dim, True) + tidy(eps))
 
 
@@ -74,12 +74,12 @@ def norm(
     row = wide(tl.program_id(0))
     x += row * stride
     centre = tidy(_mean(x, None, dim, False)) if CENTRE else None
-    shrink = _shrink(x, centre, dim, eps)
+    inverse_rms = _inverse_rms(x, centre, dim, eps)
     tl.debug_barrier()  # `out` may be x, and each warp reads all of it.
     for done in range(0, dim, BLOCK):
         k = done + tl.arange(0, BLOCK)
         y = tidy(tl.load(x + k, k < dim))
-        y = tidy((tidy(y - centre) if CENTRE else y) * shrink)
+        y = tidy((tidy(y - centre) if CENTRE else y) * inverse_rms)
         if weight is not None:
             y *= tidy(tl.load(weight + k, k < dim))
         if bias is not None:
@@ -134,7 +134,7 @@ def stage(
     values = tidy(tl.load(x + k, k < depth, 0.0))
     if rms is not None:
         gains = tidy(tl.load(rms[0] + k, k < depth, 0.0))
-        values = tidy(tidy(values * _shrink(x, None, depth, rms[1])) * gains)
+        values = tidy(tidy(values * _inverse_rms(x, None, depth, rms[1])) * gains)
     if groups is None:
         halves = tl.reshape(shorten(values, _float_type(WEIGHTS)), (SPAN // ROUND, CHAINS, 2, 4))
         tl.store(out + row * width + k, tl.reshape(tl.permute(halves, (0, 2, 1, 3)), (SPAN,)))

@@ -101,7 +101,7 @@ def _mxfp4(parts: Parts, codes: Array, scales: Array) -> Blocks:
 
 def _nvfp4(parts: Parts, codes: Array, scale: np.float32) -> Blocks:
     depth = 2 * codes.shape[1]
-    factors = parts.take("_scale", [dtypes.float8], (len(codes), depth // _NVFP4.share)).view(
+    factors = parts.take("_scale", [dtypes.float8], (len(codes), depth // _NVFP4.sub_block)).view(
         np.uint8
     )
 
