@@ -118,7 +118,7 @@ def reference_logits(model, ids):
         router, gate = (given[f"{at}ffn_gate_inp{suffix}"] for suffix in ("", "_shexp"))
         whole = encoded(np.vstack([router, gate]).astype(np.float32))
         logits = ops.linear(Linear(in_features=c.hidden, out_features=1), x, whole)
-        shared = experts.add_sub_blockd(
+        shared = experts.add_shared(
             dense(x, at, "_shexp", block.activation), logits[:, -1:], residual
         )
         choices, shares = experts.route(block.routing, logits[:, :-1])

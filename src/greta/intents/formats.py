@@ -263,8 +263,8 @@ class Encoded(NamedTuple):
     `b * (i // (4 * b))` on, so that a shift and a mask give four neighbours as a word's bytes.
 
     `factors` is a uint16 for each group, cut into fields of `factor_width` bits. From the lowest,
-    they are the scale's factor and then the offset's, for each sub-block. They are signed
-    unless the format has offsets.
+    they are the scale's factor and then the offset's, for each sub-block. They are signed unless
+    the format has offsets.
     """
 
     format: Format

@@ -73,7 +73,7 @@ def mix(x: Array, shares: Any = 1, residual: Any = 0) -> Array:
     return tidy(tidy(sums) + tidy(residual))
 
 
-def add_sub_blockd(x: Array, logit: Array, residual: Any = 0) -> Array:
+def add_shared(x: Array, logit: Array, residual: Any = 0) -> Array:
     """A shared expert's result, times the sigmoid of its logit [rows, 1], plus the residual."""
     return mix(x[:, None], route(SHARED_GATE, logit)[1], residual)
 

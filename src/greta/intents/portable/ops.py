@@ -113,9 +113,8 @@ def _weights(logits: Array, inverse_temperature: Any) -> Array:
     `inverse_temperature` is log2(e) / temperature.
     """
     gaps = np.maximum(logits - logits.max(), _LOWEST)
-    return np.where(logits == -np.inf, 0, exp2(gaps * inverse_temperature) * _WHOLE).astype(
-        np.int64
-    )
+    weights = exp2(gaps * inverse_temperature) * _WHOLE
+    return np.where(logits == -np.inf, 0, weights).astype(np.int64)
 
 
 def _part(mass: Any, fraction: Any) -> int:

@@ -82,19 +82,19 @@ struct FP8 {
   }
 };
 
-// FOR_EACH_FORMAT supplies the parameters, from intents.formats.Format. kFactorShare is the number
+// FOR_EACH_FORMAT supplies the parameters, from intents.formats.Format. kFactorSpan is the number
 // of inputs per sub-block scale (factor), or 0 if the format has none.
-template <int kLow, int kHigh, int kZeroCode, bool kHasOffsets, int kValues, int kFactorShare,
+template <int kLow, int kHigh, int kZeroCode, bool kHasOffsets, int kValues, int kFactorSpan,
           bool kE4M3Factors, class Table, DType kScales>
 struct Quantised {
   static constexpr bool kIntegral = true, kOffsets = kHasOffsets, kTable = !std::is_void_v<Table>;
   static constexpr int kZero = kZeroCode;
   static constexpr int kBlock = kValues, kGroups = kBlock / kGroup;
-  static constexpr int kSubBlock = kFactorShare ? kFactorShare : kGroup;
+  static constexpr int kSubBlock = kFactorSpan ? kFactorSpan : kGroup;
   static constexpr int kFactorWidth = 16 * kSubBlock / kGroup / (1 + kOffsets);
   // Where a block's fields start.
   static constexpr int kFactors = (kOffsets || kScales == DType::f32 ? 4 : 2) * kPanel;
-  static constexpr int kHighPlane = kFactors + (kFactorShare ? 2 * kGroups * kPanel : 0);
+  static constexpr int kHighPlane = kFactors + (kFactorSpan ? 2 * kGroups * kPanel : 0);
   static constexpr int kLowPlane = kHighPlane + 4 * kHigh * kGroups * kPanel;
   static constexpr int kBytes = kLowPlane + 4 * kLow * kGroups * kPanel;
 
@@ -116,7 +116,7 @@ struct Quantised {
     } else {
       offset = kOffsets ? scales.read(kPanel + column) : Floats{};
     }
-    if constexpr (kFactorShare > 0) {
+    if constexpr (kFactorSpan > 0) {
       const Words factors = widen(block + kFactors + 2 * (group * kPanel + column));
       const int field = k % kGroup / kSubBlock * (1 + kOffsets);
       scale *= factor(factors, field);

@@ -42,7 +42,7 @@ def _add_gated(residual: Tensor, x: Tensor, gate: Tensor) -> Tensor:
     return residual + x * sigmoid_of(gate)
 
 
-def _add_sub_blockd(x: Tensor, logit: Tensor, residual: Tensor | None, run: Pass) -> Tensor:
+def _add_shared(x: Tensor, logit: Tensor, residual: Tensor | None, run: Pass) -> Tensor:
     """`residual + x * sigmoid(logit)`. It may overwrite x."""
     if run.numerics == "invariant":
         _add_gated(0 if residual is None else residual, x, logit, out=x)
@@ -117,7 +117,7 @@ class Experts(Sublayer):
             shared = gated_mlp(rows, gate, up, down, **options)
         routed = self._routed(rows, first, logits, w, run)
         if self.shared_gate:
-            shared = _add_sub_blockd(shared, logits[:, -1:], residual, run)
+            shared = _add_shared(shared, logits[:, -1:], residual, run)
         return routed(shared if self.shared_width else residual, last.get("out")).reshape(x.shape)
 
     def _routed(self, x: Tensor, norm: Options, logits: Tensor, w: Weights, run: Pass) -> _Sum:

@@ -161,9 +161,8 @@ def whole(weight: Tile) -> Tile:
 
 @triton.jit
 def mass_of(x: Tile, peak: Tile, inverse_temperature: Tile) -> Tile:
-    return whole(
-        tl.where(x > -INFINITY, exp2(tl.maximum(x - peak, LOWEST) * inverse_temperature), 0.0)
-    )
+    weight = tl.where(x > -INFINITY, exp2(tl.maximum(x - peak, LOWEST) * inverse_temperature), 0.0)
+    return whole(weight)
 
 
 @triton.jit

@@ -75,24 +75,24 @@ def fetch(
 ) -> Several:
     """Load a thread's share of a turn, from the step at word offset `at`. For each of its rows,
     return one group's codes and side words, and the fit."""
-    shares: Several = ()
+    loaded: Several = ()
     for r in tl.static_range(len(own)):
         panel, row, fit = own[r]
         codes = formats.codes(panel + at, row, group, wanted, CODEC, READ)
-        shares += ((codes, formats.side(panel + at, row, group, wanted, CODEC), fit),)
-    return shares
+        loaded += ((codes, formats.side(panel + at, row, group, wanted, CODEC), fit),)
+    return loaded
 
 
 @triton.jit
-def decoded(shares: Several, HALF: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr) -> Several:
+def decoded(loaded: Several, HALF: tl.constexpr, CODEC: tl.constexpr, PTX: tl.constexpr) -> Several:
     """Words for `operand`: the codes of a turn, if the matrix units take those, or else half a
     turn's weights in float16, times their fit, which is a power of two.
 
     Levels are centred on zero, which reduces the error from rounding the offset to float16.
     """
     words: Several = ()
-    for r in tl.static_range(len(shares)):
-        codes, side, fit = shares[r]
+    for r in tl.static_range(len(loaded)):
+        codes, side, fit = loaded[r]
         if CODEC.undecoded:
             words += codes
         else:

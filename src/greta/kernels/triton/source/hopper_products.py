@@ -248,7 +248,7 @@ def _decoded(
     """The main loop for weights that are dequantised. They are prefetched into registers two turns
     ahead, and each dot's weights are dequantised while the previous dot runs."""
     barriers = state[0]
-    held, coming = _share(own, first, last, CODEC), _share(own, first + 1, last, CODEC)
+    held, coming = _load_turn(own, first, last, CODEC), _load_turn(own, first + 1, last, CODEC)
     words = fragments.decoded(held, 0, CODEC, True)
     ring.wait(barriers, turn)
     for done in range(first, last):
@@ -258,7 +258,7 @@ def _decoded(
             # dequantisation between them.
             ring.wait(barriers, turn)
             if half:
-                held, coming = coming, _share(own, done + 2, last, CODEC)
+                held, coming = coming, _load_turn(own, done + 2, last, CODEC)
             words = fragments.decoded(held, 1 - half, CODEC, True)
             ring.wait(barriers, turn + 1, done + half < last)
             sums = _wait(begun, 0)
@@ -278,9 +278,9 @@ def _undecoded(
     CODEC: gl.constexpr,
 ) -> Several:
     """The main loop for FP8 weights, which are prefetched into registers one step ahead."""
-    held = _share(own, first, last, CODEC), _share(own, first + 1, last, CODEC)
+    held = _load_turn(own, first, last, CODEC), _load_turn(own, first + 1, last, CODEC)
     for done in range(first, last, 2):
-        coming = _share(own, done + 2, last, CODEC), _share(own, done + 3, last, CODEC)
+        coming = _load_turn(own, done + 2, last, CODEC), _load_turn(own, done + 3, last, CODEC)
         for i in gl.static_range(2):
             ring.wait(state[0], turn)
             sums = _wait(_dots(fragments.decoded(held[i], 0, CODEC, True), state, turn, sums), 0)
@@ -312,7 +312,7 @@ def _for(sums: Tile, tile: Tile) -> Tile:
 
 
 @gluon.jit
-def _share(own: Several, turn: Scalar, last: Scalar, CODEC: gl.constexpr) -> Several:
+def _load_turn(own: Several, turn: Scalar, last: Scalar, CODEC: gl.constexpr) -> Several:
     """Load a thread's weights for one turn. `own` has the thread's rows and its group."""
     at, groups = (turn >> 1) * CODEC.panel_words, own[1] + (turn & 1) * 4
     return fragments.fetch(own[0], at, groups, turn < last, CODEC, _read)

@@ -78,14 +78,12 @@ def _draw(
     BLOCKS: tl.constexpr,
 ) -> Scalar:
     """Draw a token. Any remainder from rounding goes to the last token with any weight."""
-    firsts, block_totals = tl.arange(0, BLOCKS) * BLOCK, zeros(row, rules, BLOCKS)
+    firsts, totals = tl.arange(0, BLOCKS) * BLOCK, zeros(row, rules, BLOCKS)
     for done in range(0, row[1], BLOCK):
-        block_total = tl.sum(kept(read(row, done, BLOCK)[1], rules, least, row[2]), 0)
-        block_totals = tl.where(firsts == done, block_total, block_totals)
-    left = part_of(tl.sum(block_totals, 0), uniform, row[2]) - (
-        tl.cumsum(block_totals, 0) - block_totals
-    )
-    chosen = tl.max(tl.where((block_totals > 0) & (left >= 0), firsts, 0), 0)
+        total = tl.sum(kept(read(row, done, BLOCK)[1], rules, least, row[2]), 0)
+        totals = tl.where(firsts == done, total, totals)
+    left = part_of(tl.sum(totals, 0), uniform, row[2]) - (tl.cumsum(totals, 0) - totals)
+    chosen = tl.max(tl.where((totals > 0) & (left >= 0), firsts, 0), 0)
     within = tl.sum(tl.where(firsts == chosen, left, 0), 0)
     tokens, x = read(row, chosen, BLOCK)
     weights = kept(x, rules, least, row[2])

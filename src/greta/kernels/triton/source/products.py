@@ -271,10 +271,10 @@ def _quantised(
     tl.assume(steps > 0)  # If the loop might be skipped, ptxas serialises the wgmmas.
     for turn in range(2 * steps):
         at = turn // 2 * CODEC.panel_words
-        shares = fragments.fetch(own, at, group + turn % 2 * 4, True, CODEC, read)
+        loaded = fragments.fetch(own, at, group + turn % 2 * 4, True, CODEC, read)
         for half in tl.static_range(TURN // DEPTH):
             rows = [tl.load(x[0] + turn * TURN + half * DEPTH + k, x[1], 0.0) for x in inputs]
-            tile = fragments.operand(fragments.decoded(shares, half, CODEC, PTX), TYPE, LANES, MMA)
+            tile = fragments.operand(fragments.decoded(loaded, half, CODEC, PTX), TYPE, LANES, MMA)
             sums = _dots(tl.reshape(tile, (SIDES * COLUMNS, DEPTH)), rows, sums)
 
     sides: Several = ()
