@@ -105,9 +105,9 @@ def draw(runs: Sequence[Json], path: Path) -> None:
         axes.set_ylim(len(rows), -1)
         axes.set_title(title, loc="left", fontsize=10)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_locator(LogLocator(2, subs=(1, 1.5)))
+    axes.xaxis.set_major_locator(LogLocator(2))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FormatStrFormatter("%.2g"))
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.tick_params("x", labelsize=7)
     axes.set_xlabel("greta's rate over its peer's", fontsize=8)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "greta"}):
